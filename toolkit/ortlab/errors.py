@@ -1,0 +1,78 @@
+"""The errors that ortlab raises on purpose."""
+
+import difflib
+import math
+from collections.abc import Iterable
+from numbers import Real
+
+
+class Error(Exception):
+    """Base of every error that ortlab raises on purpose."""
+
+
+class InstallationError(Error, ImportError):
+    """The training runtime, or another package that the call needs, is missing or damaged."""
+
+
+class FileError(Error):
+    """A file cannot be read or written."""
+
+
+class ModelError(Error):
+    """The graph cannot do what was asked of it."""
+
+
+class DataError(Error, ValueError):
+    """Inputs or targets do not fit the model."""
+
+
+class UsageError(Error, ValueError):
+    """An argument is wrong, or the call makes no sense in the current state."""
+
+
+class UnknownNameError(UsageError, KeyError):
+    """A lookup by name found nothing."""
+
+    __str__ = Exception.__str__  # KeyError would put the sentence in quotes.
+
+
+class DivergedError(Error):
+    """A step produced NaN or infinity, and was not applied."""
+
+
+def listing(names: Iterable[object], limit: int = 6) -> str:
+    """Quoted names for an error message, cut short where there are many."""
+    quoted = [repr(name) for name in names]
+    rest = f" and {len(quoted) - limit} more" if len(quoted) > limit else ""
+    return ", ".join(quoted[:limit]) + rest if quoted else "none"
+
+
+def suggestion(wrong: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known names, or else the first few."""
+    names = list(known)
+    near = difflib.get_close_matches(wrong, names, n=3)
+    return f"Did you mean {listing(near)}?" if near else f"There are: {listing(names)}."
+
+
+def whole_number(name: str, value: object, least: int = 1) -> int:
+    """`value` as an int, if it is a whole number of at least `least`."""
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value.__index__() < least:
+        raise UsageError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    return int(value.__index__())
+
+
+def real_number(
+    name: str, value: object, least: float = 0, below: float = math.inf, positive: bool = False
+) -> float:
+    """`value` as a float, if it is from `least` up to, but not including, `below`."""
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, Real)
+        or not least <= float(value) < below
+        or (positive and value == 0)
+    ):
+        bound = "" if below == math.inf else f" and below {below:g}"
+        raise UsageError(
+            f"{name} must be a number {'above' if positive else 'of at least'} {least:g}{bound}, not {value!r}."
+        )
+    return float(value)
