@@ -1,0 +1,211 @@
+"""Reads an ONNX file into a graph without weights, and its float tensors as arrays."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import ModelProto, NodeProto, TensorProto, numpy_helper
+
+from ortlab import files
+from ortlab.errors import FileError, ModelError, UsageError
+from ortlab.graph import walking
+from ortlab.graph.signature import FLOATS, Array
+
+Source = files.PathLike | bytes | ModelProto
+OLDEST_OPSET = 7
+PROTOBUF_LIMIT = 2**31 - 1
+_LOOKALIKES = {
+    b"version https://git-lfs": "is a Git LFS pointer. Fetch the real file with `git lfs pull`",
+    b"<": "is an HTML or XML page. Download the raw file, not the page that shows it",
+    b"PK\x03\x04": "is a zip archive. For a torch checkpoint, build the module and use "
+    "ortlab.from_torch; for a saved session, use ortlab.Session.load",
+    b"\x80": "is a pickle, such as a torch checkpoint. Build the module and use ortlab.from_torch",
+    b"\x1f\x8b": "is compressed with gzip. Unpack it first",
+}
+
+
+class Opened(NamedTuple):
+    """`skeleton` keeps the name, type and shape of each tensor in `tensors`, but not its data."""
+
+    skeleton: ModelProto
+    tensors: dict[str, Array]
+
+
+def read(source: Source) -> Opened:
+    folder = None
+    if isinstance(source, ModelProto):
+        model = ModelProto()
+        model.CopyFrom(source)
+    elif isinstance(source, bytes | bytearray | memoryview):
+        model = parse(bytes(source), "The data")
+    elif isinstance(source, str | os.PathLike):
+        path = files.as_path(source)
+        model, folder = parse_file(path), path.parent
+    else:
+        raise UsageError(
+            f"Expected a path, bytes or an onnx.ModelProto, not {type(source).__name__}. "
+            "For a torch module, use ortlab.from_torch."
+        )
+    _check_structure(model)
+    tensors = {}
+    for name, tensor in float_tensors(model):
+        tensors[name] = _array(name, tensor, folder)
+        _strip(tensor)
+    for tensor in _all_tensors(model):
+        if tensor.data_location == TensorProto.EXTERNAL:
+            data = _external_bytes(tensor, folder)
+            _strip(tensor)
+            tensor.raw_data = data
+    # Protobuf frees a cleared field only with the whole message.
+    return Opened(ModelProto.FromString(model.SerializeToString()), tensors)
+
+
+def parse_file(path: Path) -> ModelProto:
+    with files.reading(path) as file:
+        if path.stat().st_size > PROTOBUF_LIMIT:
+            raise FileError(f"'{path}' is over 2 GB, which no ONNX graph file can be.")
+        return parse(file.read(), f"'{path}'")
+
+
+def parse(data: bytes, what: str) -> ModelProto:
+    if not data:
+        raise FileError(f"{what} is empty.")
+    if data[4:8] == b"ORTM":
+        raise FileError(f"{what} is in ORT format. Open the .onnx file that it was made from.")
+    head = data[:200].removeprefix(b"\xef\xbb\xbf").lstrip()
+    cause = next(
+        (cause for start, cause in _LOOKALIKES.items() if head.startswith(start)),
+        "is not an ONNX model, or was cut short",
+    )
+    try:
+        model = ModelProto.FromString(data)
+    except DecodeError as error:
+        raise FileError(f"{what} {cause}.") from error
+    if not model.HasField("graph") or not model.opset_import or not _is_text(model):
+        raise FileError(f"{what} {cause}.")
+    return model
+
+
+def float_tensors(model: ModelProto) -> Iterator[tuple[str, TensorProto]]:
+    """The top graph's float initializers and Constant nodes, under the names that nodes read."""
+    for tensor in model.graph.initializer:
+        if tensor.data_type in FLOATS:
+            yield tensor.name, tensor
+    for node in model.graph.node:
+        if holds_floats(node):
+            yield node.output[0], node.attribute[0].t
+
+
+def holds_floats(node: NodeProto) -> bool:
+    return (
+        node.op_type == "Constant"
+        and len(node.attribute) == len(node.output) == 1
+        and node.attribute[0].t.data_type in FLOATS
+    )
+
+
+def _is_text(model: ModelProto) -> bool:
+    """Protobuf hands back bytes for a name that is not UTF-8."""
+    names = [entry.domain for entry in model.opset_import]
+    for graph in walking.graphs(model.graph):
+        names += [entry.name for entry in (*graph.input, *graph.output, *graph.initializer)]
+        for node in graph.node:
+            names += [node.name, node.op_type, node.domain, *node.input, *node.output]
+            names += [entry.name for entry in node.attribute]
+    return all(isinstance(name, str) for name in names)
+
+
+def _check_structure(model: ModelProto) -> None:
+    graph, newest = model.graph, onnx.defs.onnx_opset_version()
+    version = walking.opsets(model).get("", newest)
+    if not OLDEST_OPSET <= version <= newest:
+        raise ModelError(f"The model uses opset {version}. ortlab reads {OLDEST_OPSET} to {newest}.")
+    if len(graph.node) > walking.MAX_NODES:
+        raise ModelError(f"The graph has over {walking.MAX_NODES:,} nodes.")
+    if not graph.output:
+        raise ModelError("The graph has no output.")
+    if graph.sparse_initializer:
+        raise ModelError("The graph has sparse initializers. Export it with dense ones.")
+    known = {entry.name for entry in (*graph.input, *graph.initializer)}
+    if len({tensor.name for tensor in graph.initializer}) < len(graph.initializer):
+        raise ModelError("The graph has two initializers with one name.")
+    ordered = walking.in_order(graph)
+    for node in ordered:
+        for name in walking.reads(node):
+            if name not in known:
+                raise ModelError(f"The node '{walking.label(node)}' reads '{name}', which nothing makes.")
+        for name in filter(None, node.output):
+            if name in known:
+                raise ModelError(f"The graph makes the value '{name}' twice.")
+            known.add(name)
+    for output in graph.output:
+        if output.name not in known:
+            raise ModelError(f"Nothing in the graph makes its output '{output.name}'.")
+    if any(ours is not theirs for ours, theirs in zip(ordered, graph.node, strict=True)):
+        copies = [NodeProto.FromString(node.SerializeToString()) for node in ordered]
+        del graph.node[:]
+        graph.node.extend(copies)
+
+
+def _all_tensors(model: ModelProto) -> Iterator[TensorProto]:
+    nodes = [node for function in model.functions for node in function.node]
+    for graph in walking.graphs(model.graph):
+        yield from graph.initializer
+        nodes += graph.node
+    yield from (entry.t for node in nodes for entry in node.attribute if entry.HasField("t"))
+
+
+def _array(name: str, tensor: TensorProto, folder: Path | None) -> Array:
+    if tensor.data_location == TensorProto.EXTERNAL:
+        data = _external_bytes(tensor, folder)
+        tensor = TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=data)
+    try:
+        array = numpy_helper.to_array(tensor).copy()
+    except (ValueError, OverflowError) as error:
+        raise FileError(f"The data of '{name}' does not fit its shape {list(tensor.dims)}.") from error
+    if array.shape != tuple(tensor.dims):
+        raise FileError(f"The tensor '{name}' has the impossible shape {list(tensor.dims)}.")
+    return array
+
+
+def _external_bytes(tensor: TensorProto, folder: Path | None) -> bytes:
+    where = {entry.key: str(entry.value) for entry in tensor.external_data}
+    location = where.get("location", "")
+    what = f"The tensor '{tensor.name}' keeps its data in {location!r}"
+    if folder is None:
+        raise FileError(f"{what}. Load the model by its path, so that this file can be found.")
+    path = folder / location
+    if "\0" in location or not _lies_within(path, folder):
+        raise FileError(f"{what}, which is outside the model's folder.")
+    if not os.path.isfile(path):
+        raise FileError(f"{what}, which is missing. Put that file beside the model.")
+    if not all(where.get(key, "0").isdecimal() for key in ("offset", "length")):
+        raise FileError(f"{what}, at an offset or length that is no number.")
+    offset, size = int(where.get("offset", 0)), path.stat().st_size
+    length = int(where.get("length", size - offset))
+    if "length" not in where and tensor.data_type in FLOATS:
+        width = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+        length = math.prod(tensor.dims) * width
+    if not 0 <= length <= size - offset:
+        raise FileError(f"{what}, which was cut short.")
+    with files.reading(path) as file:
+        file.seek(offset)
+        return file.read(length)
+
+
+def _lies_within(path: Path, folder: Path) -> bool:
+    if not Path(os.path.abspath(path)).is_relative_to(os.path.abspath(folder)):
+        return False
+    real, home = Path(os.path.realpath(path)), Path(os.path.realpath(folder))
+    # Hugging Face's cache links each file in <repo>/snapshots/ to one in <repo>/blobs/.
+    blobs = [parent.parent / "blobs" for parent in home.parents if parent.name == "snapshots"]
+    return real.is_relative_to(home) or real.parent in blobs
+
+
+def _strip(tensor: TensorProto) -> None:
+    for field in ("raw_data", "float_data", "double_data", "int32_data", "external_data", "data_location"):
+        tensor.ClearField(field)

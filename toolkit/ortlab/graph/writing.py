@@ -1,0 +1,98 @@
+"""Puts weights back into a skeleton, for a file or for the runtime."""
+
+import hashlib
+import os
+from collections.abc import Collection, Mapping
+from pathlib import Path
+
+import onnx
+from onnx import ModelProto, TensorProto
+
+from ortlab import files
+from ortlab.graph import walking
+from ortlab.graph.modes import copy_of
+from ortlab.graph.reading import PROTOBUF_LIMIT, float_tensors, holds_floats
+from ortlab.graph.signature import Array, inputs_of
+
+RUNTIME_IR = 10
+RUNTIME_OPSET = 21
+RUNTIME_ML_OPSET = 4
+EXTERNAL_ABOVE = PROTOBUF_LIMIT - 2**24
+_SMALL = 1024  # Shape inference must be able to read small tensors, so they stay in the graph.
+
+
+def filled(skeleton: ModelProto, tensors: Mapping[str, Array]) -> ModelProto:
+    model = copy_of(skeleton)
+    for name, tensor in float_tensors(model):
+        if name in tensors:
+            tensor.raw_data = tensors[name].tobytes()
+    return model
+
+
+def write(skeleton: ModelProto, tensors: Mapping[str, Array], path: files.PathLike) -> None:
+    """Write one file, or past protobuf's 2 GB a graph file with a data file beside it."""
+    if skeleton.ByteSize() + sum(array.nbytes for array in tensors.values()) <= EXTERNAL_ABOVE:
+        model = filled(skeleton, tensors)
+    else:
+        model = _with_data_file(skeleton, tensors, Path(os.path.realpath(files.as_path(path))))
+    with files.replacing(path) as file:
+        file.write(model.SerializeToString())
+
+
+def _with_data_file(skeleton: ModelProto, tensors: Mapping[str, Array], path: Path) -> ModelProto:
+    model = filled(skeleton, {name: array for name, array in tensors.items() if array.size <= _SMALL})
+    large = [(tensors[name], tensor) for name, tensor in float_tensors(model) if tensors[name].size > _SMALL]
+    digest = hashlib.sha256()
+    for array, _ in large:
+        digest.update(array.tobytes())
+    # Named by its content, so that an earlier graph file keeps its own data until it is replaced.
+    location = f"{path.name}.{digest.hexdigest()[:12]}.data"
+    with files.replacing(path.with_name(location)) as file:
+        for array, tensor in large:
+            tensor.data_location = TensorProto.EXTERNAL
+            for key, value in {"location": location, "offset": file.tell(), "length": array.nbytes}.items():
+                tensor.external_data.add(key=key, value=str(value))
+            file.write(array.tobytes())
+    return model
+
+
+def runs_as_it_is(skeleton: ModelProto) -> bool:
+    """Whether the runtime reads this graph's opsets, and has kernels for its float types."""
+    versions = [walking.opsets(owner).get("", 0) for owner in (skeleton, *skeleton.functions)]
+    types = {tensor.data_type for _, tensor in float_tensors(skeleton)}
+    types |= {entry.type.tensor_type.elem_type for entry in skeleton.graph.input}
+    others = {TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE}
+    return max(versions) <= RUNTIME_OPSET and not types & others
+
+
+def with_weights_as_inputs(
+    skeleton: ModelProto, tensors: Mapping[str, Array], fed: Collection[str]
+) -> ModelProto:
+    """The graph for the runtime: `fed` tensors are inputs, and declared shapes, which can be stale, are gone."""
+    model = filled(skeleton, {name: array for name, array in tensors.items() if name not in fed})
+    graph = model.graph
+    inputs = inputs_of(graph)
+    for entry in inputs:
+        for dim in entry.type.tensor_type.shape.dim:
+            if dim.dim_value <= 0:
+                dim.Clear()  # The runtime shares buffers between dimensions that have one name.
+    inputs += [
+        onnx.helper.make_tensor_value_info(name, TensorProto.FLOAT, tensors[name].shape) for name in fed
+    ]
+    for output in graph.output:
+        if output.type.HasField("tensor_type"):
+            output.type.tensor_type.ClearField("shape")
+    nodes = [node for node in graph.node if not (holds_floats(node) and node.output[0] in fed)]
+    stored = [tensor for tensor in graph.initializer if tensor.name not in fed]
+    result = onnx.helper.make_model(
+        onnx.helper.make_graph(nodes, "model", inputs, graph.output, stored),
+        opset_imports=model.opset_import,
+        functions=model.functions,
+        ir_version=RUNTIME_IR,
+    )
+    for body in walking.graphs(result.graph):
+        del body.value_info[:]
+    for entry in result.opset_import:
+        if entry.domain == "ai.onnx.ml":
+            entry.version = min(entry.version, RUNTIME_ML_OPSET)
+    return result
