@@ -1,0 +1,112 @@
+"""Reverse-mode differentiation: walks the nodes backwards and applies each one's gradient rule."""
+
+import inspect
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from ortlab.lowering import rules
+from ortlab.lowering.builder import Builder
+from ortlab.lowering.tensors import sum_to, zeros_like
+from ortlab.lowering.values import FLOAT, Node, Unsupported, Value
+
+QUANTIZED = "it rounds to integers, which have no gradient"
+
+
+class Pullback(NamedTuple):
+    """`gradients` is for the values that no node made. Behind a `blocked` node they are incomplete."""
+
+    gradients: dict[Value, Value]
+    blocked: dict[Node, str]
+
+
+def backward(g: Builder, nodes: Sequence[Node], seeds: Iterable[tuple[Value, Value]]) -> Pullback:
+    """Add the gradient nodes for `nodes`. Each seed is a value and the gradient that arrives at it."""
+    arriving: dict[Value, list[Value]] = defaultdict(list)
+    for value, gradient in seeds:
+        if value.active:
+            arriving[value].append(gradient)
+    blocked = {}
+    origin = g.origin
+    with g.tracked(False):
+        for node in reversed(list(nodes)):
+            if not any(output in arriving for output in node.outputs):
+                continue
+            g.origin = node.origin
+            dys = [_total(g, arriving.pop(out), out) if out in arriving else None for out in node.outputs]
+            try:
+                results = _apply(g, node, dys)
+            except Unsupported as refusal:
+                # Go on, so that one pass finds every blocker.
+                blocked[node] = str(refusal)
+                results = [(value, zeros_like(g, value)) for value in node.reads if value.active]
+            for value, gradient in results:
+                arriving[value].append(gradient)
+        gradients = {value: _total(g, parts, value) for value, parts in arriving.items()}
+    g.origin = origin
+    return Pullback(gradients, blocked)
+
+
+def upstream(
+    nodes: Sequence[Node], outputs: Sequence[Value], blocked: Iterable[Node]
+) -> tuple[dict[Value, int], dict[Value, dict[int, Node]]]:
+    """For each active value, the outputs that it reaches, as a bit each; and for those outputs that
+    it reaches through a blocked node, one such node."""
+    reaches: dict[Value, int] = defaultdict(int)
+    cut: dict[Value, dict[int, Node]] = {}
+    for at, output in enumerate(outputs):
+        reaches[output] |= output.active << at
+    stops = set(blocked)
+    for node in reversed(nodes):
+        bits, cuts = 0, {}
+        for output in node.outputs:
+            bits |= reaches.get(output, 0)
+            cuts.update(cut.get(output, ()))
+        if node in stops:
+            cuts = {at: node for at in range(len(outputs)) if bits >> at & 1} | cuts
+        for value in node.reads if bits else ():
+            if value.active:
+                reaches[value] |= bits
+                if cuts:
+                    cut[value] = cuts | cut.get(value, {})
+    return reaches, cut
+
+
+def _total(g: Builder, parts: list[Value], primal: Value) -> Value:
+    total = parts[0] if len(parts) == 1 else g.Sum(*parts)
+    if total.known is None and primal.shape is not None:
+        total.dtype, total.shape = FLOAT, primal.shape
+    return total
+
+
+def _apply(g: Builder, node: Node, dys: list[Value | None]) -> list[tuple[Value, Value]]:
+    if node.op in rules.QUANTIZING:
+        raise Unsupported(QUANTIZED)
+    if any(value.active and value.dtype not in (FLOAT, 0) for value in node.reads):
+        return [
+            (value, zeros_like(g, value)) for value in node.reads if value.active
+        ]  # On to the rounding node.
+    rule = rules.GRADIENTS.get(node.op)
+    if node.refusal or rule is None:
+        raise Unsupported(node.refusal or f"{node.op} has no gradient rule")
+    rule.check(node.attributes)
+    results: Any
+    if rule.whole_node:
+        results = rule.function(g, node, dys)
+    elif dys[0] is None or any(dys[1:]):
+        raise Unsupported("a gradient reaches one of its extra outputs")
+    else:
+        try:
+            results = rule.function(g, dys[0], node.outputs[0], *node.inputs, **node.attributes)
+        except (TypeError, IndexError, ValueError) as error:
+            raise Unsupported(f"its inputs or attributes are not valid ({error})") from error
+    results = list(results) if isinstance(results, list | tuple) else [results]
+    found = []
+    for slot, value in enumerate([*node.inputs, *node.captures]):
+        if value is None or not value.active:
+            continue
+        if slot >= len(results) or results[slot] is None:
+            raise Unsupported(f"its input {slot} has no gradient")
+        gradient = results[slot]() if inspect.isfunction(results[slot]) else results[slot]
+        found.append((value, sum_to(g, gradient, value) if rule.broadcasts else gradient))
+    return found

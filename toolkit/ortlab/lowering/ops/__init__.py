@@ -1,0 +1,7 @@
+"""One small rule for each operator. `docs/operators.md` is made from them."""
+
+import importlib
+import pkgutil
+
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

@@ -1,0 +1,115 @@
+"""Gathers and scatters."""
+
+from typing import Any
+
+from ortlab.lowering.builder import Builder
+from ortlab.lowering.rules import differentiates, lowers
+from ortlab.lowering.tensors import (
+    Gradients,
+    along,
+    arange,
+    floats,
+    gradient_of_move,
+    nonzero,
+    positions,
+    reshape_like,
+    scatter_add,
+    zeros_like,
+)
+from ortlab.lowering.values import FLOAT, Unsupported, Value
+
+
+@differentiates("Gather")
+def gather(g: Builder, dy: Value, y: Value, x: Value, indices: Value, *, axis: int = 0) -> Value:
+    return scatter_add(g, g.dims(x), indices, dy, axis)
+
+
+@differentiates("GatherElements")
+def gather_elements(g: Builder, dy: Value, y: Value, x: Value, indices: Value, *, axis: int = 0) -> Value:
+    return g.ScatterElements(zeros_like(g, x), indices, dy, axis=axis, reduction="add")
+
+
+@differentiates("GatherND")
+def gather_nd(g: Builder, dy: Value, y: Value, x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
+    return gradient_of_move(g, dy, x, lambda places: g.GatherND(places, indices, batch_dims=batch_dims))
+
+
+@differentiates("Compress")
+def compress(
+    g: Builder, dy: Value, y: Value, x: Value, condition: Value, *, axis: int | None = None
+) -> Value:
+    form = {} if axis is None else {"axis": axis}
+    return gradient_of_move(g, dy, x, lambda places: g.Compress(places, condition, **form))
+
+
+@lowers("OneHot")
+def one_hot(g: Builder, indices: Value, depth: Value, values: Value, *, axis: int = -1) -> Value:
+    hot = g.OneHot(g.as_int(indices), g.as_int(depth), floats(g, 0, 1), axis=axis)
+    return g.Where(hot > 0, g.Gather(values, 1), g.Gather(values, 0))
+
+
+@lowers("ScatterND", always=True)  # The runtime's own loses terms when indices repeat.
+def scatter_nd(g: Builder, x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Any:
+    if x.dtype != FLOAT or (reduction == "none" and not g.follows(x, updates)):
+        return NotImplemented
+    places = positions(g, x)
+    if indices.shape and indices.shape[-1] == 0:  # Each update is the whole tensor.
+        places = g.Expand(places, g.Shape(updates))
+    else:
+        places = g.GatherND(places, indices)
+    flat = (g.Reshape(part, [-1]) for part in (x, places, updates))
+    return reshape_like(g, g.ScatterElements(*flat, reduction=reduction), x)
+
+
+@differentiates("ScatterElements", note="With max or min, ties share the gradient equally.")
+def scatter_elements(
+    g: Builder,
+    dy: Value,
+    y: Value,
+    x: Value,
+    indices: Value,
+    updates: Value,
+    *,
+    axis: int = 0,
+    reduction: str = "none",
+) -> Gradients:
+    def pick(source: Value) -> Value:
+        return g.GatherElements(source, indices, axis=axis)
+
+    def put(into: Value, parts: Value, how: str) -> Value:
+        return g.ScatterElements(into, indices, parts, axis=axis, reduction=how)
+
+    if reduction == "add":
+        return dy, None, pick(dy)
+    if reduction == "none":  # Where indices repeat, only the last update stands.
+        order = positions(g, updates)
+        last = pick(put(g.Expand(0, g.Shape(x)), order, "none")).equals(order)
+        return put(dy, zeros_like(g, updates), "none"), None, pick(dy) * g.as_float(last)
+    if reduction == "mul":
+        zero, factors = g.as_float(updates.equals(0)), nonzero(g, updates)
+        other_zeros = pick(put(zeros_like(g, x), zero, "add")) - zero
+        others = pick(put(x, factors, "mul")) / factors * g.as_float(other_zeros.equals(0))
+        return put(dy, updates, "mul"), None, pick(dy) * others
+    if reduction in ("max", "min"):
+        own, theirs = g.as_float(x.equals(y)), g.as_float(updates.equals(pick(y)))
+        share = dy / put(own, theirs, "add")
+        return share * own, None, pick(share) * theirs
+    raise Unsupported(f"its reduction is '{reduction}'")
+
+
+@lowers("TensorScatter", always=True)
+def tensor_scatter(
+    g: Builder,
+    cache: Value,
+    update: Value,
+    starts: Value | None = None,
+    *,
+    axis: int = -2,
+    mode: str = "linear",
+) -> Value:
+    places = along(g, arange(g, g.dim(update, axis)), axis, cache.rank)
+    if starts is not None:
+        places = places + along(g, starts, 0, cache.rank)
+    if mode == "circular":
+        places = places % g.dim(cache, axis)
+    return g.ScatterElements(cache, g.Expand(places, g.Shape(update)), update, axis=axis)
