@@ -1,0 +1,1 @@
+"""A model: its graph, its weights, and which of them learn."""

@@ -1,0 +1,114 @@
+"""The form of a model's graph that runs, and the batch sizes that it takes."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from onnx import ModelProto, TensorProto, helper
+
+from ortlab.errors import Error, ModelError
+from ortlab.graph import batch, modes, writing
+from ortlab.graph.signature import FLOATS, Array, Port, inputs_of
+from ortlab.model.contents import Contents, uses_in
+from ortlab.model.traced import Traced
+from ortlab.runtime.bound import BoundGraph
+
+
+class Runnable(NamedTuple):
+    """`only_batch` is the one batch size that the graph takes, if it takes no other."""
+
+    skeleton: ModelProto
+    only_batch: int | None
+
+    @property
+    def inputs(self) -> list[Port]:
+        return [Port.of(entry) for entry in inputs_of(self.skeleton.graph)]
+
+
+def make_runnable(contents: Contents) -> Runnable:
+    """Frees a fixed batch size if, on trial, each sample's outputs stay what the file gives."""
+    size = batch.fixed_batch(contents.skeleton)
+    if size is None:
+        return Runnable(contents.skeleton, None)
+    trial = _trial_inputs(contents.skeleton, size)
+    try:
+        original = inference_graph(contents.skeleton, contents)
+        first, second = (
+            original.run({n: a[rows] if n in trial.batched else a for n, a in trial.feeds.items()})
+            for rows in (slice(size), slice(size, None))
+        )
+    except Error:
+        return Runnable(contents.skeleton, size)
+    uses = uses_in(contents.skeleton)
+    for reshapes in (False, True):
+        freed = batch.with_free_batch(contents.skeleton, size, uses, reshapes)
+        try:
+            both = inference_graph(freed, contents).run(trial.feeds)
+        except Error:
+            continue
+        if all(_joins(first[name], second[name], both[name], size) for name in both):
+            return Runnable(freed, None)
+    return Runnable(contents.skeleton, size)
+
+
+def inference_graph(skeleton: ModelProto, contents: Contents, threads: int | None = None) -> BoundGraph:
+    """The user's own nodes where the runtime can load them, and else the same graph restated."""
+    skeleton = modes.for_inference(skeleton)
+    if writing.runs_as_it_is(skeleton):
+        try:
+            return BoundGraph(_own_graph(skeleton, contents), contents.fed(), threads=threads)
+        except ModelError:
+            pass  # Some forms have no kernel but do have a rule. Any real fault comes up again below.
+    traced = Traced(skeleton, contents.tensors)
+    return BoundGraph(traced.to_model(traced.outputs), contents.fed(), threads=threads)
+
+
+def _own_graph(skeleton: ModelProto, contents: Contents) -> ModelProto:
+    copies = {
+        name: (tensor, transposed)
+        for tensor in contents.tensors
+        for name, transposed in tensor.copies.items()
+    }
+    model = writing.with_weights_as_inputs(
+        skeleton, contents.as_stored(), contents.fed().keys() | copies.keys()
+    )
+    graph = model.graph
+    for at in reversed(range(len(graph.input))):
+        if (name := graph.input[at].name) in copies:
+            owner, transposed = copies[name]
+            del graph.input[at]
+            graph.node.insert(
+                0, helper.make_node("Transpose" if transposed else "Identity", [owner.initializer], [name])
+            )
+    return model
+
+
+class _Trial(NamedTuple):
+    feeds: dict[str, Array]
+    batched: set[str]
+
+
+def _trial_inputs(skeleton: ModelProto, size: int) -> _Trial:
+    random, trial = np.random.default_rng(0), _Trial({}, set())
+    for port in map(Port.of, inputs_of(skeleton.graph)):
+        shape = [dim if isinstance(dim, int) else 32 for dim in port.shape or ()]
+        if port.shape and port.shape[0] == size:
+            shape[0] *= 2
+            trial.batched.add(port.name)
+        if port.dtype in FLOATS or not port.dtype:
+            trial.feeds[port.name] = np.asarray(random.random(shape), np.float32)
+        elif port.dtype == TensorProto.STRING:
+            trial.feeds[port.name] = np.asarray(random.choice(["one", "two"], shape), object)
+        else:  # Valid as a token, as a mask and as a label. Mostly ones, so that no row is all masked.
+            trial.feeds[port.name] = np.asarray(random.random(shape) < 0.9, port.numpy_type)
+    return trial
+
+
+def _joins(first: Any, second: Any, both: Any, size: int) -> bool:
+    if isinstance(both, list):
+        return len(both) == 2 * size == len(first) + len(second)
+    if not isinstance(both, np.ndarray) or first.shape[:1] != (size,) or first.shape != second.shape:
+        return False
+    joined = np.concatenate([first, second])
+    if joined.shape != both.shape or joined.dtype.kind != "f":
+        return bool(np.array_equal(joined, both))
+    return bool(np.allclose(joined, both, rtol=1e-4, atol=1e-5 * np.abs(joined).max(initial=0)))

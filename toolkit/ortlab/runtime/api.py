@@ -1,0 +1,67 @@
+"""Imports the runtime, opens its sessions quietly, and restates its errors."""
+
+import re
+from typing import Any
+
+from onnx import ModelProto
+
+from ortlab import installation
+from ortlab.errors import InstallationError, ModelError
+
+try:
+    # Not onnxruntime.training, which imports torch and patches torch.manual_seed.
+    import onnxruntime as ort
+    from onnxruntime.capi import _pybind_state as native
+
+    native.save_checkpoint, ort.InferenceSession  # noqa: B018 (only a whole training build has both)
+except (ImportError, AttributeError, OSError) as _error:
+    raise InstallationError(installation.advice(_error)) from _error
+
+__all__ = ["FAILURES", "QUIET", "explain", "native", "open_session", "options", "ort"]
+
+_FATAL_ONLY = 4  # Every error also comes back as an exception.
+FAILURES = (
+    native.Fail,
+    native.InvalidArgument,
+    native.InvalidGraph,
+    native.InvalidProtobuf,
+    native.NotImplemented,
+    native.RuntimeException,
+    RuntimeError,
+)
+QUIET = ort.RunOptions()
+QUIET.log_severity_level = _FATAL_ONLY
+
+
+def options(threads: int | None = None) -> Any:
+    settings = ort.SessionOptions()
+    settings.log_severity_level = _FATAL_ONLY
+    settings.intra_op_num_threads = threads or 0
+    # The runtime's rewrites are outside what the gradient suite proves, and slow on large graphs.
+    settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    # Otherwise one session's idle workers spin on the cores that the next session needs.
+    settings.add_session_config_entry("session.force_spinning_stop", "1")
+    return settings
+
+
+def open_session(model: ModelProto, threads: int | None = None) -> Any:
+    try:
+        return ort.InferenceSession(model.SerializeToString(), options(threads), ["CPUExecutionProvider"])
+    except FAILURES as error:
+        raise ModelError(f"The runtime cannot load this graph: {explain(error)}") from error
+
+
+def explain(error: Exception) -> str:
+    """The runtime's message without its C++ locations, and with the user's names for nodes."""
+    text = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : |Error in execution: ", "", str(error))
+    text = re.sub(
+        r"\S*\w\.(?:cc|h):\d+ (?:[^()]*\((?:[^()]|\([^()]*\))*\)(?: const)?(?: \[with [^\]]*\])?|\w+) ",
+        "",
+        text,
+    )
+    text = re.sub(
+        r"Non-zero status code returned while running \w+ node. Name:('.*?') Status Message:",
+        r"at the node \1:",
+        text,
+    )
+    return " ".join(re.sub(r"#\d+(?=['\")])", "", text).split())

@@ -1,0 +1,76 @@
+"""The four files that ORT's on-device training APIs read."""
+
+import contextlib
+import shutil
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from onnx import ModelProto, TensorProto, helper
+
+from ortlab import files
+from ortlab.errors import FileError, ModelError
+from ortlab.graph.signature import Array
+from ortlab.runtime import api, checkpoints
+
+TRAINING, EVAL, OPTIMIZER, CHECKPOINT = "training_model", "eval_model", "optimizer_model", "checkpoint"
+
+
+def add_accumulators(model: ModelProto, gradients: Mapping[str, Sequence[int]]) -> None:
+    """Put a graph with an output `<name>_grad` for each weight into the form that `Module` runs."""
+    graph = model.graph
+    kept = [output for output in graph.output if output.name.removesuffix("_grad") not in gradients]
+    del graph.output[:]
+    graph.output.extend(kept)
+    for name, shape in gradients.items():
+        buffer, done = f"{name}_grad.accumulation.buffer", f"{name}_grad.accumulation.out"
+        reads = [buffer, f"{name}_grad", "lazy_reset_grad"]
+        graph.node.append(
+            helper.make_node("InPlaceAccumulatorV2", reads, [done], done, domain="com.microsoft")
+        )
+        graph.input.append(helper.make_tensor_value_info(buffer, TensorProto.FLOAT, shape))
+        graph.output.append(helper.make_tensor_value_info(done, TensorProto.BOOL, [1]))
+    graph.input.append(helper.make_tensor_value_info("lazy_reset_grad", TensorProto.BOOL, [1]))
+    if all(entry.domain != "com.microsoft" for entry in model.opset_import):
+        model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
+
+
+def write(
+    folder: files.PathLike,
+    graphs: Mapping[str, ModelProto],
+    trainable: Mapping[str, Array],
+    frozen: Mapping[str, Array],
+    ort_format: bool,
+    nominal_checkpoint: bool,
+) -> None:
+    """Makes every file before it replaces any, so that a failure leaves an earlier export whole."""
+    target = files.as_path(folder)
+    with tempfile.TemporaryDirectory() as scratch:
+        made = Path(scratch)
+        for name, graph in graphs.items():
+            (made / f"{name}.onnx").write_bytes(graph.SerializeToString())
+            if ort_format:
+                _convert(graph, made / f"{name}.ort")
+        checkpoints.write(made, CHECKPOINT, trainable, frozen, nominal=False)
+        if nominal_checkpoint:
+            checkpoints.write(made, "nominal_checkpoint", trainable, frozen, nominal=True)
+        try:
+            target.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise FileError(f"Cannot make the folder '{target}': {error.strerror}.") from error
+        with contextlib.ExitStack() as pending:
+            for path in made.iterdir():
+                with path.open("rb") as source:
+                    copy = pending.enter_context(files.replacing(target / path.name))
+                    shutil.copyfileobj(source, copy)
+                    copy.flush()
+
+
+def _convert(graph: ModelProto, path: Path) -> None:
+    settings = api.options()
+    settings.optimized_model_filepath = str(path)
+    settings.add_session_config_entry("session.save_model_format", "ORT")
+    try:
+        api.ort.InferenceSession(graph.SerializeToString(), settings, ["CPUExecutionProvider"])
+    except api.FAILURES as error:
+        raise ModelError(f"The runtime cannot write {path.name}: {api.explain(error)}") from error

@@ -1,0 +1,77 @@
+"""Runs a graph on arrays that stay where they are."""
+
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+from onnx import ModelProto, TensorProto
+
+from ortlab.errors import DataError
+from ortlab.graph import walking
+from ortlab.graph.signature import Array
+from ortlab.runtime import api
+
+_CPU = api.native.OrtDevice(api.native.OrtDevice.cpu(), api.native.OrtDevice.default_memory(), 0)
+# The runtime has one Dropout seed for the whole process.
+_SEEDED = threading.Lock()
+
+
+class BoundGraph:
+    """A graph that reads `weights` and writes `buffers` in place, through IOBinding.
+
+    A run copies neither, and releases the GIL. All arrays must be C-ordered and in native byte
+    order, since only their addresses are passed on. One thread at a time may call `run`.
+    """
+
+    def __init__(
+        self,
+        model: ModelProto,
+        weights: Mapping[str, Array],
+        buffers: Mapping[str, Array] | None = None,
+        threads: int | None = None,
+    ) -> None:
+        self._weights, self._buffers = dict(weights), dict(buffers or {})
+        self._returned = [output.name for output in model.graph.output if output.name not in self._buffers]
+        self._draws = any(
+            node.op_type == "Dropout" for graph in walking.graphs(model.graph) for node in graph.node
+        )
+        self._session = api.open_session(model, threads)
+        self._binding = None
+        # Strings, sequences and maps cannot be bound.
+        ports = [entry.type.tensor_type.elem_type for entry in (*model.graph.input, *model.graph.output)]
+        if self._buffers and all(kind not in (0, TensorProto.STRING) for kind in ports):
+            self._holder = self._session.io_binding()
+            self._binding = self._holder._iobinding
+            for name, array in self._weights.items():
+                self._binding.bind_input(name, _CPU, array.dtype, array.shape, array.ctypes.data)
+            for name, array in self._buffers.items():
+                self._binding.bind_output(name, _CPU, array.dtype, array.shape, array.ctypes.data)
+
+    def run(self, feeds: Mapping[str, Any], seed: int = 0) -> dict[str, Any]:
+        """Fills the buffers, and returns the other outputs. `seed` decides all noise."""
+        try:
+            if not self._draws:
+                return self._run(feeds)
+            with _SEEDED:
+                api.native.set_seed(seed)
+                return self._run(feeds)
+        except api.FAILURES as error:
+            raise DataError(f"The graph does not run on this batch: {api.explain(error)}") from error
+
+    def _run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        if self._binding is None or self._returned:
+            results = self._session.run(
+                [*self._returned, *self._buffers], {**self._weights, **feeds}, api.QUIET
+            )
+            for buffer, result in zip(self._buffers.values(), results[len(self._returned) :], strict=True):
+                buffer[...] = result
+            return {name: _owned(result) for name, result in zip(self._returned, results, strict=False)}
+        for name, array in feeds.items():
+            self._binding.bind_input(name, array)
+        self._session._sess.run_with_iobinding(self._binding, api.QUIET)
+        return {}
+
+
+def _owned(result: Any) -> Any:
+    """A result may be a view of a weight, or of the runtime's arena, all of which it keeps alive."""
+    return result.copy() if hasattr(result, "base") and result.base is not None else result
