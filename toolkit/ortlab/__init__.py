@@ -1,0 +1,71 @@
+"""Open any ONNX file in a notebook, choose what learns, and watch it train on ONNX Runtime."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from ortlab.errors import (
+    DataError,
+    DivergedError,
+    Error,
+    FileError,
+    InstallationError,
+    ModelError,
+    UsageError,
+)
+from ortlab.installation import doctor
+
+if TYPE_CHECKING:
+    from ortlab import losses, optim, schedules, widgets
+    from ortlab.model.model import Model, load
+    from ortlab.model.parameter import Parameter
+    from ortlab.pytorch.importing import from_torch
+    from ortlab.training.callbacks import Callback, EarlyStopping
+    from ortlab.training.history import History
+    from ortlab.training.session import Session
+
+__all__ = [
+    "Callback",
+    "DataError",
+    "DivergedError",
+    "EarlyStopping",
+    "Error",
+    "FileError",
+    "History",
+    "InstallationError",
+    "Model",
+    "ModelError",
+    "Parameter",
+    "Session",
+    "UsageError",
+    "doctor",
+    "from_torch",
+    "load",
+    "losses",
+    "optim",
+    "schedules",
+    "widgets",
+]
+
+# Imported on first use, so that `import ortlab` is quick, and `doctor` works when the runtime does not.
+_HOMES = {
+    "Callback": "training.callbacks",
+    "EarlyStopping": "training.callbacks",
+    "History": "training.history",
+    "Model": "model.model",
+    "Parameter": "model.parameter",
+    "Session": "training.session",
+    "from_torch": "pytorch.importing",
+    "load": "model.model",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'ortlab' has no attribute '{name}'")
+    module = importlib.import_module(f"ortlab.{_HOMES.get(name, name)}")
+    globals()[name] = getattr(module, name) if name in _HOMES else module
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,155 @@
+"""Compares gradients with finite differences."""
+
+import itertools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from ortlab.errors import ModelError
+from ortlab.graph import modes
+from ortlab.graph.signature import Array
+from ortlab.inference.forward import Forward
+from ortlab.model.model import Model
+from ortlab.model.traced import Traced
+from ortlab.runtime.bound import BoundGraph
+from ortlab.training.engine import Engine
+from ortlab.training.objective import Batch
+from ortlab.training.programs import EvalProgram, LossGraph, TrainingProgram
+
+TOLERANCE = 0.01
+_STEPS = [3e-3, 1e-3, 3e-4, 1e-4, 3e-5, 1e-2, 3e-2, 1e-1]  # Times the size of the weights, best guess first.
+
+
+class Comparison(NamedTuple):
+    """One slope of the loss, from the gradient and from differences. `doubt` bounds the latter's own error."""
+
+    analytic: float
+    numeric: float
+    doubt: float
+    scale: float
+
+    @property
+    def error(self) -> float:
+        return abs(self.analytic - self.numeric) / self.scale if self.scale else 0.0
+
+    @property
+    def ok(self) -> bool:
+        return abs(self.analytic - self.numeric) <= TOLERANCE * self.scale + self.doubt
+
+    @property
+    def measurable(self) -> bool:
+        """False where the slope is too small to show in float32, so that `ok` says little."""
+        return self.doubt <= 0.2 * self.scale
+
+
+@dataclass(frozen=True, repr=False)
+class GradientReport:
+    """`tensors` has each parameter's worst comparison. `forward_error` is how far the graph that
+    trains strays from the user's own, relative to the size of the outputs."""
+
+    tensors: dict[str, Comparison]
+    forward_error: float
+
+    @property
+    def ok(self) -> bool:
+        return self.forward_error <= 1e-3 and all(each.ok for each in self.tensors.values())
+
+    def __repr__(self) -> str:
+        width = max(map(len, self.tensors), default=0)
+        lines = ["The gradients agree with finite differences." if self.ok else "The gradients are WRONG."]
+        if not self.forward_error <= 1e-3:
+            lines.append(
+                f"The training graph's outputs differ from the model's own by {self.forward_error:.1%}."
+            )
+        for name, each in self.tensors.items():
+            verdict = "WRONG" if not each.ok else "ok" if each.measurable else "too small to measure"
+            lines.append(f"  {name:<{width}}  {each.analytic:>10.3g} against {each.numeric:<10.3g} {verdict}")
+        return "\n".join(lines)
+
+
+def check(engine: Engine, batch: Batch) -> GradientReport:
+    """Moves each tensor of a copy along its gradient and along a random direction."""
+    model = engine.model.copy()
+    if not model.trainable:
+        raise ModelError("Nothing is trainable, so there is no gradient to check.")
+    program = TrainingProgram(
+        LossGraph(model, batch.terms, batch.forms, True, model._trainable, fixed_noise=True), engine.threads
+    )
+    program.run(batch, 0)
+    # With nothing learning, the user's nodes are not lowered.
+    plain = EvalProgram(
+        LossGraph(model, batch.terms, batch.forms, True, fixed_noise=True), batch.terms, engine.threads
+    )
+    random, tensors = np.random.default_rng(0), {}
+    for name in model.trainable:
+        weight = model.parameters[name]._tensor.array
+        gradient = program.gradients.get(name, np.zeros_like(weight)).astype(np.float64)
+        directions = [random.standard_normal(weight.shape), *([gradient] if gradient.any() else [])]
+        found = [
+            _compare(lambda: plain.run(batch)[0], weight, gradient, direction) for direction in directions
+        ]
+        tensors[name] = max(found, key=lambda each: (not each.ok, each.measurable, each.error))
+    return GradientReport(tensors, _forward_error(engine, model, batch))
+
+
+def _compare(loss: Callable[[], float], weight: Array, gradient: Array, direction: Array) -> Comparison:
+    direction = direction / math.sqrt(np.mean(direction**2))
+    start, centre = weight.copy(), loss()
+    analytic, size = float(np.sum(gradient * direction)), max(math.sqrt(np.mean(np.square(start))), 0.1)
+    slopes: dict[float, tuple[float, float, float]] = {}
+    for step in (size * each for each in _STEPS):
+        sides = []
+        for sign in (1, -1):
+            weight[...] = start + sign * step * direction
+            sides.append(sign * (loss() - centre) / step)
+        weight[...] = start
+        numeric, noise = sum(sides) / 2, 3e-7 * max(abs(centre), 0.1) / step
+        if not math.isfinite(numeric):
+            continue
+        result = Comparison(
+            analytic, numeric, 0.0, max(abs(analytic), abs(numeric), math.sqrt(np.sum(gradient**2)))
+        )
+        if result.ok and noise < TOLERANCE * result.scale:
+            return result
+        slopes[step] = numeric, noise, abs(sides[0] - sides[1]) / 2
+    # No clean agreement. Trust the step whose neighbour confirms it best, and allow for a kink.
+    best = Comparison(analytic, math.nan, math.inf, 1.0)
+    for small, large in itertools.pairwise(sorted(slopes)):
+        (numeric, noise, bend), (other, _, other_bend) = slopes[small], slopes[large]
+        kink = max(bend - other_bend * small / large, 0) / (1 - small / large)
+        if (doubt := 2 * abs(numeric - other) + 2 * noise + kink) < best.doubt:
+            best = Comparison(
+                analytic, numeric, doubt, max(abs(analytic), abs(numeric), math.sqrt(np.sum(gradient**2)))
+            )
+    return best
+
+
+def _forward_error(engine: Engine, model: Model, batch: Batch) -> float:
+    """A wrong rewrite has a gradient that is right for itself. Only the user's own nodes show it up."""
+    traced = Traced(modes.for_inference(model._to_run().skeleton), model._contents.tensors, model._trainable)
+    if traced.g.draws:
+        return 0.0  # Its outputs are random even in inference.
+    names = {head.name for term in batch.terms for head in term.heads}
+    outputs = {name: traced.scores(name) for name in names}
+    lowered = BoundGraph(traced.to_model(outputs), model._contents.fed(), threads=engine.threads).run(
+        batch.feeds
+    )
+    own, errors = Forward(model, engine.threads).run(batch.feeds), []
+    for name in names:
+        expected = (
+            np.array([list(row.values()) for row in own[name]]) if isinstance(own[name], list) else own[name]
+        )
+        if isinstance(own[name], list):  # A dict's order is that of its keys, not of the columns.
+            expected, lowered[name] = np.sort(expected), np.sort(lowered[name])
+        finite = np.isfinite(expected)
+        same_shape = expected.shape == lowered[name].shape
+        errors.append(
+            np.abs(lowered[name][finite] - expected[finite]).max(initial=0)
+            / np.abs(expected[finite]).max(initial=1e-6)
+            if same_shape
+            else 1
+        )
+    return float(np.max(errors))

@@ -1,0 +1,232 @@
+"""Trains a model."""
+
+import contextlib
+import functools
+import threading
+from typing import Any
+
+from ortlab import files
+from ortlab.errors import UsageError, whole_number
+from ortlab.events import Events
+from ortlab.graph.signature import Array
+from ortlab.model.model import Model
+from ortlab.training import checking, evaluation, progress_bar
+from ortlab.training.batches import as_source
+from ortlab.training.control import Control, Status
+from ortlab.training.engine import Engine
+from ortlab.training.history import History
+from ortlab.training.loop import Loop
+from ortlab.training.optimizers import AdamW, Optimizer, as_optimizer
+from ortlab.training.storage import device_export, device_import, session_file
+
+
+class Session:
+    """Trains `model` in place, on the CPU. It follows `freeze`, `unfreeze` and assigned values.
+
+    `loss` is a name, an `ortlab.losses` object, an onnxblock or a torch function; a dict by output name
+    or a list sums several. By default it is the graph's own scalar output, or else cross-entropy.
+    `metrics` are functions `(output, target)`. With `accumulate=k`, every k-th step updates the weights,
+    by the mean of k gradients. `seed` decides the data order and all noise.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        loss: Any = None,
+        optimizer: Any = None,
+        metrics: Any = None,
+        accumulate: int = 1,
+        seed: int = 0,
+        threads: int | None = None,
+    ) -> None:
+        if not isinstance(model, Model):
+            raise UsageError(
+                f"A session takes the result of ortlab.load or ortlab.from_torch, not {type(model).__name__}."
+            )
+        self._metrics = evaluation.as_metrics(metrics)
+        self._engine = Engine(
+            model,
+            loss,
+            AdamW() if optimizer is None else as_optimizer(optimizer),
+            whole_number("accumulate", accumulate),
+            whole_number("seed", seed, least=0),
+            None if threads is None else whole_number("threads", threads),
+        )
+        self._events = Events()
+        self._starting = threading.RLock()
+        self._control: Control | None = None
+        self._loop: Loop | None = None
+
+    @property
+    def model(self) -> Model:
+        return self._engine.model
+
+    @property
+    def history(self) -> History:
+        """Every step since the session began or was reset."""
+        return self._engine.progress.history
+
+    @property
+    def status(self) -> Status:
+        """ "idle", or that of the latest run: "running", "paused", "finished", "stopped" or "failed"."""
+        return self._control.status if self._control else "idle"
+
+    @property
+    def optimizer(self) -> Optimizer:
+        """Assignable at any time. Moments are kept if the kind of optimizer stays the same."""
+        return self._engine.optimizer
+
+    @optimizer.setter
+    def optimizer(self, optimizer: Any) -> None:
+        self._engine.optimizer = as_optimizer(optimizer)
+        self._events.emit("optimizer")
+
+    def step(self, inputs: Any, target: Any = None) -> float:
+        """One update. Returns the loss before it. A step that fails changes nothing."""
+        if self._control is not None and self._control.status == "running":
+            raise UsageError("The session is training already. Pause or stop it before taking a step.")
+        loss = self._engine.step(self._engine.batch(inputs, target))
+        assert loss is not None
+        self._events.emit("step")
+        return loss
+
+    def gradients(self, inputs: Any, target: Any = None) -> dict[str, Array]:
+        """The gradient that the next step would get, for each trainable parameter. Changes nothing."""
+        return self._engine.gradients(self._engine.batch(inputs, target))
+
+    def check_gradients(self, inputs: Any, target: Any = None) -> checking.GradientReport:
+        """Compare each gradient with finite differences of the model's own graph. Use a small batch."""
+        return checking.check(self._engine, self._engine.batch(inputs, target))
+
+    def evaluate(self, data: Any, batch_size: int = 32) -> dict[str, float]:
+        """The mean loss, accuracy for a classifier, and each metric, with Dropout and BatchNorm off."""
+        return evaluation.evaluate(self._engine, as_source(self._engine, data, batch_size), self._metrics)
+
+    def predict(self, inputs: Any) -> Any:
+        """What the model's graph returns with the current weights: an array, or a dict for several."""
+        return self._engine.forward.predict(inputs)
+
+    def fit(
+        self,
+        data: Any,
+        validation: Any = None,
+        epochs: int = 1,
+        batch_size: int = 32,
+        shuffle: bool = True,
+        *,
+        callbacks: Any = None,
+        progress: bool = True,
+    ) -> History:
+        """Train for `epochs` more epochs. One that was broken off on the same data is finished first."""
+        with self._starting:
+            loop, control = self._prepare(
+                data, validation, epochs, batch_size, shuffle, callbacks, paused=False
+            )
+
+        def shown() -> None:
+            with progress_bar.showing(self, loop.steps) if progress else contextlib.nullcontext():
+                loop.run(control)
+
+        control.run(shown)
+        return self.history
+
+    def start(
+        self,
+        data: Any,
+        validation: Any = None,
+        epochs: int = 1,
+        batch_size: int = 32,
+        shuffle: bool = True,
+        *,
+        callbacks: Any = None,
+        paused: bool = False,
+    ) -> None:
+        """`fit` in the background. `wait` raises any error that it meets."""
+        with self._starting:
+            loop, control = self._prepare(data, validation, epochs, batch_size, shuffle, callbacks, paused)
+            control.start(functools.partial(loop.run, control))
+
+    def pause(self, *, wait: bool = True) -> None:
+        """Hold the run after its current step. With no run, this and `resume` and `stop` do nothing."""
+        if control := self._control:
+            control.pause(wait)
+
+    def resume(self) -> None:
+        if control := self._control:
+            control.resume()
+
+    def advance(self, steps: int = 1, *, wait: bool = True) -> None:
+        """Take steps of a paused run."""
+        if (control := self._control) is None:
+            raise UsageError("advance takes steps of a paused run. Begin one with start(..., paused=True).")
+        control.advance(whole_number("steps", steps), wait)
+        if wait and control.error is not None:
+            raise control.error
+
+    def stop(self, *, wait: bool = True) -> None:
+        """End the run before its next update."""
+        if control := self._control:
+            control.stop(wait)
+
+    def wait(self, timeout: float | None = None) -> History:
+        """Block until the run ends, or for `timeout` seconds. An interrupt stops the run."""
+        if control := self._control:
+            try:
+                control.join(timeout)
+            except KeyboardInterrupt:
+                control.stop(wait=True)
+                raise
+            if control.error is not None:
+                raise control.error
+        return self.history
+
+    def reset(self) -> None:
+        """Stop, and go back to the first weights, with a fresh optimizer state and history."""
+        with self._starting:
+            self.stop()
+            self._engine.reset()
+            if self._control is not None and not self._control.active:
+                self._control = self._loop = None
+        self._events.emit("reset")
+
+    def save(self, path: files.PathLike) -> None:
+        """Write one file with all that is needed to go on exactly where the session is."""
+        session_file.save(self._engine, self._metrics, path)
+
+    @classmethod
+    def load(cls, path: files.PathLike, **functions: Any) -> "Session":
+        """Open what `save` wrote. Python code is not stored: if the session used any, the error says
+        which of `loss=`, `schedule=`, `optimizer=` and `metrics=` to pass."""
+        return session_file.load(cls, path, functions)
+
+    def export_artifacts(
+        self, folder: files.PathLike, *, ort_format: bool = False, nominal_checkpoint: bool = False
+    ) -> None:
+        """Write the training, eval and optimizer graphs and the checkpoint for ORT's on-device APIs."""
+        device_export.export(self._engine, folder, ort_format, nominal_checkpoint)
+
+    @classmethod
+    def from_artifacts(cls, folder: files.PathLike, **settings: Any) -> "Session":
+        """Open ORT's four files, whoever wrote them. `settings` are `Session`'s arguments."""
+        return device_import.load(cls, folder, settings)
+
+    def __repr__(self) -> str:
+        return f"Session({self.optimizer!r}, {len(self.history.loss)} steps, {self.status})"
+
+    def _prepare(
+        self,
+        data: Any,
+        validation: Any,
+        epochs: int,
+        batch_size: int,
+        shuffle: bool,
+        callbacks: Any,
+        paused: bool,
+    ) -> tuple[Loop, Control]:
+        if self._control is not None and self._control.active:
+            raise UsageError(
+                f"The session has a run already, which is {self.status}. Stop it, or wait for it."
+            )
+        self._loop = Loop(self, data, validation, epochs, batch_size, shuffle, callbacks)
+        self._control = Control(functools.partial(self._events.emit, "status"), paused)
+        return self._loop, self._control
