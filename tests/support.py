@@ -16,16 +16,20 @@ def graph(text, opset=20, **tensors):
     """A model from ONNX's text syntax, with arrays as its initializers."""
     imports = f'"": {opset}, "com.microsoft": 1, "local": 1'
     model = onnx.parser.parse_model(f"<ir_version: 10, opset_import: [{imports}]>\n{text}")
-    model.graph.initializer.extend(numpy_helper.from_array(np.asarray(a), name) for name, a in tensors.items())
+    model.graph.initializer.extend(
+        numpy_helper.from_array(np.asarray(a), name) for name, a in tensors.items()
+    )
     return model
 
 
 def normal(*shape, seed=None):
-    return np.asarray(np.random.default_rng(shape if seed is None else seed).standard_normal(shape), np.float32)
+    return np.asarray(
+        np.random.default_rng(shape if seed is None else seed).standard_normal(shape), np.float32
+    )
 
 
 def mlp_graph(opset=20, dropout=False):
-    hidden = "r = Relu(a)\n h = Dropout(r, ratio, on)" if dropout else "h = Relu(a)"
+    hidden = "r = Relu(a)\n h, kept = Dropout(r, ratio, on)" if dropout else "h = Relu(a)"
     switches = {"ratio": np.float32(0.3), "on": np.array(True)} if dropout else {}
     return graph(
         f"""mlp (float[batch, 4] x) => (float[batch, 3] logits) {{
@@ -96,7 +100,9 @@ def export(module, args, dynamo=False, free=(0,), **options):
     with warnings.catch_warnings(action="ignore"):
         if dynamo:
             shapes = tuple(dict.fromkeys(free, torch.export.Dim.AUTO) for _ in args) if free else None
-            return torch.onnx.export(module, args, input_names=names, dynamic_shapes=shapes, verbose=False, **options).model_proto
+            return torch.onnx.export(
+                module, args, input_names=names, dynamic_shapes=shapes, verbose=False, **options
+            ).model_proto
         file = io.BytesIO()
         axes = {name: {axis: f"axis{axis}" for axis in free} for name in names}
         torch.onnx.export(module, args, file, input_names=names, dynamic_axes=axes, dynamo=False, **options)

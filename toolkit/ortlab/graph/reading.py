@@ -82,7 +82,7 @@ def parse(data: bytes, what: str) -> ModelProto:
         "is not an ONNX model, or was cut short",
     )
     try:
-        model = ModelProto.FromString(data)
+        model: ModelProto = ModelProto.FromString(data)
     except DecodeError as error:
         raise FileError(f"{what} {cause}.") from error
     if not model.HasField("graph") or not model.opset_import or not _is_text(model):

@@ -12,6 +12,8 @@ from ortlab.errors import ModelError
 
 MAX_NODES = 1_000_000
 MAX_NESTING = 24
+# ONNX has no `detach`. An Identity with this metadata key is one for us, and plain to everyone else.
+STOP_GRADIENT = "ortlab.stop_gradient"
 
 
 def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
@@ -44,6 +46,10 @@ def attribute(node: NodeProto, name: str, default: Any = None) -> Any:
         if entry.name == name and not entry.ref_attr_name:
             return onnx.helper.get_attribute_value(entry)
     return default
+
+
+def stops_gradient(node: NodeProto) -> bool:
+    return node.op_type == "Identity" and any(entry.key == STOP_GRADIENT for entry in node.metadata_props)
 
 
 def domain_of(node: NodeProto | onnx.OperatorSetIdProto) -> str:

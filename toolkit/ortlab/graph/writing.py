@@ -57,12 +57,29 @@ def _with_data_file(skeleton: ModelProto, tensors: Mapping[str, Array], path: Pa
 
 
 def runs_as_it_is(skeleton: ModelProto) -> bool:
-    """Whether the runtime reads this graph's opsets, and has kernels for its float types."""
+    """Whether the runtime reads this graph's opsets, and has sound kernels for its types and forms."""
     versions = [walking.opsets(owner).get("", 0) for owner in (skeleton, *skeleton.functions)]
     types = {tensor.data_type for _, tensor in float_tensors(skeleton)}
     types |= {entry.type.tensor_type.elem_type for entry in skeleton.graph.input}
     others = {TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE}
-    return max(versions) <= RUNTIME_OPSET and not types & others
+    owners = (*walking.graphs(skeleton.graph), *skeleton.functions)
+    misread = any(_runtime_gets_wrong(node) for owner in owners for node in owner.node)
+    return max(versions) <= RUNTIME_OPSET and not types & others and not misread
+
+
+def _runtime_gets_wrong(node: onnx.NodeProto) -> bool:
+    if node.op_type in ("MaxPool", "AveragePool", "LpPool"):
+        return bool(walking.attribute(node, "ceil_mode")) or b"SAME" in walking.attribute(
+            node, "auto_pad", b""
+        )
+    if node.op_type == "Conv":
+        return (
+            b"SAME" in walking.attribute(node, "auto_pad", b"")
+            and max(walking.attribute(node, "dilations", [1]), default=1) > 1
+        )
+    if node.op_type == "ScatterND":
+        return bool(walking.attribute(node, "reduction", b"none") != b"none")
+    return node.op_type in ("ReverseSequence", "MaxUnpool", "Mish")
 
 
 def with_weights_as_inputs(

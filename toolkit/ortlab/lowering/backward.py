@@ -98,7 +98,7 @@ def _apply(g: Builder, node: Node, dys: list[Value | None]) -> list[tuple[Value,
     else:
         try:
             results = rule.function(g, dys[0], node.outputs[0], *node.inputs, **node.attributes)
-        except (TypeError, IndexError, ValueError) as error:
+        except (TypeError, LookupError, ValueError, AttributeError, ArithmeticError) as error:
             raise Unsupported(f"its inputs or attributes are not valid ({error})") from error
     results = list(results) if isinstance(results, list | tuple) else [results]
     found = []

@@ -40,6 +40,8 @@ class Builder:
         # For finite differences, which need the same noise in every run.
         self.fixed_noise = False
         self.draws = 0
+        # Values that the graph tests or selects from, and which may therefore hold NaN.
+        self.guarded: set[Value] = set()
         self.depth = 0
         self.symbols = Symbols()
         self._inference = Inference(self.symbols)
@@ -57,7 +59,8 @@ class Builder:
         self._count += 1
         if self._count > MAX_NODES:
             raise ModelError(f"The graph grows past {MAX_NODES:,} nodes when its loops are unrolled.")
-        shape = kind.shape and tuple(self.symbols.fresh() if size is None else size for size in kind.shape)
+        sizes = tuple(self.symbols.fresh() if size is None else size for size in kind.shape or ())
+        shape = None if kind.shape is None else sizes
         name = name or f"ortlab~{self._count}"
         return Value(self, name, kind.dtype, shape, active=active, container=kind.container)
 
@@ -111,6 +114,8 @@ class Builder:
             output.node, output.known = node, known
             node.outputs.append(output)
         self.nodes.append(node)
+        if op in ("IsNaN", "Where"):
+            self.guarded.update(node.reads)
         if op not in rules.RANDOM and "::" not in op:
             self._made[key] = node.outputs
         return node.outputs
@@ -118,10 +123,6 @@ class Builder:
     def follows(self, *values: Value | None) -> bool:
         """Whether a gradient must flow back to any of `values`."""
         return self.tracking and any(value is not None and value.active for value in values)
-
-    def feeds(self, op: str, value: Value) -> bool:
-        """Whether a plain `op` node reads just `value`."""
-        return (op, 1, (), True, value) in self._made
 
     def detach(self, value: Value) -> Value:
         return dataclasses.replace(value, active=False) if value.active else value

@@ -123,7 +123,7 @@ def _fill(value: Array, shape: Array) -> Array | None:
 
 
 def _constant_of_shape(shape: Array, value: onnx.TensorProto | None = None) -> Array | None:
-    filler = np.float32(0) if value is None else onnx.numpy_helper.to_array(value)
+    filler = np.zeros(1, np.float32) if value is None else onnx.numpy_helper.to_array(value)
     return _fill(filler.reshape(()), shape) if filler.dtype.kind in "ibf" else None
 
 

@@ -16,8 +16,6 @@ _ELEMENTWISE = frozenset(
     "Identity Reciprocal".split()
 )
 _TESTS = frozenset("Equal Less LessOrEqual Greater GreaterOrEqual And Or Not IsNaN".split())
-# ONNX and the runtime disagree on the output size in some forms of these.
-_POOLS = frozenset({"MaxPool", "AveragePool", "LpPool"})
 
 
 class Type(NamedTuple):
@@ -50,8 +48,8 @@ class Inference:
 
     def _from_computed_shape(self, node: Node) -> Type | None:
         """ONNX reads only constant shapes; these operators often get theirs from Shape."""
-        slot = {"Reshape": 1, "Expand": 1, "ConstantOfShape": 0, "Resize": 3, "Range": 1}.get(node.op, 9)
-        given = node.inputs[slot] if slot < len(node.inputs) else None
+        slot = {"Reshape": 1, "Expand": 1, "ConstantOfShape": 0, "Resize": 3, "Range": 1}.get(node.op)
+        given = node.inputs[slot] if slot is not None and slot < len(node.inputs) else None
         if given is None:
             return None
         x = node.reads[0]
@@ -126,7 +124,7 @@ class Inference:
             return [Type()] * count  # If the node is faulty, the runtime says so by name.
         types = [self._read(found.get(output)) for output in names]
         forms = node.attributes
-        if node.op in _POOLS and (forms.get("ceil_mode") or forms.get("auto_pad", "NOTSET") != "NOTSET"):
+        if forms.get("ceil_mode"):  # ONNX and the runtime disagree on the number of windows.
             return [Type(t.dtype, t.shape and (*t.shape[:2], *[None] * len(t.shape[2:]))) for t in types]
         if node.op == "Resize" and (x := node.reads[0]).shape and (scales := node.inputs[2:3]) and scales[0]:
             return [Type(x.dtype, _resized(x.shape, scales[0], forms.get("axes")))]

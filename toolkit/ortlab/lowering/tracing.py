@@ -1,7 +1,8 @@
 """Replays an ONNX graph into a builder."""
 
+import contextlib
 from collections import ChainMap
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +12,7 @@ from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProt
 
 from ortlab.errors import Error, ModelError
 from ortlab.graph import walking
-from ortlab.graph.signature import FLOATS, shape_of, working_type
+from ortlab.graph.signature import FLOATS, shape_of, to_float32, working_type
 from ortlab.graph.writing import RUNTIME_ML_OPSET, RUNTIME_OPSET
 from ortlab.lowering import rules, versions
 from ortlab.lowering.builder import Builder
@@ -38,23 +39,41 @@ def declared_type(kind: onnx.TypeProto, sizes: bool = True) -> Type:
     return Type(working_type(kind.tensor_type.elem_type), known)
 
 
-def trace(g: Builder, model: ModelProto, given: Mapping[str, Value]) -> dict[str, Value]:
+def trace(
+    g: Builder,
+    model: ModelProto,
+    given: Mapping[str, Value],
+    observed: Mapping[str, tuple[int, int]] | None = None,
+) -> dict[str, Value]:
     """Every value of the top graph by name. `given` holds the inputs, and stands in for stored tensors."""
     functions = {(f.domain, f.name, f.overload): f for f in model.functions}
     declared = {info.name: info.type for info in (*model.graph.value_info, *model.graph.output)}
     scope, names = _Scope(g, functions, walking.opsets(model), declared=declared), dict(given)
-    scope.store(model.graph, names)
+    with _naming("A stored tensor is not valid"):
+        scope.store(model.graph, names)
     for node in model.graph.node:
         if node.op_type == "Constant" and node.output[:1] and node.output[0] in given:
             continue
         g.origin = Origin(walking.label(node), node.op_type)
-        try:
+        with _naming(f"The node '{g.origin.name}' is not a valid {node.op_type}"):
             scope.node(node, names)
-        except Error:
-            raise
-        except (Unsupported, TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
-            raise ModelError(f"The node '{g.origin.name}' is not a valid {node.op_type}: {error}") from error
+        for name in node.output if observed else ():
+            if observed and name in observed and (value := names[name]).shape is None:
+                value.dtype, rank = observed[name]
+                value.shape = tuple(g.symbols.fresh() for _ in range(rank))
+                value.active = value.active and value.dtype == FLOAT
     return names
+
+
+@contextlib.contextmanager
+def _naming(fault: str) -> Iterator[None]:
+    """The rules assume valid nodes. What they trip over is a fault of the file."""
+    try:
+        yield
+    except Error:
+        raise
+    except (Unsupported, TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
+        raise ModelError(f"{fault}: {error}") from error
 
 
 @dataclass
@@ -84,6 +103,8 @@ class _Scope:
                 attributes[entry.name] = actual
         if function := self.functions.get((node.domain, node.op_type, node.overload)):
             outputs = self._call(function, inputs, attributes)
+        elif walking.stops_gradient(node) and inputs[0] is not None:
+            outputs = [self.g.detach(inputs[0])]
         else:
             outputs = self._operator(node, inputs, attributes, len(wanted), names)
         for name, value in zip(wanted, outputs, strict=False):
@@ -116,7 +137,9 @@ class _Scope:
             if name in attributes:
                 attributes[name] = working_type(attributes[name])
         if op == "ConstantOfShape" and "value" in attributes and attributes["value"].data_type in FLOATS:
-            attributes["value"] = onnx.numpy_helper.from_array(self._tensor(attributes["value"]).constant)
+            attributes["value"] = onnx.numpy_helper.from_array(
+                to_float32(onnx.numpy_helper.to_array(attributes["value"]))
+            )
         if op in _CONTROL_FLOW:
             return self._control_flow(op, version, inputs, attributes, count, names)
         if function := self._definition(node, version, inputs, given):
@@ -160,7 +183,7 @@ class _Scope:
 
     def _call(
         self, function: FunctionProto, inputs: list[Value | None], given: dict[str, AttributeProto]
-    ) -> list[Value | None]:
+    ) -> Sequence[Value | None]:
         arguments = {entry.name: entry for entry in function.attribute_proto} | given
         scope = _Scope(self.g, self.functions, {**self.opsets, **walking.opsets(function)}, arguments)
         names = {name: value for name, value in zip(function.input, inputs, strict=False) if value}

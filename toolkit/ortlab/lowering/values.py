@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 Phase = Literal["forward", "loss", "backward"]
 FLOAT, INT, BOOL = onnx.TensorProto.FLOAT, onnx.TensorProto.INT64, onnx.TensorProto.BOOL
+UNKNOWN_RANK = "the rank of an input is unknown"
 
 
 class Unsupported(Exception):
@@ -52,7 +53,7 @@ class Value:
     @property
     def sizes(self) -> Shape:
         if self.shape is None:
-            raise Unsupported("the rank of an input is unknown")
+            raise Unsupported(UNKNOWN_RANK)
         return self.shape
 
     @property

@@ -46,6 +46,8 @@ class Tensor:
 class Contents:
     skeleton: ModelProto
     tensors: list[Tensor]
+    # The type and rank that a trial run showed for values whose operators ONNX does not know.
+    observed: dict[str, tuple[int, int]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, opened: Opened) -> "Contents":
@@ -78,7 +80,9 @@ class Contents:
 
     def copy(self) -> "Contents":
         return Contents(
-            self.skeleton, [dataclasses.replace(each, array=each.array.copy()) for each in self.tensors]
+            self.skeleton,
+            [dataclasses.replace(each, array=each.array.copy()) for each in self.tensors],
+            self.observed,
         )
 
     def as_stored(self) -> dict[str, Array]:

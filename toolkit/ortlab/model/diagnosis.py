@@ -11,9 +11,10 @@ from ortlab.graph import naming
 from ortlab.graph.kinds import slot_name
 from ortlab.graph.uses import Uses
 from ortlab.lowering.backward import QUANTIZED, backward, upstream
-from ortlab.lowering.values import Node
+from ortlab.lowering.values import UNKNOWN_RANK, Node
 from ortlab.model.contents import Contents, uses_in
 from ortlab.model.traced import Traced
+from ortlab.model.trials import observe_ranks
 
 UNREACHED = "no gradient reaches it from any output"
 _QUANTIZED_OPS = (
@@ -77,12 +78,15 @@ def diagnose(contents: Contents, candidates: Collection[str]) -> Diagnosis:
     names = [tensor.name for tensor in contents.tensors if tensor.name in candidates]
     notes = _notes(contents, uses_in(contents.skeleton))
     try:
-        traced = Traced(contents.skeleton, contents.tensors, candidates)
+        traced = Traced(contents.skeleton, contents, candidates)
     except ModelError as error:
         return Diagnosis((), (), dict.fromkeys(names, str(error)), (str(error), *notes))
     g, forward = traced.g, list(traced.g.nodes)
     outputs = [traced.scores(name) for name in traced.outputs]
     blocked = backward(g, forward, [(output, g.detach(output)) for output in outputs]).blocked
+    if UNKNOWN_RANK in blocked.values() and not contents.observed and (observed := observe_ranks(contents)):
+        contents.observed = observed
+        return diagnose(contents, candidates)
     reaches, cut = upstream(forward, outputs, blocked)
     blockers = describe(traced, forward, blocked)
     stuck = {}

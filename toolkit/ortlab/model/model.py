@@ -24,13 +24,17 @@ def load(source: reading.Source) -> "Model":
     Every weight that a gradient can reach starts out trainable.
     """
     model = Model(Contents.of(reading.read(source)))
+    warn_of_blockers(model)
+    return model
+
+
+def warn_of_blockers(model: "Model") -> None:
     diagnosis = model.diagnose()
     if blocked := [name for name, reason in diagnosis.stuck.items() if reason != UNREACHED]:
         cause = str(diagnosis.blockers[0]) if diagnosis.blockers else diagnosis.notes[0]
         warnings.warn(
-            f"{cause} These weights start frozen: {listing(blocked)}. See model.diagnose().", stacklevel=2
+            f"{cause} These weights start frozen: {listing(blocked)}. See model.diagnose().", stacklevel=3
         )
-    return model
 
 
 class Snapshot:
@@ -189,6 +193,7 @@ class Model:
 
     def _to_run(self) -> Runnable:
         with self._lock:
+            self.diagnose()  # It finds the ranks that only a run shows.
             if self._runnable is None:
                 self._runnable = make_runnable(self._contents)
             return self._runnable

@@ -3,13 +3,14 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from onnx import ModelProto, TensorProto, helper
+from onnx import ModelProto, helper
 
 from ortlab.errors import Error, ModelError
 from ortlab.graph import batch, modes, writing
-from ortlab.graph.signature import FLOATS, Array, Port, inputs_of
+from ortlab.graph.signature import Port, inputs_of
 from ortlab.model.contents import Contents, uses_in
 from ortlab.model.traced import Traced
+from ortlab.model.trials import trial_inputs
 from ortlab.runtime.bound import BoundGraph
 
 
@@ -29,11 +30,12 @@ def make_runnable(contents: Contents) -> Runnable:
     size = batch.fixed_batch(contents.skeleton)
     if size is None:
         return Runnable(contents.skeleton, None)
-    trial = _trial_inputs(contents.skeleton, size)
+    ports = Runnable(contents.skeleton, size).inputs
+    batched = {port.name for port in ports if port.shape and port.shape[0] == size}
     try:
-        original = inference_graph(contents.skeleton, contents)
+        feeds, original = trial_inputs(contents.skeleton, size), inference_graph(contents.skeleton, contents)
         first, second = (
-            original.run({n: a[rows] if n in trial.batched else a for n, a in trial.feeds.items()})
+            original.run({name: array[rows] if name in batched else array for name, array in feeds.items()})
             for rows in (slice(size), slice(size, None))
         )
     except Error:
@@ -42,7 +44,7 @@ def make_runnable(contents: Contents) -> Runnable:
     for reshapes in (False, True):
         freed = batch.with_free_batch(contents.skeleton, size, uses, reshapes)
         try:
-            both = inference_graph(freed, contents).run(trial.feeds)
+            both = inference_graph(freed, contents).run(feeds)
         except Error:
             continue
         if all(_joins(first[name], second[name], both[name], size) for name in both):
@@ -58,7 +60,7 @@ def inference_graph(skeleton: ModelProto, contents: Contents, threads: int | Non
             return BoundGraph(_own_graph(skeleton, contents), contents.fed(), threads=threads)
         except ModelError:
             pass  # Some forms have no kernel but do have a rule. Any real fault comes up again below.
-    traced = Traced(skeleton, contents.tensors)
+    traced = Traced(skeleton, contents)
     return BoundGraph(traced.to_model(traced.outputs), contents.fed(), threads=threads)
 
 
@@ -80,27 +82,6 @@ def _own_graph(skeleton: ModelProto, contents: Contents) -> ModelProto:
                 0, helper.make_node("Transpose" if transposed else "Identity", [owner.initializer], [name])
             )
     return model
-
-
-class _Trial(NamedTuple):
-    feeds: dict[str, Array]
-    batched: set[str]
-
-
-def _trial_inputs(skeleton: ModelProto, size: int) -> _Trial:
-    random, trial = np.random.default_rng(0), _Trial({}, set())
-    for port in map(Port.of, inputs_of(skeleton.graph)):
-        shape = [dim if isinstance(dim, int) else 32 for dim in port.shape or ()]
-        if port.shape and port.shape[0] == size:
-            shape[0] *= 2
-            trial.batched.add(port.name)
-        if port.dtype in FLOATS or not port.dtype:
-            trial.feeds[port.name] = np.asarray(random.random(shape), np.float32)
-        elif port.dtype == TensorProto.STRING:
-            trial.feeds[port.name] = np.asarray(random.choice(["one", "two"], shape), object)
-        else:  # Valid as a token, as a mask and as a label. Mostly ones, so that no row is all masked.
-            trial.feeds[port.name] = np.asarray(random.random(shape) < 0.9, port.numpy_type)
-    return trial
 
 
 def _joins(first: Any, second: Any, both: Any, size: int) -> bool:

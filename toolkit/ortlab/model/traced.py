@@ -9,7 +9,7 @@ from ortlab.lowering import emitting, tracing
 from ortlab.lowering.builder import Builder
 from ortlab.lowering.shapes import Type
 from ortlab.lowering.values import FLOAT, Origin, Value
-from ortlab.model.contents import Tensor
+from ortlab.model.contents import Contents, Tensor
 
 
 class Traced:
@@ -18,7 +18,7 @@ class Traced:
     def __init__(
         self,
         skeleton: ModelProto,
-        tensors: Sequence[Tensor],
+        contents: Contents,
         learning: Collection[str] = (),
         fixed_noise: bool = False,
     ) -> None:
@@ -29,7 +29,7 @@ class Traced:
         }
         self.weights: dict[Tensor, Value] = {}
         given = dict(self.inputs)
-        for tensor in tensors:
+        for tensor in contents.tensors:
             if tensor.embedded and tensor.name not in learning:
                 value = g.constant(tensor.array.copy())
             else:
@@ -39,7 +39,7 @@ class Traced:
             for name, transposed in tensor.copies.items():
                 g.origin = Origin(name, "Transpose")
                 given[name] = g.Transpose(value) if transposed else value
-        self.values = tracing.trace(g, skeleton, given)
+        self.values = tracing.trace(g, skeleton, given, contents.observed)
         self.outputs = {output.name: self.values[output.name] for output in skeleton.graph.output}
 
     def scores(self, output: str) -> Value:

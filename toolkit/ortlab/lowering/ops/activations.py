@@ -116,7 +116,7 @@ def clip(
 
 @differentiates("Softmax", note="A fully masked row that the graph itself sets to zero gets a zero gradient.")
 def softmax(g: Builder, dy: Value, y: Value, x: Value, *, axis: int = -1) -> Value:
-    if g.feeds("IsNaN", y):
+    if y in g.guarded:
         y = g.Where(g.IsNaN(y), 0.0, y)
     weighted = dy * y
     return weighted - y * g.ReduceSum(weighted, [axis])

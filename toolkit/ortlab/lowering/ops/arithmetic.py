@@ -36,6 +36,11 @@ def divide(g: Builder, dy: Value, y: Value, a: Value, b: Value) -> Gradients:
     return lambda: dy / b, lambda: -(dy / b) * y
 
 
+@lowers("Pow", always=True)  # The runtime has no kernel for some types of exponent.
+def power_of_floats(g: Builder, base: Value, exponent: Value) -> Any:
+    return g.emit("Pow", [base, g.as_float(exponent)], {}) if base.dtype == FLOAT else NotImplemented
+
+
 @differentiates("Pow", broadcasts=True, note="At a base of 0, a gradient that would be infinite is 0.")
 def power(g: Builder, dy: Value, y: Value, base: Value, exponent: Value) -> Gradients:
     exponent = g.as_float(exponent)

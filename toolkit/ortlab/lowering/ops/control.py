@@ -36,7 +36,10 @@ def branch(g: Builder, node: Node, dys: list[Value | None]) -> Gradients:
 
 @lowers(
     "Loop",
-    note=f"It must not end early on the data. Up to {MAX_UNROLLED} trips are unrolled. A count up to {MAX_TRIPS:,}, or one that comes from an input's shape, needs carried tensors of a fixed shape.",
+    note=(
+        f"It must not end early on the data. Up to {MAX_UNROLLED} trips are unrolled. A count up to "
+        f"{MAX_TRIPS:,}, or one that comes from an input's shape, needs carried tensors of a fixed shape."
+    ),
 )
 def loop(
     g: Builder, trips: Value | None = None, condition: Value | None = None, *carried: Value, body: Body

@@ -1,5 +1,6 @@
 """Gathers and scatters."""
 
+import functools
 from typing import Any
 
 from ortlab.lowering.builder import Builder
@@ -29,6 +30,11 @@ def gather_elements(g: Builder, dy: Value, y: Value, x: Value, indices: Value, *
     return g.ScatterElements(zeros_like(g, x), indices, dy, axis=axis, reduction="add")
 
 
+@lowers("GatherND", always=True)  # The runtime takes only 64-bit indices.
+def gather_nd_indices(g: Builder, x: Value, indices: Value, *, batch_dims: int = 0) -> list[Value]:
+    return g.emit("GatherND", [x, g.as_int(indices)], {"batch_dims": batch_dims})
+
+
 @differentiates("GatherND")
 def gather_nd(g: Builder, dy: Value, y: Value, x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
     return gradient_of_move(g, dy, x, lambda places: g.GatherND(places, indices, batch_dims=batch_dims))
@@ -42,6 +48,14 @@ def compress(
     return gradient_of_move(g, dy, x, lambda places: g.Compress(places, condition, **form))
 
 
+@lowers("Unique", note="The first of equal values gets the gradient.")
+def unique(g: Builder, x: Value, *, axis: int | None = None, sorted: int = 1) -> list[Value]:
+    form = {"sorted": sorted} if axis is None else {"sorted": sorted, "axis": axis}
+    _, first, *rest = g.emit("Unique", [g.detach(x)], form, 4)
+    first.shape = first.shape or (g.symbols.fresh(),)
+    return [g.Gather(g.Reshape(x, [-1]) if axis is None else x, first, axis=axis or 0), first, *rest]
+
+
 @lowers("OneHot")
 def one_hot(g: Builder, indices: Value, depth: Value, values: Value, *, axis: int = -1) -> Value:
     hot = g.OneHot(g.as_int(indices), g.as_int(depth), floats(g, 0, 1), axis=axis)
@@ -50,8 +64,8 @@ def one_hot(g: Builder, indices: Value, depth: Value, values: Value, *, axis: in
 
 @lowers("ScatterND", always=True)  # The runtime's own loses terms when indices repeat.
 def scatter_nd(g: Builder, x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Any:
-    if x.dtype != FLOAT or (reduction == "none" and not g.follows(x, updates)):
-        return NotImplemented
+    if reduction == "none" and not g.follows(x, updates):
+        return g.emit("ScatterND", [x, g.as_int(indices), updates], {})
     places = positions(g, x)
     if indices.shape and indices.shape[-1] == 0:  # Each update is the whole tensor.
         places = g.Expand(places, g.Shape(updates))
@@ -59,6 +73,16 @@ def scatter_nd(g: Builder, x: Value, indices: Value, updates: Value, *, reductio
         places = g.GatherND(places, indices)
     flat = (g.Reshape(part, [-1]) for part in (x, places, updates))
     return reshape_like(g, g.ScatterElements(*flat, reduction=reduction), x)
+
+
+@lowers("ScatterElements", always=True)  # The runtime has no mean.
+def scatter_mean(
+    g: Builder, x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
+) -> Any:
+    if reduction != "mean" or x.dtype != FLOAT:
+        return NotImplemented
+    add = functools.partial(g.ScatterElements, axis=axis, reduction="add")
+    return add(x, indices, updates) / add(zeros_like(g, x) + 1, indices, zeros_like(g, updates) + 1)
 
 
 @differentiates("ScatterElements", note="With max or min, ties share the gradient equally.")

@@ -134,6 +134,14 @@ def triangle(g: Builder, dy: Value, y: Value, x: Value, k: Value | None = None, 
     return g.Trilu(dy, k, upper=upper)
 
 
+@lowers("ReverseSequence", always=True)  # For a length of 0, the runtime returns zeros.
+def reverse_any_sequence(
+    g: Builder, x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0
+) -> list[Value]:
+    lengths = lengths + g.as_int(lengths.equals(0))
+    return g.emit("ReverseSequence", [x, lengths], {"batch_axis": batch_axis, "time_axis": time_axis})
+
+
 @differentiates("ReverseSequence")
 def reverse_sequence(
     g: Builder, dy: Value, y: Value, x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0

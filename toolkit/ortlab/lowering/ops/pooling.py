@@ -1,6 +1,7 @@
 """Pooling."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,11 +11,12 @@ from ortlab.lowering.tensors import (
     along,
     arange,
     nonzero,
+    positions,
     reshape_like,
     scatter_add,
     transpose_filter,
 )
-from ortlab.lowering.values import Node, Value
+from ortlab.lowering.values import FLOAT, Node, Value
 
 Ints = Sequence[int]
 
@@ -30,7 +32,40 @@ def _window(
     }
 
 
-@lowers("MaxPool")
+def _is_irregular(window: dict[str, Any]) -> bool:
+    return bool(window["ceil_mode"]) or window["auto_pad"].startswith("SAME")
+
+
+def _padding(g: Builder, x: Value, window: dict[str, Any]) -> tuple[Value, dict[str, Any]]:
+    """The padding that an irregular window needs, and the same window for an input that has it.
+
+    The runtime miscounts the positions of such a window.
+    """
+    spatial = len(window["kernel_shape"])
+    plain = {name: window.get(name, [1] * spatial) for name in ("kernel_shape", "dilations", "strides")}
+    pads = window.get("pads", [0, 0] * spatial)
+    before, needed = [], []
+    for at, (kernel, dilation, stride) in enumerate(zip(*plain.values(), strict=True)):
+        size, extent = g.dim(x, at + 2), (kernel - 1) * dilation + 1
+        if window["auto_pad"].startswith("SAME"):
+            last = (size - 1) / stride * stride
+            total = g.Max(last + extent - size, 0)
+            front = total / 2 if window["auto_pad"] == "SAME_UPPER" else total - total / 2
+        else:
+            front, back = g.tensor(pads[at]), g.tensor(pads[at + spatial])
+            rounding = stride - 1 if window["auto_pad"] == "NOTSET" else 0
+            # A window that would start in the padding behind the data is left out.
+            last = g.Min(size + front + back - extent + rounding, size + front - 1) / stride * stride
+        before.append(front)
+        needed.append(last + extent - size - front)
+    return g.tensor(before + needed), plain
+
+
+def _padded(g: Builder, x: Value, pads: Value, filler: Any = None) -> Value:
+    return g.Pad(x, pads, filler, range(2, x.rank))
+
+
+@lowers("MaxPool", always=True)
 def max_pool(
     g: Builder,
     x: Value,
@@ -42,12 +77,62 @@ def max_pool(
     pads: Ints = (),
     storage_order: int = 0,
     strides: Ints = (),
-) -> list[Value]:
+) -> Any:
     window = _window(auto_pad, ceil_mode, dilations, kernel_shape, pads, strides)
-    y, places = g.emit("MaxPool", [x], window, 2)
-    if storage_order:
-        _, places = g.emit("MaxPool", [g.detach(x)], {**window, "storage_order": 1}, 2)
-    return [y, places]
+    if x.dtype != FLOAT or not (g.follows(x) or _is_irregular(window)):
+        return NotImplemented
+    source, numbers = x, None
+    if storage_order:  # Each image is numbered column by column.
+        order = [0, 1, *reversed(range(2, x.rank))]
+        numbers = g.Transpose(positions(g, g.Transpose(g.detach(x), perm=order)), perm=order)
+    if _is_irregular(window):
+        needed, window = _padding(g, x, window)
+        source, numbers = _padded(g, x, needed, -math.inf), _padded(g, numbers or positions(g, x), needed)
+    y, places = g.emit("MaxPool", [source], window, 2)
+    return [y, places if numbers is None else g.Gather(g.Reshape(numbers, [-1]), places)]
+
+
+@lowers("AveragePool", always=True)
+def irregular_average_pool(
+    g: Builder,
+    x: Value,
+    *,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    dilations: Ints = (),
+    kernel_shape: Ints,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Any:
+    window = _window(auto_pad, ceil_mode, dilations, kernel_shape, pads, strides)
+    if not _is_irregular(window):
+        return NotImplemented
+    amounts, window = _padding(g, x, window)
+    means = g.AveragePool(_padded(g, x, amounts), **window)
+    if count_include_pad:
+        return means
+    return means / g.AveragePool(_padded(g, g.Expand(1.0, [1, 1, *g.dims(x)[2:]]), amounts), **window)
+
+
+@lowers("LpPool", always=True)
+def irregular_lp_pool(
+    g: Builder,
+    x: Value,
+    *,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Ints = (),
+    kernel_shape: Ints,
+    p: int = 2,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Any:
+    window = _window(auto_pad, ceil_mode, dilations, kernel_shape, pads, strides)
+    if not _is_irregular(window):
+        return NotImplemented
+    needed, window = _padding(g, x, window)
+    return g.LpPool(_padded(g, x, needed), p=p, **window)
 
 
 @differentiates("MaxPool", whole_node=True, note="The first of equal values gets the gradient, as in torch.")
@@ -56,7 +141,7 @@ def max_pool_gradient(g: Builder, node: Node, dys: list[Value]) -> Value:
     return reshape_like(g, scatter_add(g, [g.Size(x)], places, dys[0] * g.as_float(places >= 0), 0), x)
 
 
-@lowers("MaxUnpool")
+@lowers("MaxUnpool", always=True)  # The runtime's own writes out of bounds for a bad index.
 def max_unpool(
     g: Builder,
     x: Value,
@@ -89,12 +174,9 @@ def _unpool(g: Builder, dy: Value, x: Value, op: str, window: dict[str, Any], **
             line.get(name, [1]) for name in ("kernel_shape", "dilations", "strides")
         )
         length = g.dim(x, at + 2)
-        plain = (
-            line["auto_pad"] in ("NOTSET", "VALID")
-            and not line["ceil_mode"]
-            and not any(line.get("pads", ()))
-        )
-        if plain and dilation == 1 and stride >= kernel:  # No overlap: each input has one output at most.
+        if (
+            not any(line.get("pads", ())) and dilation == 1 and stride >= kernel
+        ):  # No overlap: each input has one output at most.
             place, count = arange(g, length), g.dim(dy, at + 2)
             read = g.as_float((place % stride < kernel) & (place / stride < count))
             share = along(g, read / kernel if op == "AveragePool" else read, at + 2, spatial + 2)

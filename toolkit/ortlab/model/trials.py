@@ -1,0 +1,60 @@
+"""Made-up inputs, for questions about a graph that only a run can answer."""
+
+import math
+
+import numpy as np
+from onnx import ModelProto, TensorProto, helper
+
+from ortlab.errors import Error, ModelError
+from ortlab.graph import modes
+from ortlab.graph.signature import FLOATS, Array, Port, inputs_of
+from ortlab.model.contents import Contents
+from ortlab.model.traced import Traced
+from ortlab.runtime.bound import BoundGraph
+
+MAX_ELEMENTS = 2**28
+
+
+def trial_inputs(skeleton: ModelProto, doubled: int | None = None) -> dict[str, Array]:
+    """Inputs whose first dimension is `doubled` get twice as many rows."""
+    random, feeds = np.random.default_rng(0), {}
+    for port in map(Port.of, inputs_of(skeleton.graph)):
+        shape = [
+            dim if isinstance(dim, int) else 32 if axis else 2 for axis, dim in enumerate(port.shape or ())
+        ]
+        if port.shape and doubled and port.shape[0] == doubled:
+            shape[0] *= 2
+        if math.prod(shape) > MAX_ELEMENTS:
+            raise ModelError(f"The input '{port.name}' is too large to try.")
+        if port.dtype in FLOATS or not port.dtype:
+            feeds[port.name] = np.asarray(random.random(shape), np.float32)
+        elif port.dtype == TensorProto.STRING:
+            feeds[port.name] = np.asarray(random.choice(["one", "two"], shape), object)
+        else:  # Valid as a token, as a mask and as a label. Mostly ones, so that no row is all masked.
+            feeds[port.name] = np.asarray(random.random(shape) < 0.9, port.numpy_type)
+    return feeds
+
+
+def observe_ranks(contents: Contents) -> dict[str, tuple[int, int]]:
+    """The type and rank of each output of an operator that ONNX does not know, as far as it runs."""
+    traced = Traced(modes.for_inference(contents.skeleton), contents)
+    unknown = {
+        name: value
+        for name, value in traced.values.items()
+        if value.shape is None and value.node and "::" in value.node.op
+    }
+    if not unknown:
+        return {}
+    try:
+        model = traced.to_model({f"ortlab~seen{at}": value for at, value in enumerate(unknown.values())})
+        results = BoundGraph(model, contents.fed()).run(trial_inputs(contents.skeleton))
+    except Error:
+        return {}  # The diagnosis then names each node that lacks a rank.
+    arrays = {
+        name: result
+        for name, result in zip(unknown, results.values(), strict=True)
+        if isinstance(result, np.ndarray)
+    }
+    return {
+        name: (helper.np_dtype_to_tensor_dtype(array.dtype), array.ndim) for name, array in arrays.items()
+    }
