@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from ortlab import losses, optim, schedules, widgets
     from ortlab.model.model import Model, load
     from ortlab.model.parameter import Parameter
-    from ortlab.pytorch.importing import from_torch
+    from ortlab.pytorch.importing import from_torch, to_torch
     from ortlab.training.callbacks import Callback, EarlyStopping
     from ortlab.training.history import History
     from ortlab.training.session import Session
@@ -43,6 +43,7 @@ __all__ = [
     "losses",
     "optim",
     "schedules",
+    "to_torch",
     "widgets",
 ]
 
@@ -56,6 +57,7 @@ _HOMES = {
     "Session": "training.session",
     "from_torch": "pytorch.importing",
     "load": "model.model",
+    "to_torch": "pytorch.importing",
 }
 
 

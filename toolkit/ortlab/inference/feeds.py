@@ -1,6 +1,6 @@
 """Checks a caller's inputs against a graph's, before the runtime sees them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -53,6 +53,8 @@ class Signature:
         if hasattr(inputs, "columns") and len(names) > 1:  # scikit-learn models can take a column each.
             inputs = {str(name): inputs[[name]] for name in inputs.columns}
         if isinstance(inputs, Mapping):
+            if any(name not in self.ports for name in inputs):
+                inputs = dict(self._by_path(inputs, ""))
             if unknown := [name for name in inputs if name not in self.ports]:
                 raise DataError(
                     f"The model has no input {unknown[0]!r}. {suggestion(str(unknown[0]), names)}"
@@ -71,6 +73,23 @@ class Signature:
                 f"The model takes {len(names)} input(s), {listing(names)}, but got {len(given)}.{missing}"
             )
         return dict(zip(names, given, strict=True))
+
+    def _by_path(self, item: Any, path: str) -> Iterator[tuple[str, Any]]:
+        """A model from torch names its nested inputs by their path, such as `batch.image`."""
+        if not isinstance(item, Mapping | tuple | list) or (
+            path and not any(name.startswith(f"{path}.") for name in self.ports)
+        ):
+            yield path, item
+            return
+        parts = (
+            item._asdict()
+            if hasattr(item, "_asdict")
+            else item
+            if isinstance(item, Mapping)
+            else dict(enumerate(item))
+        )
+        for key, part in parts.items():
+            yield from self._by_path(part, f"{path}.{key}" if path else str(key))
 
     def _clean(self, port: Port, given: Any, any_length: bool) -> Any:
         if not port.dtype:
@@ -92,7 +111,8 @@ class Signature:
             array.shape[axis] != dim for axis, dim in self._fixed[port.name] if axis or not skip
         ):
             raise DataError(
-                f"{what} has shape {list(array.shape)}, but the model takes {shape_text(port.shape)}.{self._hint(port, array)}"
+                f"{what} has shape {list(array.shape)}, but the model takes "
+                f"{shape_text(port.shape)}.{self._hint(port, array)}"
             )
         return array
 
@@ -120,5 +140,6 @@ class Signature:
             other = first.setdefault(dim or name, name)
             if feeds[name].shape[:1] != feeds[other].shape[:1]:
                 raise DataError(
-                    f"The inputs have unequal lengths: '{other}' has {len(feeds[other])} rows, and '{name}' has {len(feeds[name])}."
+                    f"The inputs have unequal lengths: '{other}' has {len(feeds[other])} rows, and '{name}' "
+                    f"has {len(feeds[name])}."
                 )

@@ -52,6 +52,7 @@ class Forward:
         for name, first in parts[0].items():
             if np.shape(first)[:1] != (size,):
                 raise DataError(
-                    f"This graph takes batches of {size} only, and its output '{name}' has no row for each sample. Give it {size} rows, not {count}."
+                    f"This graph takes batches of {size} only, and its output '{name}' has no row for each "
+                    f"sample. Give it {size} rows, not {count}."
                 )
         return {name: np.concatenate([part[name] for part in parts])[:count] for name in parts[0]}

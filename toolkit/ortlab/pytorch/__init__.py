@@ -1,0 +1,1 @@
+"""PyTorch modules on ONNX Runtime."""

@@ -1,0 +1,169 @@
+"""Exports one call of a module, with its parameters under their own names."""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import onnx
+import torch
+from onnx import numpy_helper
+
+from ortlab.arrays import as_array
+from ortlab.errors import ModelError, UsageError, listing
+from ortlab.exporter import running
+from ortlab.graph import reading, walking
+from ortlab.graph.signature import to_float32
+from ortlab.model.contents import Contents, Tensor
+from ortlab.pytorch import structure
+
+_INSIDE = "wrapped."
+
+
+class Call(NamedTuple):
+    """Arguments by the names in the module's signature. `positional` names those passed by position."""
+
+    arguments: dict[str, Any]
+    positional: list[str]
+
+    @classmethod
+    def of(cls, module: torch.nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> "Call":
+        parameters = list(inspect.signature(module.forward).parameters.values())
+        names = [
+            each.name
+            for each in parameters
+            if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)
+        ]
+        rest = next((each.name for each in parameters if each.kind is each.VAR_POSITIONAL), "args")
+        names = (names + [f"{rest}.{at}" for at in range(len(args))])[: len(args)]
+        if twice := kwargs.keys() & names:
+            raise UsageError(f"{listing(sorted(twice))} is given both by position and by name.")
+        return cls({**dict(zip(names, args, strict=True)), **kwargs}, names)
+
+
+class Flat(torch.nn.Module):
+    """The module as a function from tensors to tensors."""
+
+    def __init__(self, module: torch.nn.Module, template: dict[str, Any], positional: list[str]) -> None:
+        super().__init__()
+        self.wrapped, self.training = module, module.training
+        self._positional = positional
+        # The exporter copies and restores a module's attributes, but leaves closures alone.
+        seen: list[Any] = []
+        self._template: Callable[[], Any] = lambda: template
+        self.seen: Callable[[], list[Any]] = lambda: seen
+
+    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        arguments = structure.unflatten(self._template(), tensors)
+        outputs, template = structure.flatten(
+            self.wrapped(*[arguments.pop(name) for name in self._positional], **arguments)
+        )
+        self.seen()[:] = list(outputs), template
+        return tuple(outputs.values())
+
+
+class Captured(NamedTuple):
+    contents: Contents
+    output_template: Any
+    program: torch.export.ExportedProgram
+
+
+def capture(flat: Flat, inputs: dict[str, torch.Tensor]) -> Captured:
+    module, what = flat.wrapped, type(flat.wrapped).__name__
+    examples = tuple(
+        tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in inputs.values()
+    )
+    free = tuple(dict.fromkeys(range(example.ndim), torch.export.Dim.AUTO) for example in examples)
+    with running.exporting(what), torch.enable_grad(), torch.random.fork_rng(devices=[]):
+        program = torch.export.export(flat, examples, dynamic_shapes=(free,) if free else None, strict=False)
+        paths, template = flat.seen()
+        if not paths:
+            raise ModelError(f"{what} returns no tensor.")
+        exported = running.to_onnx(program)
+    _refuse_side_effects(exported.exported_program, module)
+    graph = exported.model.graph
+    wanted = [*inputs, *(_output_name(path, inputs) for path in paths)]
+    running.rename(graph, wanted, _INSIDE)
+    return Captured(_contents(exported.model_proto, module), template, program)
+
+
+def _output_name(path: str, inputs: dict[str, Any]) -> str:
+    name = "output" if not path else f"output.{path}" if path[0].isdigit() else path
+    return f"output.{name}" if name in inputs else name
+
+
+def _refuse_side_effects(program: torch.export.ExportedProgram, module: torch.nn.Module) -> None:
+    signature = program.graph_signature
+    changed = [*signature.buffers_to_mutate.values(), *signature.parameters_to_mutate.values()]
+    statistics = ("running_mean", "running_var", "num_batches_tracked")
+    for name in (name.removeprefix(_INSIDE) for name in changed):
+        owner, _, own = name.rpartition(".")
+        if own not in statistics or not isinstance(
+            module.get_submodule(owner), torch.nn.modules.batchnorm._BatchNorm
+        ):
+            raise ModelError(
+                f"The module's forward changes '{name}' in place, which an ONNX graph cannot do."
+            )
+
+
+def _contents(proto: onnx.ModelProto, module: torch.nn.Module) -> Contents:
+    """torch knows which tensors are parameters and which are tied, so nothing is guessed."""
+    for node in (node for graph in walking.graphs(proto.graph) for node in graph.node):
+        _tidy(node)
+    stored = {tensor.name: tensor for tensor in proto.graph.initializer}
+    groups = list(_named_tensors(module))
+    for _, names, tensor in groups:
+        if not stored.keys() & names:  # Unused in this call, but a parameter all the same.
+            proto.graph.initializer.append(numpy_helper.from_array(as_array(tensor, names[0]), names[0]))
+    skeleton, arrays = reading.read(proto)
+
+    def entry(name: str, initializer: str, kind: Any, reason: str, copies: list[str]) -> Tensor:
+        array = arrays.pop(initializer)
+        original = None if array.dtype.name == "float32" else array
+        return Tensor(
+            name,
+            initializer,
+            kind,
+            reason,
+            to_float32(array),
+            original,
+            dict.fromkeys(copies, False),
+            kind == "constant",
+        )
+
+    tensors = []
+    for kind, names, _ in groups:
+        initializer = next(name for name in names if name in arrays)
+        reason = "a buffer of the torch module" if kind == "buffer" else ""
+        tensors.append(
+            entry(names[0], initializer, kind, reason, [name for name in names if name != initializer])
+        )
+        for name in names:
+            arrays.pop(name, None)
+    tensors += [
+        entry(name, name, "constant", "not a parameter of the torch module", []) for name in list(arrays)
+    ]
+    return Contents(skeleton, tensors)
+
+
+def _named_tensors(module: torch.nn.Module) -> Iterator[tuple[str, list[str], torch.Tensor]]:
+    """Each float parameter and buffer with all its names, in the order of the modules."""
+    found: dict[int, tuple[str, list[str], torch.Tensor]] = {}
+    for prefix, layer in module.named_modules(remove_duplicate=False):
+        for kind, members in (("weight", layer.named_parameters), ("buffer", layer.named_buffers)):
+            for name, tensor in members(prefix, recurse=False, remove_duplicate=False):
+                if tensor.is_floating_point():
+                    found.setdefault(id(tensor), (kind, [], tensor))[1].append(name)
+    return iter(found.values())
+
+
+def _tidy(node: onnx.NodeProto) -> None:
+    """Keep of the exporter's notes only the module path: the rest holds source code and local paths."""
+    notes = {entry.key: entry.value for entry in node.metadata_props}
+    kept = {
+        key: value.replace(f"'{_INSIDE}", "'").replace(f"'{_INSIDE[:-1]}'", "''")
+        for key, value in notes.items()
+        if key.endswith(("name_scopes", walking.STOP_GRADIENT))
+    }
+    del node.metadata_props[:]
+    for key, value in kept.items():
+        node.metadata_props.add(key=key, value=value)

@@ -1,0 +1,82 @@
+"""From a torch module to a `Model`, and the trained weights back."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from ortlab.errors import ModelError, UsageError, listing
+from ortlab.model.model import Model, warn_of_blockers
+from ortlab.pytorch import structure
+from ortlab.pytorch.capture import Call, Flat, capture
+from ortlab.pytorch.probing import refuse_custom_gradients
+
+
+def from_torch(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Model:
+    """Export `module(*args, **kwargs)` in its current train or eval mode. The module is left as it was.
+
+    Parameters keep their names, ties and `requires_grad`. Every input dimension that the module leaves
+    free stays free. Nested inputs are named by their path, such as `batch.image`.
+    """
+    if not isinstance(module, torch.nn.Module):
+        raise UsageError(f"Expected a torch.nn.Module, not {type(module).__name__}.")
+    args, kwargs = _as_tensors(args), _as_tensors(kwargs)
+    call = Call.of(module, args, kwargs)
+    inputs, template = structure.flatten(call.arguments)
+    if not inputs:
+        raise UsageError("from_torch needs example inputs: ortlab.from_torch(module, x).")
+    if all(
+        tensor.shape[:1] in ((), (1,)) for tensor in inputs.values()
+    ):  # torch takes a size of 1 for fixed.
+        inputs = {
+            name: torch.cat([tensor, tensor]) if tensor.ndim else tensor for name, tensor in inputs.items()
+        }
+    flat = Flat(module, template, call.positional)
+    refuse_custom_gradients(flat, inputs)
+    model = Model(capture(flat, inputs).contents)
+    warn_of_blockers(model)
+    frozen = [
+        name
+        for name, each in module.named_parameters()
+        if not each.requires_grad and name in model.parameters
+    ]
+    return model.freeze(*frozen) if frozen else model
+
+
+def to_torch(model: Model, module: torch.nn.Module) -> torch.nn.Module:
+    """Write the model's weights and buffers into the module that it came from, or one built alike."""
+    targets = {
+        name: tensor
+        for name, tensor in (*module.named_parameters(), *module.named_buffers())
+        if tensor.is_floating_point()
+    }
+    wrong = [
+        name
+        for name, tensor in targets.items()
+        if name not in model.parameters or model.parameters[name].shape != tensor.shape
+    ]
+    if wrong:
+        raise ModelError(
+            f"The model has no tensor of the same name and shape for the module's {listing(wrong)}. Nothing "
+            "was written."
+        )
+    with model._lock, torch.no_grad():
+        for name, tensor in targets.items():
+            source = model.parameters[name]._tensor
+            tensor.copy_(
+                torch.from_numpy(source.in_file_type() if tensor.dtype == torch.float64 else source.array)
+            )
+    return module
+
+
+def _as_tensors(given: Any) -> Any:
+    def converted(item: Any) -> Any:
+        if not isinstance(item, np.ndarray):
+            return item
+        return torch.tensor(item, dtype=torch.get_default_dtype() if item.dtype == np.float64 else None)
+
+    return (
+        {key: converted(item) for key, item in given.items()}
+        if isinstance(given, dict)
+        else tuple(map(converted, given))
+    )
