@@ -73,6 +73,7 @@ def real_number(
     ):
         bound = "" if below == math.inf else f" and below {below:g}"
         raise UsageError(
-            f"{name} must be a number {'above' if positive else 'of at least'} {least:g}{bound}, not {value!r}."
+            f"{name} must be a number {'above' if positive else 'of at least'} {least:g}{bound}, not "
+            f"{value!r}."
         )
     return float(value)

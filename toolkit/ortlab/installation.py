@@ -18,7 +18,8 @@ INFERENCE_WHEELS = (
     "onnxruntime-silicon",
 )
 _PROBE = (
-    "from onnxruntime.capi._pybind_state import save_checkpoint; import onnxruntime as o; o.InferenceSession"
+    "import sys; sys.modules['onnxruntime.training'] = None; import onnxruntime as o; "
+    "o.InferenceSession, o.capi._pybind_state.save_checkpoint"
 )
 
 

@@ -1,6 +1,7 @@
 """Imports the runtime, opens its sessions quietly, and restates its errors."""
 
 import re
+import sys
 from typing import Any
 
 from onnx import ModelProto
@@ -8,14 +9,21 @@ from onnx import ModelProto
 from ortlab import installation
 from ortlab.errors import InstallationError, ModelError
 
+_TRAINING_PACKAGE = "onnxruntime.training"
+
 try:
-    # Not onnxruntime.training, which imports torch and patches torch.manual_seed.
+    # Importing the runtime tries its training package, which imports torch, for seconds, and patches
+    # torch.manual_seed. It does without when that import fails.
+    sys.modules.setdefault(_TRAINING_PACKAGE, None)  # type: ignore[arg-type]
     import onnxruntime as ort
     from onnxruntime.capi import _pybind_state as native
 
     native.save_checkpoint, ort.InferenceSession  # noqa: B018 (only a whole training build has both)
 except (ImportError, AttributeError, OSError) as _error:
     raise InstallationError(installation.advice(_error)) from _error
+finally:
+    if sys.modules[_TRAINING_PACKAGE] is None:
+        del sys.modules[_TRAINING_PACKAGE]
 
 __all__ = ["FAILURES", "QUIET", "explain", "native", "open_session", "options", "ort"]
 

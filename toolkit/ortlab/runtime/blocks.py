@@ -78,7 +78,7 @@ def loss_graph(block: Any, ranks: dict[str, int]) -> ModelProto:
     )
     with _building(block) as onnxblock, onnxblock.base(model):
         result = block(*ranks)
-        built = onnx.ModelProto.FromString(block.base.SerializeToString())
+        built: ModelProto = onnx.ModelProto.FromString(block.base.SerializeToString())
     del built.graph.output[:]
     built.graph.output.add(name=result if isinstance(result, str) else result[0])
     return built

@@ -64,6 +64,14 @@ def with_clipping(model: ModelProto, norm: float) -> ModelProto:
     return model
 
 
+def for_device(model: ModelProto) -> ModelProto:
+    """The on-device API insists on a step and first moments, also where SGD reads neither."""
+    if len(model.graph.input) == len(_INPUTS[SGD]):
+        model.graph.input.insert(1, helper.make_tensor_value_info("step", TensorProto.INT64, [1]))
+        model.graph.input.append(helper.make_tensor_sequence_value_info(MOMENTS[0], TensorProto.FLOAT, None))
+    return model
+
+
 def _decay(rate: float) -> onnx.GraphProto:
     nodes = [
         helper.make_node("Constant", [], ["rate"], value_float=float(rate)),
@@ -84,7 +92,7 @@ def optimizer_node(model: ModelProto) -> onnx.NodeProto:
         raise ModelError(
             f"An optimizer graph must hold exactly one {ADAMW} or {SGD} node; this one has {len(found)}."
         )
-    (node,) = found
+    node: onnx.NodeProto = found[0]
     given = {entry.name for entry in model.graph.input}
     if unknown := given - set(_INPUTS[ADAMW]):
         raise ModelError(
@@ -118,8 +126,8 @@ class OptimizerGraph:
     """Updates lists of C-ordered arrays in place."""
 
     def __init__(self, model: ModelProto) -> None:
-        self.moments = MOMENTS if optimizer_node(model).op_type == ADAMW else ()
         self._inputs = [entry.name for entry in model.graph.input]
+        self.moments = [name for name in MOMENTS if name in self._inputs]
         self._outputs = [entry.name for entry in model.graph.output]
         self._session = api.open_session(model, threads=1)
         self._rate, self._step = np.zeros(1, np.float32), np.zeros(1, np.int64)

@@ -20,7 +20,8 @@ class Arrays:
     def __init__(self, engine: Engine, data: tuple[Any, ...], batch_size: int, shuffle: bool) -> None:
         if len(data) not in (1, 2):
             raise DataError(
-                f"Data is a tuple (inputs, target), but this one has {len(data)} items. Nest several inputs: ((a, b), y)."
+                f"Data is a tuple (inputs, target), but this one has {len(data)} items. Nest several "
+                "inputs: ((a, b), y)."
             )
         self._engine, self._signature, self._shuffle = engine, engine.forward.signature, shuffle
         self._feeds = self._signature.clean(data[0], any_length=True)
@@ -76,7 +77,8 @@ class Arrays:
         if target.shape[:1] != (self.rows,):
             found = f"{len(target)} rows" if target.ndim else "no rows"
             raise DataError(
-                f"The inputs and the target have unequal lengths: the inputs have {self.rows} rows, and the target has {found}."
+                f"The inputs and the target have unequal lengths: the inputs have {self.rows} rows, and the "
+                f"target has {found}."
             )
 
 
@@ -101,7 +103,8 @@ class Ready:
                 item = (item, None)
             if not isinstance(item, tuple | list) or len(item) not in (1, 2):
                 raise DataError(
-                    f"A batch is a pair (inputs, target), but batch {seen} is {type(item).__name__} {item!r:.40}. For whole arrays, pass a tuple: (x, y)."
+                    f"A batch is a pair (inputs, target), but batch {seen} is {type(item).__name__} "
+                    f"{item!r:.40}. For whole arrays, pass a tuple: (x, y)."
                 )
             yield self._engine.batch(item[0], item[1] if len(item) == 2 else None)
         if not seen:

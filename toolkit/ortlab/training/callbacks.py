@@ -52,7 +52,8 @@ class EarlyStopping(Callback):
         results = session.history.epochs[-1]
         if self.monitor not in results:
             raise UsageError(
-                f"There is no '{self.monitor}' to watch. Did fit get validation data? {suggestion(self.monitor, results)}"
+                f"There is no '{self.monitor}' to watch. Did fit get validation data? "
+                f"{suggestion(self.monitor, results)}"
             )
         self._waited += 1
         if (value := self._sign * results[self.monitor]) < self._best - self.min_delta:

@@ -1,6 +1,5 @@
 """Compares gradients with finite differences."""
 
-import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -99,37 +98,39 @@ def _compare(loss: Callable[[], float], weight: Array, gradient: Array, directio
     direction = direction / math.sqrt(np.mean(direction**2))
     start, centre = weight.copy(), loss()
     analytic, size = float(np.sum(gradient * direction)), max(math.sqrt(np.mean(np.square(start))), 0.1)
-    slopes: dict[float, tuple[float, float, float]] = {}
-    for step in (size * each for each in _STEPS):
-        sides = []
+    norm = math.sqrt(np.sum(gradient**2))
+
+    def comparison(numeric: float, doubt: float) -> Comparison:
+        return Comparison(analytic, numeric, doubt, max(abs(analytic), abs(numeric), norm))
+
+    slopes: dict[float, tuple[float, float]] = {}
+    for fraction in _STEPS:
+        step, sides = size * fraction, []
         for sign in (1, -1):
             weight[...] = start + sign * step * direction
             sides.append(sign * (loss() - centre) / step)
         weight[...] = start
-        numeric, noise = sum(sides) / 2, 3e-7 * max(abs(centre), 0.1) / step
-        if not math.isfinite(numeric):
+        central, noise = sum(sides) / 2, 3e-7 * max(abs(centre), 0.1) / step
+        if not math.isfinite(central):
             continue
-        result = Comparison(
-            analytic, numeric, 0.0, max(abs(analytic), abs(numeric), math.sqrt(np.sum(gradient**2)))
-        )
-        if result.ok and noise < TOLERANCE * result.scale:
-            return result
-        slopes[step] = numeric, noise, abs(sides[0] - sides[1]) / 2
-    # No clean agreement. Trust the step whose neighbour confirms it best, and allow for a kink.
-    best = Comparison(analytic, math.nan, math.inf, 1.0)
-    for small, large in itertools.pairwise(sorted(slopes)):
-        (numeric, noise, bend), (other, _, other_bend) = slopes[small], slopes[large]
-        kink = max(bend - other_bend * small / large, 0) / (1 - small / large)
-        if (doubt := 2 * abs(numeric - other) + 2 * noise + kink) < best.doubt:
-            best = Comparison(
-                analytic, numeric, doubt, max(abs(analytic), abs(numeric), math.sqrt(np.sum(gradient**2)))
-            )
+        # With a kink close by, only the other side is smooth. Over a long step one side proves nothing.
+        for numeric in (central, *sides) if fraction <= _STEPS[0] else (central,):
+            if (result := comparison(numeric, 0.0)).ok and noise < TOLERANCE * result.scale:
+                return result
+        slopes[step] = central, noise
+    # No clean agreement. Take the step that the next longer one, and all shorter ones, confirm best.
+    best, ordered = Comparison(analytic, math.nan, math.inf, 1.0), [slopes[step] for step in sorted(slopes)]
+    for at, (numeric, noise) in enumerate(ordered[:-1]):
+        strays = [abs(numeric - other) - other_noise for other, other_noise in ordered[:at]]
+        doubt = 2 * (max([abs(numeric - ordered[at + 1][0]), *strays]) + noise)
+        if doubt < best.doubt:
+            best = comparison(numeric, doubt)
     return best
 
 
 def _forward_error(engine: Engine, model: Model, batch: Batch) -> float:
     """A wrong rewrite has a gradient that is right for itself. Only the user's own nodes show it up."""
-    traced = Traced(modes.for_inference(model._to_run().skeleton), model._contents.tensors, model._trainable)
+    traced = Traced(modes.for_inference(model._to_run().skeleton), model._contents, model._trainable)
     if traced.g.draws:
         return 0.0  # Its outputs are random even in inference.
     names = {head.name for term in batch.terms for head in term.heads}

@@ -163,7 +163,10 @@ class Engine:
                 for each, square in zip(program.changes, squares, strict=True)
                 if not math.isfinite(square)
             )
-            what = f"the {'new value' if tensor in program.statistics else 'gradient'} of '{tensor.name}' is NaN or overflows"
+            what = (
+                f"the {'new value' if tensor in program.statistics else 'gradient'} of '{tensor.name}' is "
+                "NaN or overflows"
+            )
         return DivergedError(
             f"Training diverged at step {self.progress.steps + 1}: {what}. Nothing was changed in this step. "
             "Lower the learning rate, set clip_norm, or scale the inputs; session.reset() starts afresh."

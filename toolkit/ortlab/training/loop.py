@@ -36,7 +36,8 @@ class Loop:
         self._callbacks = as_callbacks(callbacks)
         if isinstance(data, Iterator) and epochs > 1:
             raise DataError(
-                "An iterator gives its batches once, so it cannot serve several epochs. Pass a list or a DataLoader."
+                "An iterator gives its batches once, so it cannot serve several epochs. Pass a list or a "
+                "DataLoader."
             )
         self._source = as_source(self._engine, data, batch_size, shuffle)
         if isinstance(self._source, Arrays):

@@ -59,7 +59,8 @@ def as_losses(given: Any) -> list[Loss]:
     if isinstance(given, str):
         if given not in NAMED:
             raise UsageError(
-                f"There is no loss '{given}'. {suggestion(given, NAMED)} For a loss in the graph, use ortlab.losses.InGraph(name)."
+                f"There is no loss '{given}'. {suggestion(given, NAMED)} For a loss in the graph, use "
+                "ortlab.losses.InGraph(name)."
             )
         return [NAMED[given]()]
     if isinstance(given, Loss):
@@ -74,7 +75,7 @@ def as_losses(given: Any) -> list[Loss]:
 class Objective:
     def __init__(self, model: Model, forward: Forward, given: Any) -> None:
         self._forward = forward
-        traced = Traced(modes.for_inference(model._to_run().skeleton), model._contents.tensors)
+        traced = Traced(modes.for_inference(model._to_run().skeleton), model._contents)
         self.heads = {
             name: head_of(traced, name) for name in traced.outputs if traced.scores(name).dtype in (FLOAT, 0)
         }
@@ -178,7 +179,8 @@ class Objective:
             labels = feeds[name][feeds[name] != ignored]
             if isinstance(classes, int) and (wrong := labels[(labels < 0) | (labels >= classes)]).size:
                 raise DataError(
-                    f"The input '{name}' holds class {wrong[0]}, but the graph's loss has {classes} classes (0 to {classes - 1})."
+                    f"The input '{name}' holds class {wrong[0]}, but the graph's loss has {classes} classes "
+                    f"(0 to {classes - 1})."
                 )
 
     def _head(self, name: str) -> Head:
@@ -199,7 +201,8 @@ class Objective:
         heads = [head for head in heads if head.name == ("loss" if wants_scalar else "logits")] or heads
         if len(heads) > 1:
             raise UsageError(
-                f"The model has the outputs {listing(head.name for head in heads)}. Say which the loss is on: "
+                f"The model has the outputs {listing(head.name for head in heads)}. Say which the loss is "
+                "on: "
                 f"loss={{{heads[0].name!r}: ...}}, or pass the target as a dict by output name."
             )
         return heads

@@ -9,9 +9,9 @@ import numpy as np
 from onnx import ModelProto
 
 from ortlab.errors import UsageError, real_number, suggestion
+from ortlab.exporter.running import import_torch
 from ortlab.runtime import blocks
 from ortlab.runtime import optimizer as graphs
-from ortlab.torch_export import import_torch
 from ortlab.training.schedules import Rate
 
 
@@ -241,7 +241,10 @@ class Torch(Optimizer):
 
     def __repr__(self) -> str:
         settings = {"lr": self.lr, **dict(self.arguments), "clip_norm": self.clip_norm}
-        return f"Torch({self.cls.__name__}, {', '.join(f'{name}={value!r}' for name, value in settings.items())})"
+        return (
+            f"Torch({self.cls.__name__}, "
+            f"{', '.join(f'{name}={value!r}' for name, value in settings.items())})"
+        )
 
 
 BUILT_IN: dict[str, type[Optimizer]] = {kind.__name__: kind for kind in (SGD, Adam, AdamW, RMSprop)}

@@ -35,7 +35,7 @@ class LossGraph(Traced):
         skeleton = model._to_run().skeleton
         super().__init__(
             skeleton if training else modes.for_inference(skeleton),
-            model._contents.tensors,
+            model._contents,
             learning,
             fixed_noise,
         )

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from ortlab.errors import DivergedError, UsageError
+from ortlab.exporter.running import import_torch
 from ortlab.graph.signature import Array
 from ortlab.runtime.optimizer import OptimizerGraph
-from ortlab.torch_export import import_torch
 from ortlab.training.optimizers import Block, Optimizer, Torch
 
 
@@ -64,7 +64,8 @@ class Updater:
             for name, array in self._weights.items():
                 if not np.isfinite(array).all():
                     raise DivergedError(
-                        f"The update made '{name}' NaN or infinite, and was undone. Lower the learning rate ({rate:g})."
+                        f"The update made '{name}' NaN or infinite, and was undone. Lower the learning rate "
+                        f"({rate:g})."
                     )
         except BaseException:
             for name, array in weights.items():
@@ -89,9 +90,8 @@ class Updater:
         # The graph takes one count, so it runs once for each. A block may need all gradients at once.
         slots, groups = self._state.slots, defaultdict(list)
         for name, weight in self._weights.items():
-            if name not in slots:
-                moments = {key: np.zeros_like(weight) for key in self._graph.moments}
-                slots[name] = {"joined": self._state.updates, **moments}
+            slot = slots.setdefault(name, {"joined": self._state.updates})
+            slot.update({key: np.zeros_like(weight) for key in self._graph.moments if key not in slot})
             groups[slots[name]["joined"]].append(name)
         if isinstance(self.optimizer, Block):
             groups = defaultdict(list, {min(groups): list(self._weights)})

@@ -50,7 +50,8 @@ def _indices(given: Array, head: Head) -> Array:
     for label in labels:
         if label not in columns:
             raise DataError(
-                f"The target holds the label {label!r}, but the model's classes are {listing(head.classes, 12)}."
+                f"The target holds the label {label!r}, but the model's classes are "
+                f"{listing(head.classes, 12)}."
             )
     return np.array([columns[label] for label in labels]).reshape(given.shape)
 
@@ -86,7 +87,8 @@ class CrossEntropy(Loss):
         axes = [axis for axis in self._axes(head, len(shape)) if shape[axis] > 1]
         if not axes:
             raise DataError(
-                f"Cross-entropy needs two or more classes, but the output '{head.name}' has shape {list(shape)}. For one score a sample, use the loss 'bce' or 'mse'."
+                f"Cross-entropy needs two or more classes, but the output '{head.name}' has shape "
+                f"{list(shape)}. For one score a sample, use the loss 'bce' or 'mse'."
             )
         if alike(array.shape, shape):
             return self._soft(numbers(array, FLOAT32, "The target").reshape(shape), head, axes)
@@ -96,7 +98,8 @@ class CrossEntropy(Loss):
                 array.shape,
                 shape,
                 head.name,
-                "A target has the output's shape without the class axis, or its whole shape for probabilities.",
+                "A target has the output's shape without the class axis, or its whole shape for "
+                "probabilities.",
             )
         axis = self._only(fitting, head, shape)
         labels = numbers(_indices(array, head), INT64, "The target").reshape(_without(shape, axis))
@@ -124,11 +127,13 @@ class CrossEntropy(Loss):
             axes = [axis for axis in axes if isinstance(head.shape[axis], int)] or axes
         if len(axes) > 1:
             raise DataError(
-                f"The output '{head.name}' has shape {list(shape)}, so its classes could lie along axis 1 or the last. Say which: ortlab.losses.CrossEntropy(class_axis=...)."
+                f"The output '{head.name}' has shape {list(shape)}, so its classes could lie along axis 1 "
+                "or the last. Say which: ortlab.losses.CrossEntropy(class_axis=...)."
             )
         if self.weight is not None and np.shape(self.weight) != (shape[axes[0]],):
             raise DataError(
-                f"There are {np.size(self.weight)} class weights, but the output '{head.name}' has {shape[axes[0]]} classes."
+                f"There are {np.size(self.weight)} class weights, but the output '{head.name}' has "
+                f"{shape[axes[0]]} classes."
             )
         return axes[0]
 
@@ -136,7 +141,8 @@ class CrossEntropy(Loss):
         axes = [axis for axis in axes if np.allclose(array.sum(axis), 1, atol=1e-2)]
         if not axes or array.min() < 0:
             raise DataError(
-                f"The target has the shape of the output '{head.name}', so it must hold probabilities that sum to 1 over the classes. For several labels a sample, use the loss 'bce'."
+                f"The target has the shape of the output '{head.name}', so it must hold probabilities that "
+                "sum to 1 over the classes. For several labels a sample, use the loss 'bce'."
             )
         axis = self._only(axes, head, array.shape)
         return Target(
@@ -151,7 +157,8 @@ class CrossEntropy(Loss):
             if wrong[0] < 0 and self.ignore_index is not None:
                 hint = f" The label that is ignored is {self.ignore_index}."
             raise DataError(
-                f"The target holds class {wrong[0]}, but the output '{head.name}' has {classes} classes (0 to {classes - 1}).{hint}"
+                f"The target holds class {wrong[0]}, but the output '{head.name}' has {classes} classes (0 "
+                f"to {classes - 1}).{hint}"
             )
 
     def _usual_form(self, heads: list[Head]) -> Form:
@@ -161,7 +168,8 @@ class CrossEntropy(Loss):
         ] or self._axes(heads[0], rank)
         if len(axes) != 1:
             raise UsageError(
-                "The class axis follows from the target. Take a step first, or give CrossEntropy(class_axis=...)."
+                "The class axis follows from the target. Take a step first, or give "
+                "CrossEntropy(class_axis=...)."
             )
         return Form((rank,), (("labels", INT64, rank - 1),), axes[0])
 

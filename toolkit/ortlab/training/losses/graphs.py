@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto
 
-from ortlab import torch_export
 from ortlab.arrays import as_array, numbers
 from ortlab.errors import DataError, UsageError, listing
+from ortlab.exporter import running
 from ortlab.graph import walking
 from ortlab.graph.signature import Array, Port, inputs_of, working_type
 from ortlab.lowering import tracing
@@ -42,7 +42,8 @@ class InGraph(Loss):
     def _prepare(self, given: Any, heads: list[Head], shapes: list[Sizes]) -> Target:
         if given is not None:
             raise DataError(
-                f"The output '{heads[0].name}' is the loss, so there is no target. Pass labels among the inputs."
+                f"The output '{heads[0].name}' is the loss, so there is no target. Pass labels among the "
+                "inputs."
             )
         return Target((), Form((len(shapes[0]),), ()), float("nan"))
 
@@ -112,7 +113,8 @@ class Block(Loss):
         parts = given if isinstance(given, tuple) and len(ports) > 1 else () if given is None else (given,)
         if len(parts) != len(ports):
             raise DataError(
-                f"The loss takes {len(ports)} target(s), {listing(port.name for port in ports)}, but got {len(parts)}."
+                f"The loss takes {len(ports)} target(s), {listing(port.name for port in ports)}, but got "
+                f"{len(parts)}."
             )
         arrays, weight, axis = [], float("nan"), None
         for port, part in zip(ports, parts, strict=True):
@@ -123,9 +125,13 @@ class Block(Loss):
                 (n for n in graph.node if n.op_type == "SoftmaxCrossEntropyLoss" and n.input[1] == port.name),
                 None,
             )
-            if node is not None and len(heads) == 1:
+            scored = [at for at, head in enumerate(heads) if node and node.input[0] == head.name]
+            if node is not None and scored:
                 checker = CrossEntropy(class_axis=1, ignore_index=walking.attribute(node, "ignore_index"))
-                (array,), (_, _, axis), weight = checker._prepare(array, heads, shapes)
+                checked = checker._prepare(array, [heads[scored[0]]], [shapes[scored[0]]])
+                (array,) = checked.arrays
+                if len(ports) == len(heads) == 1:
+                    weight, axis = checked.weight, checked.form.axis
             elif port.shape in owners:
                 array = shaped_like(array, shapes[owners[port.shape]], heads[owners[port.shape]].name)
             arrays.append(array)
@@ -171,7 +177,7 @@ class Torch(Loss):
         return Target(arrays, form, float("nan"))
 
     def _export(self, head: Head, shape: Sizes, arrays: tuple[Array, ...]) -> ModelProto:
-        torch, function = torch_export.import_torch(), self.function
+        torch, function = running.import_torch(), self.function
 
         class Wrapped(torch.nn.Module):  # type: ignore[name-defined, misc]
             def forward(self, *tensors: Any) -> Any:
@@ -181,8 +187,11 @@ class Torch(Loss):
         examples = [np.zeros(shape, np.float32), *arrays]
         examples = [torch.tensor(np.repeat(a, 2, 0) if a.shape[:1] == (1,) else a) for a in examples]
         free = [dict.fromkeys(range(example.ndim), torch.export.Dim.AUTO) for example in examples]
-        program = torch_export.export(Wrapped(), tuple(examples), {}, (tuple(free),), "the loss function")
-        graph: ModelProto = program.model_proto
+        with running.exporting("the loss function"):
+            program = torch.export.export(
+                Wrapped(), tuple(examples), dynamic_shapes=(tuple(free),), strict=False
+            )
+            graph: ModelProto = running.to_onnx(program).model_proto
         return graph
 
     def _usual_form(self, heads: list[Head]) -> Form:

@@ -41,8 +41,8 @@ def write(path: files.PathLike, document: Any) -> None:
     text = json.dumps(document, default=place).encode()
     digest = hashlib.sha256()
     with files.replacing(path) as file:
-        for chunk in (_HEADER.pack(MAGIC, VERSION, len(text)), text, *arrays):
-            data = chunk if isinstance(chunk, bytes) else chunk.reshape(-1).view(np.uint8).data
+        views = [array.reshape(-1).view(np.uint8).data for array in arrays]
+        for data in (memoryview(_HEADER.pack(MAGIC, VERSION, len(text)) + text), *views):
             digest.update(data)
             file.write(data)
         file.write(digest.digest())
@@ -53,7 +53,8 @@ def read(path: files.PathLike) -> Any:
         header = file.read(_HEADER.size)
         if not header or not MAGIC.startswith(header[: len(MAGIC)]):
             raise FileError(
-                f"'{path}' is {'not a saved ortlab session' if header else 'empty'}. For an ONNX model, use ortlab.load."
+                f"'{path}' is {'not a saved ortlab session' if header else 'empty'}. For an ONNX model, use "
+                "ortlab.load."
             )
         rest = memoryview(file.read())
     digest = hashlib.sha256(header)
@@ -63,7 +64,8 @@ def read(path: files.PathLike) -> Any:
     if version > VERSION:
         doubt = "" if whole else ", or is damaged"
         raise FileError(
-            f"'{path}' is from a newer ortlab (format {version}; this one reads {VERSION}){doubt}. Upgrade ortlab."
+            f"'{path}' is from a newer ortlab (format {version}; this one reads {VERSION}){doubt}. Upgrade "
+            "ortlab."
         )
     if not whole:
         raise FileError(f"'{path}' is damaged: it was truncated or altered, and its checksum does not match.")

@@ -12,6 +12,7 @@ from ortlab.graph import writing
 from ortlab.lowering.shapes import Type
 from ortlab.lowering.values import BOOL
 from ortlab.runtime import artifacts
+from ortlab.runtime.optimizer import for_device
 from ortlab.training.engine import Engine
 from ortlab.training.programs import LossGraph
 from ortlab.training.schedules import rate_at
@@ -22,7 +23,7 @@ METADATA = "ortlab"
 
 def export(engine: Engine, folder: files.PathLike, ort_format: bool, nominal_checkpoint: bool) -> None:
     model, optimizer = engine.model, engine.optimizer
-    optimizer_graph = optimizer._graph(optimizer.clip_norm)
+    optimizer_graph = for_device(optimizer._graph(optimizer.clip_norm))
     with model._lock:
         if engine.last_batch is not None:
             terms, forms = engine.last_batch.terms, engine.last_batch.forms

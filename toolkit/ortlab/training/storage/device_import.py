@@ -72,7 +72,7 @@ def _load(make: type["Session"], folder: Path, given: dict[str, Any]) -> "Sessio
     if "optimizer" not in given:
         slots = {}
         for tensor in trainable:
-            if moments := checkpoint.moments.get(tensor.initializer):
+            if len(moments := checkpoint.moments.get(tensor.initializer, [])) == len(graphs.MOMENTS):
                 shaped = [to_float32(moment).reshape(tensor.array.shape) for moment in moments]
                 slots[tensor.name] = {"joined": 0, **dict(zip(graphs.MOMENTS, shaped, strict=True))}
         session._engine.progress.state = State(

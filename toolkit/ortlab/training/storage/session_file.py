@@ -87,7 +87,8 @@ def _restore(make: type["Session"], document: Any, code: Mapping[str, Any], path
         call = ", ".join(f"{argument}=..." for argument in missing)
         wanted = " and ".join(f"the {argument} '{name}'" for argument, name in missing.items())
         raise UsageError(
-            f"'{path}' was saved with {wanted}. Python code is not stored, so pass it again: Session.load(path, {call})."
+            f"'{path}' was saved with {wanted}. Python code is not stored, so pass it again: "
+            f"Session.load(path, {call})."
         )
     tensors = {_tensor(record): record["first"] for record in document["tensors"]}
     contents = Contents(reading.parse(document["graph"], f"The graph in '{path}'"), list(tensors))

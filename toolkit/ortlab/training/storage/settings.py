@@ -6,8 +6,8 @@ from typing import Any
 
 from onnx import ModelProto
 
+from ortlab.exporter.running import import_torch
 from ortlab.graph import reading
-from ortlab.torch_export import import_torch
 from ortlab.training import optimizers, schedules
 from ortlab.training.losses import graphs
 from ortlab.training.losses.base import Loss
