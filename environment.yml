@@ -1,0 +1,11 @@
+# Versions stand in pyproject.toml. conda-forge supplies Python, and a torch without CUDA's gigabytes.
+name: ortlab
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.12
+  - pytorch-cpu=2.13
+  - pip
+  - pip:
+      - -e .[test]

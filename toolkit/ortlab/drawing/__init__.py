@@ -1,0 +1,1 @@
+"""Pictures that need no kernel: graphs as SVG, and curves as matplotlib figures."""
