@@ -26,7 +26,9 @@ def find_python() -> "list[str]":
             found = subprocess.run([*command, "-c", version], capture_output=True, text=True)
             if found.stdout.strip() in PYTHONS:
                 return command
-    sys.exit("ortlab needs Python 3.11 or 3.12. Install one, or micromamba, mamba or conda, and run this again.")
+    sys.exit(
+        "ortlab needs Python 3.11 or 3.12. Install one, or micromamba, mamba or conda, and run this again."
+    )
 
 
 def home_python() -> str:
@@ -41,7 +43,11 @@ def set_up() -> None:
         return
     if platform.system() == "Linux" and platform.machine() != "x86_64":
         sys.exit("The training runtime has no wheel for this processor. On Linux, use x86-64.")
-    if HOME.exists() and any(HOME.iterdir()) and not any((HOME / name).exists() for name in (STAMP.name, "conda-meta", "pyvenv.cfg")):
+    if (
+        HOME.exists()
+        and any(HOME.iterdir())
+        and not any((HOME / name).exists() for name in (STAMP.name, "conda-meta", "pyvenv.cfg"))
+    ):
         sys.exit(f"{HOME} is not an environment. Move it away, and run this again.")
     conda = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
     if conda:
@@ -50,7 +56,9 @@ def set_up() -> None:
         create = [*find_python(), "-m", "venv", str(HOME)]
     print(f"Building the environment in {HOME}. This takes a few minutes.", flush=True)
     shutil.rmtree(HOME, ignore_errors=True)
-    if subprocess.call(create, cwd=ROOT) or (not conda and subprocess.call([home_python(), "-m", "pip", "install", "-e", ".[test]"], cwd=ROOT)):
+    if subprocess.call(create, cwd=ROOT) or (
+        not conda and subprocess.call([home_python(), "-m", "pip", "install", "-e", ".[test]"], cwd=ROOT)
+    ):
         sys.exit("The environment could not be built; the cause is above. Run this again to retry.")
     STAMP.write_text(wanted)
 

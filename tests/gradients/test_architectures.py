@@ -1,5 +1,7 @@
 """Files from both of torch's exporters give torch's gradients, at another batch size and length."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -17,14 +19,14 @@ def fold_batch_norms(module):
         for name, layer in module.named_modules()
         if isinstance(layer, nn.Conv2d | nn.BatchNorm2d)
     ]
-    for (conv_name, conv), (norm_name, norm) in zip(layers, layers[1:], strict=False):
+    for (conv_name, conv), (norm_name, norm) in itertools.pairwise(layers):
         if isinstance(conv, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d):
             module.set_submodule(conv_name, nn.utils.fuse_conv_bn_eval(conv, norm).requires_grad_())
             module.set_submodule(norm_name, nn.Identity())
 
 
 def by_value(model, gradients):
-    """Each weight's numbers in sorted order, with its gradient in that order: blind to names and layout."""
+    """All the weights' numbers, and each one's slope."""
     values = np.concatenate([model.parameters[name].value.ravel() for name in gradients])
     return values, np.concatenate([gradient.ravel() for gradient in gradients.values()])
 

@@ -36,7 +36,8 @@ def test_if_runs_and_differentiates_only_the_branch_taken(sign):
 
 LOOP = """g (float[n, 3] x) => (float[t, n, 3] y) {{
     {count}
-    last, y = Loop(trips, go, x) <body = b (int64 i, bool c, float[n, 3] h) => (bool c2, float[n, 3] h2, float[n, 3] o) {{
+    last, y = Loop(trips, go, x) <body = b (int64 i, bool c, float[n, 3] h)
+        => (bool c2, float[n, 3] h2, float[n, 3] o) {{
         {condition}
         m = MatMul(h, weight)  a = Add(m, bias)  h2 = Tanh(a)
         f = Cast<to=1>(i)  g = Cos(f)  o = Mul(h2, g)
@@ -87,7 +88,8 @@ def test_other_loops_are_refused_by_name(condition, trips, reason):
 def test_scan_with_other_axes_and_directions():
     text = """g (float[n, 3] x) => (float[3, n] y) {
         xt = Transpose(x)
-        last, y = Scan(bias, xt) <num_scan_inputs=1, scan_input_axes=[1], scan_input_directions=[1], scan_output_axes=[-1],
+        last, y = Scan(bias, xt) <num_scan_inputs=1, scan_input_axes=[1],
+            scan_input_directions=[1], scan_output_axes=[-1],
             body = b (float[3] h, float[3] row) => (float[3] h2, float[3] o) {
                 m = MatMul(h, weight)  a = Add(m, row)  h2 = Tanh(a)  o = Mul(h2, h)
             }>
@@ -120,7 +122,8 @@ def test_if_inside_scan():
 def test_dropout_in_a_branch_is_refused():
     text = """g (float[n, 3] x, bool c) => (float[n, 3] y) {
         h = MatMul(x, weight)
-        y = If(c) <then_branch = a () => (float[n, 3] t) { t = Dropout(h, ratio, on) }, else_branch = b () => (float[n, 3] e) { e = Neg(h) }>
+        y = If(c) <then_branch = a () => (float[n, 3] t) { t = Dropout(h, ratio, on) },
+                   else_branch = b () => (float[n, 3] e) { e = Neg(h) }>
     }"""
     with pytest.warns(UserWarning, match="random numbers"):
         ortlab.load(graph(text, weight=W, ratio=np.float32(0.5), on=np.array(True)))

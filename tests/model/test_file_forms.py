@@ -67,7 +67,9 @@ def test_local_functions_with_default_and_passed_attributes(tmp_path):
         logits = local.Layer(h, w2, b2)
     }
     <domain: "local", opset_import: ["": 20]>
-    Layer <slope: float = 1.0> (x, w, b) => (y) { a = Gemm<transB=1>(x, w, b)  y = LeakyRelu<alpha: float = @slope>(a) }"""
+    Layer <slope: float = 1.0> (x, w, b) => (y) {
+        a = Gemm<transB=1>(x, w, b)  y = LeakyRelu<alpha: float = @slope>(a)
+    }"""
     source = graph(text)
     source.graph.initializer.extend(mlp_graph().graph.initializer)
     assert len(assert_trains_like_the_plain_one(source, tmp_path).functions) == 1

@@ -23,7 +23,14 @@ def shown(text: str, most: int = 200) -> str:
 
 
 def count_text(count: int) -> str:
-    return next((f"{count / size:.3g}{unit}" for size, unit in ((1e9, "B"), (1e6, "M"), (1e3, "k")) if count >= size * 0.9995), str(count))
+    return next(
+        (
+            f"{count / size:.3g}{unit}"
+            for size, unit in ((1e9, "B"), (1e6, "M"), (1e3, "k"))
+            if count >= size * 0.9995
+        ),
+        str(count),
+    )
 
 
 class GraphPicture:
@@ -37,7 +44,15 @@ class GraphPicture:
             self._placed = set(self.opened), lay_out(self.outline, self.opened, self._size)
         layout = self._placed[1]
         width, height = round(layout.width) + 2 * _MARGIN, round(layout.height) + 2 * _MARGIN
-        root = _add(None, "svg", "ortlab-graph", xmlns="http://www.w3.org/2000/svg", width=width, height=height, viewBox=f"{-_MARGIN} {-_MARGIN} {width} {height}")
+        root = _add(
+            None,
+            "svg",
+            "ortlab-graph",
+            xmlns="http://www.w3.org/2000/svg",
+            width=width,
+            height=height,
+            viewBox=f"{-_MARGIN} {-_MARGIN} {width} {height}",
+        )
         if standalone:
             _add(root, "style", text=STYLE)
             _add(root, "rect", "paper", x=-_MARGIN, y=-_MARGIN, width=width, height=height, rx=6)
@@ -52,24 +67,58 @@ class GraphPicture:
     def state(self, item: Item) -> str:
         able = [name for name in item.weights if name not in self.model.diagnose().stuck]
         learning = sum(name in self.model._trainable for name in able)
-        return "blocked" if not able else "frozen" if not learning else "trainable" if learning == len(able) else "mixed"
+        return (
+            "blocked"
+            if not able
+            else "frozen"
+            if not learning
+            else "trainable"
+            if learning == len(able)
+            else "mixed"
+        )
 
     def _lines(self, item: Item) -> tuple[str, str]:
         count = sum(self.model.parameters[name].size for name in item.weights)
-        detail = " · ".join(filter(None, [shown(item.detail, 44), count and f"{count_text(count)} weights"]))
+        detail = " · ".join(
+            filter(None, [shown(item.detail, 44), f"{count_text(count)} weights" if count else ""])
+        )
         return shown(item.title, 36) + " ▸" * bool(item.children), detail
 
     def _size(self, item: Item) -> Point:
         title, detail = self._lines(item)
-        return max(text_width(title, 13), text_width(detail, 10.5), 40) + 20 + 22 * bool(item.weights), 38 if detail else 24
+        return max(text_width(title, 13), text_width(detail, 10.5), 40) + 20 + 22 * bool(
+            item.weights
+        ), 38 if detail else 24
 
     def _box(self, root: ElementTree.Element, box: Box, is_open: bool) -> None:
         item, state = box.item, self.state(box.item) if box.item.weights else ""
-        group = _add(root, "g", f"{'frame' if is_open else item.role} {state}", transform=f"translate({box.x:.1f} {box.y:.1f})")
-        _add(group, "title", text="\n".join(map(shown, [item.title, *item.weights[:12], *["…"] * (len(item.weights) > 12)])))
-        shape = _add(group, "rect", "body", width=box.width, height=box.height, rx=box.height / 2 if item.role == "port" else 5)
+        group = _add(
+            root,
+            "g",
+            f"{'frame' if is_open else item.role} {state}",
+            transform=f"translate({box.x:.1f} {box.y:.1f})",
+        )
+        _add(
+            group,
+            "title",
+            text="\n".join(map(shown, [item.title, *item.weights[:12], *["…"] * (len(item.weights) > 12)])),
+        )
+        shape = _add(
+            group,
+            "rect",
+            "body",
+            width=box.width,
+            height=box.height,
+            rx=box.height / 2 if item.role == "port" else 5,
+        )
         if item.children:
-            shape.attrib |= {"data-open": str(item.key), "tabindex": "0", "role": "button", "aria-expanded": str(is_open).lower(), "aria-label": f"Open {shown(item.title)}"}
+            shape.attrib |= {
+                "data-open": str(item.key),
+                "tabindex": "0",
+                "role": "button",
+                "aria-expanded": str(is_open).lower(),
+                "aria-label": f"Open {shown(item.title)}",
+            }
         title, detail = (f"{shown(item.title, 36)} ▾", "") if is_open else self._lines(item)
         left, middle = 22 * bool(state), 13 if is_open else box.height / 2
         x = left + 8 if is_open else (box.width + left) / 2
@@ -77,8 +126,14 @@ class GraphPicture:
         if detail:
             _add(group, "text", "detail", detail, x=x, y=30)
         if state:
-            tick = _add(group, "g", "tick", transform=f"translate(9 {middle - 7:.1f})", tabindex=0, role="checkbox")
-            tick.attrib |= {"data-toggle": str(item.key), "aria-checked": _CHECKED.get(state, "false"), "aria-label": f"Train {shown(item.title)}"}
+            tick = _add(
+                group, "g", "tick", transform=f"translate(9 {middle - 7:.1f})", tabindex=0, role="checkbox"
+            )
+            tick.attrib |= {
+                "data-toggle": str(item.key),
+                "aria-checked": _CHECKED.get(state, "false"),
+                "aria-label": f"Train {shown(item.title)}",
+            }
             _add(tick, "rect", width=14, height=14, rx=3)
             _add(tick, "path", d=_TICKS[state])
 
@@ -88,13 +143,23 @@ def _edge(root: ElementTree.Element, edge: Edge) -> None:
     _add(root, "path", "edge", d=f"M{first}C{' '.join(rest)}")
     (x, y), (tip_x, tip_y) = edge.curve[-1], edge.tip
     angle = math.degrees(math.atan2(tip_y - y, tip_x - x))
-    _add(root, "path", "arrow", d="M0 0l-7 -3v6z", transform=f"translate({tip_x:.1f} {tip_y:.1f}) rotate({angle:.0f})")
+    _add(
+        root,
+        "path",
+        "arrow",
+        d="M0 0l-7 -3v6z",
+        transform=f"translate({tip_x:.1f} {tip_y:.1f}) rotate({angle:.0f})",
+    )
     if edge.label_at:
         _add(root, "text", "shape", shown(edge.label, 60), x=edge.label_at[0], y=edge.label_at[1] + 3)
 
 
-def _add(parent: ElementTree.Element | None, tag: str, classes: str = "", text: str = "", **attributes: object) -> ElementTree.Element:
-    values = {name: f"{value:.1f}" if isinstance(value, float) else str(value) for name, value in attributes.items()}
+def _add(
+    parent: ElementTree.Element | None, tag: str, classes: str = "", text: str = "", **attributes: object
+) -> ElementTree.Element:
+    values = {
+        name: f"{value:.1f}" if isinstance(value, float) else str(value) for name, value in attributes.items()
+    }
     element = ElementTree.Element(tag, values | ({"class": classes.strip()} if classes else {}))
     element.text = text
     if parent is not None:

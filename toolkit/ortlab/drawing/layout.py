@@ -50,21 +50,36 @@ def lay_out(outline: Outline, opened: Collection[int], size_of: Callable[[Item],
         def add(parent: Any, scope: Item) -> None:
             for item in scope.children:
                 if item.children and item.key in opened:
-                    cluster = parent.add_subgraph(name=f"cluster{item.key}", label=_space(text_width(item.title, 12) + 50, 14), margin=10)
+                    cluster = parent.add_subgraph(
+                        name=f"cluster{item.key}",
+                        label=_space(text_width(item.title, 12) + 50, 14),
+                        margin=10,
+                    )
                     clusters.append((item, cluster))
                     add(cluster, item)
                 else:
                     width, height = size_of(item)
-                    parent.add_node(item.key, shape="box", label="", fixedsize=True, width=width / _POINTS, height=height / _POINTS)
+                    parent.add_node(
+                        item.key,
+                        shape="box",
+                        label="",
+                        fixedsize=True,
+                        width=width / _POINTS,
+                        height=height / _POINTS,
+                    )
                     shown.update(dict.fromkeys(item.walk(), item))
 
         add(graph, outline.root)
         labels: dict[tuple[int, int], str] = {}
         for source, target, label in outline.edges:
             if shown[source] is not shown[target]:
-                labels.setdefault((shown[source].key, shown[target].key), "" if source.role == "port" else label)
+                labels.setdefault(
+                    (shown[source].key, shown[target].key), "" if source.role == "port" else label
+                )
         for pair, label in labels.items():
-            graph.add_edge(*pair, arrowsize=0.6, **({"label": _space(text_width(label, 10) + 10, 10)} if label else {}))
+            graph.add_edge(
+                *pair, arrowsize=0.6, **({"label": _space(text_width(label, 10) + 10, 10)} if label else {})
+            )
         graph.layout("dot")
         _, _, width, height = _numbers(graph.graph_attr["bb"])
 
@@ -90,7 +105,10 @@ def lay_out(outline: Outline, opened: Collection[int], size_of: Callable[[Item],
 
 def _space(width: float, height: float) -> str:
     """A label that only keeps room free."""
-    return f'<<table border="0" fixedsize="true" width="{width:.0f}" height="{height + 4:.0f}"><tr><td></td></tr></table>>'
+    return (
+        f'<<table border="0" fixedsize="true" width="{width:.0f}" '
+        f'height="{height + 4:.0f}"><tr><td></td></tr></table>>'
+    )
 
 
 def _numbers(text: str) -> list[float]:

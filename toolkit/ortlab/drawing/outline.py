@@ -1,5 +1,6 @@
 """A model as a tree of scopes, with only the nodes that data flows through."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -53,7 +54,9 @@ class Outline:
                 behind.update({name: weights for name in node.output if weights})
                 continue
             item = Item(node.op_type, weights=weights)
-            self._scope(scopes, tuple(filter(None, naming.module_path(node).split(".")))[: walking.MAX_NESTING]).children.append(item)
+            self._scope(
+                scopes, tuple(filter(None, naming.module_path(node).split(".")))[: walking.MAX_NESTING]
+            ).children.append(item)
             self.edges += [(makers[name], item, shapes.get(name, "")) for name in reads if name in makers]
             makers.update(dict.fromkeys(filter(None, node.output), item))
         for name, shape in model.outputs.items():
@@ -101,6 +104,12 @@ def _tidied(item: Item) -> Item:
 
 
 def _group(scope: Item) -> None:
+    if any(child.children for child in scope.children):  # Loose nodes would crowd out the scopes.
+        kept: list[Item] = []
+        for loose, members in itertools.groupby(scope.children, lambda child: not child.detail):
+            run = list(members)
+            kept += [_run(run)] if loose and 3 < len(run) <= MOST_CHILDREN else run
+        scope.children = kept
     while len(scope.children) > MOST_CHILDREN:
         size = min(-(-len(scope.children) // 10), MOST_CHILDREN)
         runs = [scope.children[start : start + size] for start in range(0, len(scope.children), size)]
@@ -126,7 +135,7 @@ def _shapes(model: Model) -> dict[str, str]:
     except ModelError:
         return {}  # A faulty graph is still drawn, and `diagnose` names the fault.
     names = {
-        size: declared
+        size: declared.removesuffix("_size").removesuffix("_length")
         for name, value in traced.inputs.items()
         for size, declared in zip(value.shape or (), model.inputs[name] or (), strict=True)
         if isinstance(declared, str)
@@ -135,7 +144,7 @@ def _shapes(model: Model) -> dict[str, str]:
     def text(size: Size) -> str:
         if isinstance(size, int):
             return str(size)
-        known = {names.get(part, "?") for part in size.broadcast_of or [size]}
+        known = {names[part] for part in size.broadcast_of or [size] if part in names}
         return known.pop() if len(known) == 1 else "?"
 
     return {name: " × ".join(map(text, value.shape)) for name, value in traced.values.items() if value.shape}  # noqa: RUF001

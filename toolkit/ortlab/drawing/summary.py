@@ -18,23 +18,39 @@ def listed(model: Model) -> list[Parameter]:
 
 def totals(model: Model) -> str:
     weights = [each for each in listed(model) if each.kind != "buffer"]
-    return f"{sum(each.size for each in weights if each.trainable):,} of {sum(each.size for each in weights):,} weights learn"
+    return (
+        f"{sum(each.size for each in weights if each.trainable):,} of "
+        f"{sum(each.size for each in weights):,} weights learn"
+    )
 
 
 def model_html(model: Model, picture: GraphPicture | None = None) -> str:
     """The graph as an image, which needs no trust, beside a table of the first parameters."""
     image = base64.b64encode((picture or GraphPicture(model)).svg(standalone=True).encode()).decode()
-    return f'<table><tr><td><img alt="The model\'s graph" src="data:image/svg+xml;base64,{image}"></td><td valign="top">{table_html(model)}</td></tr></table>'
+    return (
+        f'<table><tr><td><img alt="The model\'s graph" src="data:image/svg+xml;base64,{image}"></td><td '
+        f'valign="top">{table_html(model)}</td></tr></table>'
+    )
 
 
 def table_html(model: Model) -> str:
     parameters = listed(model)
     rows = [
-        [each.name, shape_text(each.shape), f"{each.size:,}", "learns" if each.trainable else each.reason or "frozen"]
+        [
+            each.name,
+            shape_text(each.shape),
+            f"{each.size:,}",
+            "learns" if each.trainable else each.reason or "frozen",
+        ]
         for each in parameters[:MOST_ROWS]
     ]
     if len(parameters) > MOST_ROWS:
         rows.append([f"and {len(parameters) - MOST_ROWS} more", "", "", ""])
     # The class keeps MathJax from reading a name between dollar signs as a formula.
-    body = "".join("<tr>" + "".join(f"<td>{escape(shown(cell))}</td>" for cell in row) + "</tr>" for row in rows)
-    return f'<table class="tex2jax_ignore mathjax_ignore"><tr><th colspan="4">{totals(model)}</th></tr>{body}</table>'
+    body = "".join(
+        "<tr>" + "".join(f"<td>{escape(shown(cell))}</td>" for cell in row) + "</tr>" for row in rows
+    )
+    return (
+        '<table class="tex2jax_ignore mathjax_ignore"><tr><th '
+        f'colspan="4">{totals(model)}</th></tr>{body}</table>'
+    )

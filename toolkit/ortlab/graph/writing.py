@@ -85,7 +85,7 @@ def _runtime_gets_wrong(node: onnx.NodeProto) -> bool:
 def with_weights_as_inputs(
     skeleton: ModelProto, tensors: Mapping[str, Array], fed: Collection[str]
 ) -> ModelProto:
-    """The graph for the runtime: `fed` tensors are inputs, and declared shapes, which can be stale, are gone."""
+    """The graph for the runtime. `fed` tensors are inputs. Declared shapes, often stale, are gone."""
     model = filled(skeleton, {name: array for name, array in tensors.items() if name not in fed})
     graph = model.graph
     inputs = inputs_of(graph)

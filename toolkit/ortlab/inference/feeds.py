@@ -66,11 +66,9 @@ class Signature:
         several = isinstance(inputs, tuple) or (isinstance(inputs, list) and len(names) != 1)
         given = inputs if several else (inputs,)
         if len(given) != len(names):
-            missing = (
-                f" The input {listing(names[len(given) :])} is missing." if len(given) < len(names) else ""
-            )
+            lack = f" The input {listing(names[len(given) :])} is missing." if len(given) < len(names) else ""
             raise DataError(
-                f"The model takes {len(names)} input(s), {listing(names)}, but got {len(given)}.{missing}"
+                f"The model takes {len(names)} input(s), {listing(names)}, but got {len(given)}.{lack}"
             )
         return dict(zip(names, given, strict=True))
 

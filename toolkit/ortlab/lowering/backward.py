@@ -58,7 +58,7 @@ def upstream(
         reaches[output] |= output.active << at
     stops = set(blocked)
     for node in reversed(nodes):
-        bits, cuts = 0, {}
+        bits, cuts = 0, dict[int, Node]()
         for output in node.outputs:
             bits |= reaches.get(output, 0)
             cuts.update(cut.get(output, ()))

@@ -156,10 +156,8 @@ class _Scope:
         if not onnx.defs.has(op, version, domain):
             return None
         if not domain and op not in rules.EXPANDED and onnx.defs.has(op, RUNTIME_OPSET):
-            if (
-                op in rules.GRADIENTS
-                or given.keys() <= onnx.defs.get_schema(op, RUNTIME_OPSET).attributes.keys()
-            ):
+            older = onnx.defs.get_schema(op, RUNTIME_OPSET)
+            if op in rules.GRADIENTS or given.keys() <= older.attributes.keys():
                 return None
         schema: Any = onnx.defs.get_schema(op, version, domain)
         if schema.has_context_dependent_function:

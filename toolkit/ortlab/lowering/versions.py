@@ -104,7 +104,7 @@ def _top_k(g: Builder, op: str, version: int, inputs: Inputs, attributes: Attrib
 
 
 def _dft(g: Builder, op: str, version: int, inputs: Inputs, attributes: Attributes, count: int) -> None:
-    inputs[:] = [*(inputs + [None])[:2], attributes.pop("axis", 1)]
+    inputs[:] = [inputs[0], inputs[1] if len(inputs) > 1 else None, attributes.pop("axis", 1)]
 
 
 def _grid_sample(

@@ -106,11 +106,10 @@ def uses_in(skeleton: ModelProto) -> Uses:
 
 def _in_order_of_use(arrays: dict[str, Array], uses: Uses) -> list[str]:
     """Exporters list renamed weights last. People expect layer order."""
-    live = [node for node in uses.nodes if not uses.from_inputs.isdisjoint(node.inputs)]
-    place = {id(node): at for at, node in enumerate(live)}
+    place = {id(node): at for at, node in enumerate(uses.nodes)}
 
     def first_use(name: str) -> tuple[int, int]:
-        found = [(place[id(use.node)], use.slot) for use in uses.of(name) if id(use.node) in place]
-        return min(found, default=(len(live), 0))
+        found = [(place[id(use.node)], use.slot) for use in uses.of(name)]
+        return min(found, default=(len(place), 0))
 
     return sorted(arrays, key=first_use)

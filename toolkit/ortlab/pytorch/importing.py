@@ -9,7 +9,7 @@ from ortlab.errors import ModelError, UsageError, listing
 from ortlab.model.model import Model, warn_of_blockers
 from ortlab.pytorch import structure
 from ortlab.pytorch.capture import Call, Flat, capture
-from ortlab.pytorch.probing import refuse_custom_gradients
+from ortlab.pytorch.probing import name_dimensions, refuse_custom_gradients
 
 
 def from_torch(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Model:
@@ -33,7 +33,9 @@ def from_torch(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Model:
         }
     flat = Flat(module, template, call.positional)
     refuse_custom_gradients(flat, inputs)
-    model = Model(capture(flat, inputs).contents)
+    contents = capture(flat, inputs).contents
+    name_dimensions(contents.skeleton, flat, inputs)
+    model = Model(contents)
     warn_of_blockers(model)
     frozen = [
         name

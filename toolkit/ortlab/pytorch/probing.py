@@ -1,5 +1,10 @@
-"""Runs a module once in torch, to find gradients that no export can carry."""
+"""Runs a module in torch, to learn what its export does not tell."""
 
+import functools
+import warnings
+from typing import Any
+
+import onnx
 import torch
 from torch.autograd.function import BackwardCFunction
 
@@ -9,17 +14,12 @@ from ortlab.pytorch.capture import Flat
 
 def refuse_custom_gradients(flat: Flat, inputs: dict[str, torch.Tensor]) -> None:
     """An export keeps a custom Function's forward, and differentiates that in place of its backward."""
-    buffers = {name: buffer.clone() for name, buffer in flat.named_buffers()}
-    tensors = tuple(
-        tensor.detach().clone().requires_grad_(tensor.requires_grad) for tensor in inputs.values()
-    )
-    with torch.enable_grad(), torch.random.fork_rng(devices=[]):
-        try:
-            outputs = torch.func.functional_call(flat, buffers, tensors)
-        except Exception as error:
-            raise ModelError(
-                f"{type(flat.wrapped).__name__} fails on the inputs {', '.join(inputs)}: {error}"
-            ) from error
+    try:
+        outputs = _run(flat, inputs)
+    except Exception as error:
+        raise ModelError(
+            f"{type(flat.wrapped).__name__} fails on the inputs {', '.join(inputs)}: {error}"
+        ) from error
     pending, seen = [output.grad_fn for output in outputs], set()
     while pending:
         if (step := pending.pop()) is None or step in seen:
@@ -32,3 +32,56 @@ def refuse_custom_gradients(flat: Flat, inputs: dict[str, torch.Tensor]) -> None
                 "Write it with ordinary operators and detach()."
             )
         pending += [earlier for earlier, _ in step.next_functions]
+
+
+def name_dimensions(skeleton: onnx.ModelProto, flat: Flat, inputs: dict[str, torch.Tensor]) -> None:
+    """Replace the exporter's symbols by words, and by numbers where the module takes no other size.
+
+    The exporter leaves a dimension free whose constraint it cannot solve, such as an image's height
+    before Flatten and Linear.
+    """
+
+    def takes(axis: int, size: int, other: int) -> bool:
+        rows = torch.arange(other) % size
+        changed = {
+            name: x.index_select(axis, rows) if x.shape[axis : axis + 1] == (size,) else x
+            for name, x in inputs.items()
+        }
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                _run(flat, changed, gradients=False)
+        except Exception:  # Whatever the module raises, it does not take this size.
+            return False
+        return True
+
+    @functools.cache
+    def is_free(axis: int, size: int) -> bool:
+        return not axis or any(takes(axis, size, other) for other in (size // 2, 2 * size))
+
+    graph, words = skeleton.graph, dict[str, str | int]()
+    for entry, tensor in zip(graph.input, inputs.values(), strict=True):
+        for axis, (dim, size) in enumerate(zip(entry.type.tensor_type.shape.dim, tensor.shape, strict=True)):
+            if dim.dim_param and dim.dim_param not in words:
+                word = {
+                    4: ["", "channels", "height", "width"],
+                    3: ["", "length", "width"],
+                    2: ["", "length"],
+                }.get(tensor.ndim, [""] * 99)[axis]
+                words[dim.dim_param] = (
+                    (word or (f"axis{axis}" if axis else "batch")) if is_free(axis, size) else size
+                )
+    for entry in (*graph.input, *graph.output):
+        for dim in entry.type.tensor_type.shape.dim:
+            if dim.dim_param:
+                found = words.get(dim.dim_param)
+                dim.Clear()
+                if found is not None:
+                    setattr(dim, "dim_value" if isinstance(found, int) else "dim_param", found)
+    del graph.value_info[:]
+
+
+def _run(flat: Flat, inputs: dict[str, torch.Tensor], gradients: bool = True) -> Any:
+    """Leaves the module's buffers, the inputs and the random stream as they are."""
+    buffers = {name: buffer.clone() for name, buffer in flat.named_buffers()}
+    with torch.set_grad_enabled(gradients), torch.random.fork_rng(devices=[]):
+        return torch.func.functional_call(flat, buffers, tuple(tensor.clone() for tensor in inputs.values()))

@@ -47,6 +47,8 @@ def options(threads: int | None = None) -> Any:
     settings.intra_op_num_threads = threads or 0
     # The runtime's rewrites are outside what the gradient suite proves, and slow on large graphs.
     settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    # Planning which buffers to share takes quadratic time. The arena shares them at run time anyway.
+    settings.enable_mem_reuse = False
     # Otherwise one session's idle workers spin on the cores that the next session needs.
     settings.add_session_config_entry("session.force_spinning_stop", "1")
     return settings

@@ -19,11 +19,11 @@ from ortlab.training.objective import Batch
 from ortlab.training.programs import EvalProgram, LossGraph, TrainingProgram
 
 TOLERANCE = 0.01
-_STEPS = [3e-3, 1e-3, 3e-4, 1e-4, 3e-5, 1e-2, 3e-2, 1e-1]  # Times the size of the weights, best guess first.
+_STEPS = [3e-3, 1e-3, 3e-4, 1e-4, 3e-5, 1e-2, 3e-2, 1e-1]  # Relative to the weights, best first.
 
 
 class Comparison(NamedTuple):
-    """One slope of the loss, from the gradient and from differences. `doubt` bounds the latter's own error."""
+    """One slope of the loss, by the gradient and by differences. `doubt` bounds the latter's error."""
 
     analytic: float
     numeric: float

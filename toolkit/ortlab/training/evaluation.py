@@ -60,8 +60,7 @@ def evaluate(engine: Engine, source: Arrays | Ready, metrics: Mapping[str, Metri
             _, parts, outputs = engine.eval_program(batch).run(batch)
             add_parts(sums, batch, parts, repeats)
             by_output = {
-                term.heads[0].name: each
-                for term, *each in zip(batch.terms, batch.terms, outputs, batch.targets, strict=True)
+                each[0].heads[0].name: each for each in zip(batch.terms, outputs, batch.targets, strict=True)
             }
             for name, (term, output, target) in by_output.items():
                 prefix = f"{name}_" if len(by_output) > 1 else ""

@@ -32,7 +32,9 @@ class GraphView(View):
     def _on_toggle(self, key: int) -> None:
         model, item = self._picture.model, self._picture.outline.items[key]
         able = [name for name in item.weights if name not in model.diagnose().stuck]
-        (model.freeze if self._picture.state(item) == "trainable" else model.unfreeze)(*(able or item.weights))
+        (model.freeze if self._picture.state(item) == "trainable" else model.unfreeze)(
+            *(able or item.weights)
+        )
 
     def _still(self) -> dict[str, Any]:
         return {"text/html": summary.model_html(self._picture.model, self._picture)}

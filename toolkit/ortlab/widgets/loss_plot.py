@@ -10,10 +10,10 @@ from ortlab.widgets.view import Throttle, View, expect, script
 
 
 class LossPlot(View):
-    """The loss of each step and each validation result. However long the run, it sends a few hundred points."""
+    """The loss of each step and each validation result. It sends a few hundred points at most."""
 
     _esm = script("loss_plot")
-    data = traitlets.Dict[str, Any]().tag(sync=True)
+    data: Any = traitlets.Dict().tag(sync=True)
 
     def __init__(self, session: Session) -> None:
         self._session = expect(session, Session, "LossPlot")

@@ -8,7 +8,10 @@ from ortlab.training import schedules
 from ortlab.training.optimizers import BUILT_IN, Optimizer
 
 CONSTANT, CUSTOM = "constant", "from Python"
-SCHEDULES = {kind.__name__: kind for kind in (schedules.Warmup, schedules.Linear, schedules.Cosine, schedules.Step, schedules.OneCycle)}
+SCHEDULES = {
+    kind.__name__: kind
+    for kind in (schedules.Warmup, schedules.Linear, schedules.Cosine, schedules.Step, schedules.OneCycle)
+}
 _FIRST_GUESS = {"steps": 1000, "step_size": 100}  # For fields with no default.
 
 
@@ -38,11 +41,15 @@ def with_schedule(optimizer: Optimizer, schedule: str) -> Optimizer:
         return optimizer
     peak: Any = optimizer.lr
     while callable(peak):
-        peak = peak.lr if isinstance(peak, schedules.Schedule) else schedules.rate_at(peak, 0)
+        peak = vars(peak)["lr"] if isinstance(peak, schedules.Schedule) else schedules.rate_at(peak, 0)
     if schedule == CONSTANT:
         return optimizer.replace(lr=peak)
     length = dataclasses.fields(SCHEDULES[schedule])[1].name
-    return optimizer.replace(lr=SCHEDULES[schedule](peak, 100 if schedule == "Warmup" else getattr(optimizer.lr, length, _FIRST_GUESS[length])))
+    return optimizer.replace(
+        lr=SCHEDULES[schedule](
+            peak, 100 if schedule == "Warmup" else getattr(optimizer.lr, length, _FIRST_GUESS[length])
+        )
+    )
 
 
 def with_field(optimizer: Optimizer, name: str, text: str) -> Optimizer:
@@ -57,16 +64,30 @@ def code_of(value: Any) -> str:
     if type(value) not in (*BUILT_IN.values(), *SCHEDULES.values()):
         return str(getattr(value, "__name__", None) or repr(value))
     fields = sorted(dataclasses.fields(value), key=lambda field: field.name == "clip_norm")
-    given = [f"{f.name}={code_of(getattr(value, f.name))}" for f in fields if f.name == "lr" or getattr(value, f.name) != f.default]
-    return f"ortlab.{'optim' if isinstance(value, Optimizer) else 'schedules'}.{type(value).__name__}({', '.join(given)})"
+    given = [
+        f"{f.name}={code_of(getattr(value, f.name))}"
+        for f in fields
+        if f.name == "lr" or getattr(value, f.name) != f.default
+    ]
+    module = "optim" if isinstance(value, Optimizer) else "schedules"
+    return f"ortlab.{module}.{type(value).__name__}({', '.join(given)})"
 
 
 def _settings(kind: type[Optimizer]) -> list[str]:
-    return [*(field.name for field in dataclasses.fields(kind) if field.name not in ("lr", "clip_norm")), "clip_norm"]
+    return [
+        *(field.name for field in dataclasses.fields(kind) if field.name not in ("lr", "clip_norm")),
+        "clip_norm",
+    ]
 
 
 def _text(value: Any) -> str:
-    return "" if value is None else ", ".join(map(_text, value)) if isinstance(value, tuple) else repr(value).removesuffix(".0")
+    return (
+        ""
+        if value is None
+        else ", ".join(map(_text, value))
+        if isinstance(value, tuple)
+        else repr(value).removesuffix(".0")
+    )
 
 
 def _parse(name: str, text: str) -> Any:

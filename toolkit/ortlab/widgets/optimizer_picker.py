@@ -14,12 +14,12 @@ from ortlab.widgets.view import View, expect, script
 
 
 class OptimizerPicker(View):
-    """Each valid entry is assigned to `session.optimizer` at once. A bad one is flagged, and changes nothing."""
+    """A valid entry is assigned to `session.optimizer` at once. A bad one is flagged and changes nothing."""
 
     _esm = script("optimizer_picker")
-    form = traitlets.Dict[str, Any]().tag(sync=True)
-    faults = traitlets.Dict[str, str]().tag(sync=True)
-    preview = traitlets.List[Any]().tag(sync=True)
+    form: Any = traitlets.Dict().tag(sync=True)
+    faults: Any = traitlets.Dict().tag(sync=True)
+    preview: Any = traitlets.List().tag(sync=True)
     code = traitlets.Unicode().tag(sync=True)
 
     def __init__(self, session: Session) -> None:
@@ -34,7 +34,11 @@ class OptimizerPicker(View):
         with self.hold_sync():
             self.form, self.faults = forms.form_of(optimizer), {}
             self.code = f"session.optimizer = {forms.code_of(optimizer)}"
-            self.preview = self._rates(optimizer.lr) if isinstance(optimizer.lr, Schedule) or callable(optimizer.lr) else []
+            self.preview = (
+                self._rates(optimizer.lr)
+                if isinstance(optimizer.lr, Schedule) or callable(optimizer.lr)
+                else []
+            )
 
     def _rates(self, rate: Any) -> list[list[float]]:
         span = rate.span if isinstance(rate, Schedule) else max(2 * len(self._session.history.loss), 1000)

@@ -14,8 +14,8 @@ class ParameterTable(View):
     """All and None act on the rows that the filter leaves."""
 
     _esm = script("parameter_table")
-    rows = traitlets.List[Any]().tag(sync=True)
-    trainable = traitlets.List[str]().tag(sync=True)
+    rows: Any = traitlets.List().tag(sync=True)
+    trainable: Any = traitlets.List().tag(sync=True)
     totals = traitlets.Unicode().tag(sync=True)
 
     def __init__(self, model: Model) -> None:
@@ -28,7 +28,12 @@ class ParameterTable(View):
             return
         with self.hold_sync():
             self.rows = [
-                {"name": each.name, "shape": shape_text(each.shape), "size": each.size, "locked": "" if each.kind == "constant" else each.reason}
+                {
+                    "name": each.name,
+                    "shape": shape_text(each.shape),
+                    "size": each.size,
+                    "locked": "" if each.kind == "constant" else each.reason,
+                }
                 for each in summary.listed(self._model)
             ]
             self.trainable, self.totals = self._model.trainable, summary.totals(self._model)

@@ -13,7 +13,7 @@ class RunControls(View):
     """No handler waits for a step, so that a click is answered at once."""
 
     _esm = script("run_controls")
-    state = traitlets.Dict[str, Any]().tag(sync=True)
+    state: Any = traitlets.Dict().tag(sync=True)
 
     def __init__(self, session: Session, data: Any, settings: dict[str, Any]) -> None:
         self._session, self._data, self._settings = session, data, settings
@@ -31,7 +31,13 @@ class RunControls(View):
         if loop is not None and loop.steps:
             done = min((steps - loop.first_step) / loop.steps, 1)
         with self.hold_sync():
-            self.state = {"status": session.status, "steps": steps, "epochs": len(session.history.epochs), "done": done, "settings": {name: self._settings[name] for name in ("epochs", "batch_size")}}
+            self.state = {
+                "status": session.status,
+                "steps": steps,
+                "epochs": len(session.history.epochs),
+                "done": done,
+                "settings": {name: self._settings[name] for name in ("epochs", "batch_size")},
+            }
             if control is not None and control.error is not None:
                 self.error = f"{type(control.error).__name__}: {control.error}"
 

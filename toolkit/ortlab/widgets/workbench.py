@@ -18,12 +18,28 @@ from ortlab.widgets.view import expect
 class Workbench(ipywidgets.VBox):  # type: ignore[misc]
     """Choose what learns and how, press Start, and watch. The arguments are those of `session.start`."""
 
-    def __init__(self, session: Session, data: Any, validation: Any = None, epochs: int = 10, batch_size: int = 32, shuffle: bool = True, *, callbacks: Any = None) -> None:
+    def __init__(
+        self,
+        session: Session,
+        data: Any,
+        validation: Any = None,
+        epochs: int = 10,
+        batch_size: int = 32,
+        shuffle: bool = True,
+        *,
+        callbacks: Any = None,
+    ) -> None:
         self._parts: list[Any] = []
         expect(session, Session, "Workbench")
         for given in (data, *[validation] * (validation is not None)):  # Better now than at the click.
             as_source(session._engine, given, batch_size)
-        settings = {"validation": validation, "epochs": whole_number("epochs", epochs), "batch_size": batch_size, "shuffle": shuffle, "callbacks": callbacks}
+        settings = {
+            "validation": validation,
+            "epochs": whole_number("epochs", epochs),
+            "batch_size": batch_size,
+            "shuffle": shuffle,
+            "callbacks": callbacks,
+        }
         self.graph, self.table = GraphView(session.model), ParameterTable(session.model)
         self.picker, self.plot = OptimizerPicker(session), LossPlot(session)
         controls = RunControls(session, data, settings)

@@ -193,7 +193,7 @@ class CrossEntropy(Loss):
 
     def _hits(self, scores: Array, head: Head, target: Target) -> tuple[int, int]:
         (labels,), axis = target.arrays, target.form.axis
-        labels = labels.argmax(axis) if labels.dtype == FLOAT32 else labels
+        labels = np.asarray(labels.argmax(axis)) if labels.dtype == FLOAT32 else labels
         counted = labels != self.ignore_index
         return int(np.sum((scores.argmax(axis) == labels) & counted)), int(np.sum(counted))
 

@@ -162,7 +162,8 @@ class Torch(Loss):
     _graphs: dict[Any, ModelProto] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def _prepare(self, given: Any, heads: list[Head], shapes: list[Sizes]) -> Target:
-        (head,), (shape,), arrays = heads, shapes, ()
+        (head,), (shape,) = heads, shapes
+        arrays: tuple[Array, ...] = ()
         if given is not None:
             array = as_array(given, "The target")
             array = numbers(array, INT64 if array.dtype.kind in "iu" else FLOAT32, "The target")

@@ -141,7 +141,8 @@ def _tensor(record: dict[str, Any]) -> Tensor:
         fields["original"] = np.frombuffer(typed[1], helper.tensor_dtype_to_np_dtype(typed[0])).reshape(
             record["array"].shape
         )
-    return Tensor(**fields | {"copies": dict(record["copies"])})
+    fields["copies"] = dict(record["copies"])
+    return Tensor(**fields)
 
 
 def _storable(value: Any) -> Any:

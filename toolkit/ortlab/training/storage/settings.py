@@ -32,11 +32,11 @@ def encode(value: Any, argument: str) -> Any:
     """`argument` is the keyword under which `Session.load` asks for what cannot be stored."""
     if (
         isinstance(value, optimizers.Torch)
-        and getattr(import_torch().optim, value.cls.__name__, None) is value.cls
+        and value.cls in vars(import_torch().optim).values()
         and _is_plain(value.arguments)
     ):
         fields = {"lr": encode(value.lr, "schedule"), "clip_norm": value.clip_norm, **dict(value.arguments)}
-        return {"kind": "torch", "class": value.cls.__name__, "fields": fields}
+        return {"kind": "torch", "class": vars(value)["cls"].__name__, "fields": fields}
     if (
         isinstance(value, graphs.Block)
         and not isinstance(value.block, ModelProto)

@@ -41,6 +41,10 @@ function widget(className, build) {
       tools.watch(["error"], () => (error.textContent = model.get("error")));
       // The attribute keeps typed keys from reaching JupyterLab's own shortcuts.
       el.append(h("div", { class: `ortlab ${className}`, "data-lm-suppress-shortcuts": "true" }, build(tools), error));
+      // JupyterLab takes Enter from the browser, which then does not commit the field.
+      el.addEventListener("keydown", ({ key, target }) => {
+        if (key === "Enter" && target.matches("input")) target.dispatchEvent(new Event("change"));
+      });
       return () => cleanups.forEach((cleanup) => cleanup());
     },
   };

@@ -14,7 +14,7 @@ export default widget("ortlab-graph-view", ({ get, send, watch }) => {
   function resize() {
     const svg = canvas.firstElementChild;
     const width = Number(svg.getAttribute("width"));
-    svg.style.width = zoom ? `${width * zoom}px` : `clamp(${width * 0.7}px, 100%, ${width}px)`;
+    svg.style.width = zoom ? `${width * zoom}px` : `clamp(${width * 0.6}px, 100%, ${width}px)`;
   }
 
   function zoomBy(factor) {

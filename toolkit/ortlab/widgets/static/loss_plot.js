@@ -28,7 +28,7 @@ function chart({ width, lastStep, buckets = [], validation = [], marks, log }) {
   const path = (points) => points.map(([step, value], at) => `${at ? "L" : "M"}${x(step).toFixed(1)} ${y(value).toFixed(1)}`).join("");
 
   const decades = linearTicks(low, high, Math.min(4, high - low));
-  const levels = !log ? linearTicks(low, high, 4)
+  const levels = !log ? linearTicks(low, high, 5)
     : high - low >= 2 ? decades.map((power) => 10 ** power)
     : linearTicks(low, high, 4).map((power) => Number((10 ** power).toPrecision(2)));
   const means = buckets.map(([step, , mean]) => [step, mean]);
@@ -38,7 +38,7 @@ function chart({ width, lastStep, buckets = [], validation = [], marks, log }) {
       h("line", { class: "grid", x1: MARGIN.left, x2: right, y1: y(value), y2: y(value) }),
       h("text", { x: MARGIN.left - 6, y: y(value) + 3, "text-anchor": "end" }, short(value)),
     )),
-    linearTicks(0, lastStep, Math.max(2, width / 110)).filter(Number.isInteger)
+    linearTicks(0, lastStep, Math.max(2, width / 70)).filter(Number.isInteger)
       .map((step) => h("text", { x: x(step), y: HEIGHT - 6, "text-anchor": "middle" }, step.toLocaleString("en"))),
     marks.map(([step, what]) => h("line", { class: "mark", x1: x(step), x2: x(step), y1: MARGIN.top, y2: bottom }, h("title", {}, what))),
     h("path", { class: "raw", d: path(band) }),

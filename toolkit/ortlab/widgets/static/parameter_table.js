@@ -1,7 +1,8 @@
 export default widget("ortlab-table", ({ get, send, watch }) => {
   let entries = [];
   const body = h("tbody");
-  const totals = h("span", { class: "note" });
+  const totals = h("div", { class: "note end totals" });
+  const breakable = (name) => name.split(/(?<=\.)/).flatMap((part) => [part, h("wbr")]);
   const filter = h("input", { type: "search", placeholder: "Filter", "aria-label": "Filter", oninput: applyFilter });
 
   function applyFilter() {
@@ -23,9 +24,9 @@ export default widget("ortlab-table", ({ get, send, watch }) => {
   watch(["rows"], () => {
     entries = get("rows").map(({ name, shape, size, locked }) => {
       const onchange = () => send("set", { names: [name], learn: tick.checked });
-      const tick = h("input", { type: "checkbox", disabled: Boolean(locked), onchange });
+      const tick = h("input", { type: "checkbox", "aria-label": name, disabled: Boolean(locked), onchange });
       const row = h("tr", {},
-        h("td", {}, h("label", {}, tick, h("span", {}, name)), locked ? h("div", { class: "reason" }, locked) : ""),
+        h("td", {}, h("label", {}, tick, h("span", { "aria-hidden": "true" }, breakable(name))), locked ? h("div", { class: "reason" }, locked) : ""),
         h("td", { class: "number" }, shape),
         h("td", { class: "number" }, size.toLocaleString("en")),
       );
@@ -40,10 +41,11 @@ export default widget("ortlab-table", ({ get, send, watch }) => {
 
   return [
     h("header", {},
-      h("h4", {}, "Parameters"), totals, filter,
+      h("h4", {}, "Parameters"), h("span", { class: "note" }), filter,
       h("button", { onclick: () => setShown(true) }, "All"),
       h("button", { onclick: () => setShown(false) }, "None"),
     ),
     h("div", { class: "rows" }, h("table", {}, body)),
+    totals,
   ];
 });

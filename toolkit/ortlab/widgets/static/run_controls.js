@@ -29,7 +29,7 @@ export default widget("ortlab-controls", ({ get, send, watch }) => {
     h("header", {},
       Object.values(buttons),
       h("label", {}, "epochs", settings.epochs), h("label", {}, "batch size", settings.batch_size),
-      text, bar,
     ),
+    h("div", { class: "progress" }, bar, text),
   ];
 });

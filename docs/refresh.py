@@ -1,0 +1,58 @@
+"""Makes the generated files again: the operator table, and the lessons' stored outputs.
+
+python docs/refresh.py [operators | notebooks/<lesson>.ipynb ...]
+"""
+
+import sys
+from pathlib import Path
+
+import nbformat
+from nbclient import NotebookClient
+
+from ortlab.lowering import rules
+
+ROOT = Path(__file__).resolve().parents[1]
+OPERATORS = """# Operators
+
+Made from the rule table by `python docs/refresh.py operators`.
+
+A gradient crosses the operators below, in all their attribute forms unless a note says otherwise. Any other
+operator can stand where no gradient needs to cross it; on a gradient path it is refused by name. See
+[models](models.md#what-blocks-training).
+
+{table}
+
+These are locally constant, so their gradient is zero: {flat}.
+
+These round to integers, and are refused rather than given a gradient of zero: {quantizing}.
+"""
+
+
+def operators() -> str:
+    lines = ["| Operator | How | Note |", "|---|---|---|"]
+    for op in sorted({*rules.LOWERINGS, *rules.GRADIENTS, *rules.EXPANDED} - rules.FLAT):
+        found = [table[op] for table in (rules.GRADIENTS, rules.LOWERINGS) if op in table]
+        how = "gradient rule" if op in rules.GRADIENTS else "rewritten" if found else "ONNX's function body"
+        lines.append(f"| {op} | {how} | {' '.join(rule.note for rule in found).strip()} |")
+    flat, quantizing = (", ".join(sorted(group)) for group in (rules.FLAT, rules.QUANTIZING))
+    return OPERATORS.format(table="\n".join(lines), flat=flat, quantizing=quantizing)
+
+
+def run_lesson(path: Path) -> None:
+    """Stores each widget's picture without the widget, which would be dead when the file is opened."""
+    lesson = nbformat.read(path, 4)
+    where = {"metadata": {"path": str(path.parent)}}
+    NotebookClient(lesson, resources=where, store_widget_state=False, record_timing=False).execute()
+    for cell in lesson.cells:
+        for output in cell.get("outputs", ()):
+            output.get("data", {}).pop("application/vnd.jupyter.widget-view+json", None)
+    lesson.metadata.pop("language_info", None)
+    nbformat.write(lesson, path)
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or ["operators", *map(str, sorted(ROOT.glob("notebooks/*.ipynb")))]:
+        if name == "operators":
+            (ROOT / "docs/operators.md").write_text(operators())
+        else:
+            run_lesson(Path(name).resolve())
