@@ -11,7 +11,6 @@ import pytest
 import torch
 
 import ortlab
-from ortlab.runtime import packing
 from support import assert_same, graph, mlp, points, run_plain, weights
 
 DATA = points()
@@ -229,11 +228,3 @@ def test_early_stopping_restores_the_best_weights():
 def test_bad_settings(call, words):
     with pytest.raises(ortlab.Error, match=words):
         call()
-
-
-def test_packing_many_small_weights_changes_no_number(monkeypatch):
-    expected = session().fit(DATA, DATA, epochs=2)
-    monkeypatch.setattr(packing, "MANY", 1)
-    packed = session()
-    assert packed.fit(DATA, DATA, epochs=2) == expected
-    assert (packed.predict(DATA[0]).argmax(1) == DATA[1]).mean() == expected.epochs[-1]["val_accuracy"]

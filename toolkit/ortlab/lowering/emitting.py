@@ -21,6 +21,16 @@ def needed(nodes: Sequence[Node], outputs: Iterable[Value]) -> list[Node]:
     return kept[::-1]
 
 
+def _by_depth(nodes: list[Node]) -> list[Node]:
+    """The runtime keeps the nodes that are ready in a linked list, and takes them in the file's order.
+    Backward nodes that read only forward values would all wait there, which takes quadratic time."""
+    depth: dict[str, int] = {}
+    for node in nodes:
+        own = 1 + max((depth.get(value.name, 0) for value in node.reads), default=0)
+        depth.update({output.name: own for output in node.outputs})
+    return sorted(nodes, key=lambda node: depth[node.outputs[0].name])
+
+
 def to_model(g: Builder, inputs: Sequence[Value], outputs: Mapping[str, Value]) -> onnx.ModelProto:
     """The nodes that `outputs` need. Each node's name starts with that of the user's node."""
     model = onnx.ModelProto(ir_version=RUNTIME_IR, producer_name="ortlab")
@@ -54,7 +64,7 @@ class _Writer:
     ) -> None:
         graph.name = "ortlab"
         graph.input.extend(_info(value.name, value) for value in inputs)
-        nodes = needed(nodes, outputs.values())
+        nodes = _by_depth(needed(nodes, outputs.values()))
         if graph is self.top:  # Saves a copy of each output.
             made = {output.name for node in nodes for output in node.outputs}
             self._renamed = {value.name: name for name, value in outputs.items() if value.name in made}

@@ -10,7 +10,6 @@ from ortlab.errors import DataError
 from ortlab.graph import walking
 from ortlab.graph.signature import Array
 from ortlab.runtime import api
-from ortlab.runtime.packing import Pack
 
 _CPU = api.native.OrtDevice(api.native.OrtDevice.cpu(), api.native.OrtDevice.default_memory(), 0)
 # The runtime has one Dropout seed for the whole process.
@@ -31,12 +30,7 @@ class BoundGraph:
         buffers: Mapping[str, Array] | None = None,
         threads: int | None = None,
     ) -> None:
-        # Before opset 13, Split takes its sizes in another way.
-        self._packed_weights = Pack("weights", weights if walking.opsets(model).get("", 0) >= 13 else {})
-        self._packed_buffers = Pack("buffers", buffers or {})
-        self._packed_weights.replace_inputs(model.graph)
-        self._packed_buffers.replace_outputs(model.graph)
-        self._weights, self._buffers = self._packed_weights.bound or dict(weights), self._packed_buffers.bound
+        self._weights, self._buffers = dict(weights), dict(buffers or {})
         self._returned = [output.name for output in model.graph.output if output.name not in self._buffers]
         self._draws = any(
             node.op_type == "Dropout" for graph in walking.graphs(model.graph) for node in graph.node
@@ -55,18 +49,14 @@ class BoundGraph:
 
     def run(self, feeds: Mapping[str, Any], seed: int = 0) -> dict[str, Any]:
         """Fills the buffers, and returns the other outputs. `seed` decides all noise."""
-        self._packed_weights.gather()
         try:
-            if self._draws:
-                with _SEEDED:
-                    api.native.set_seed(seed)
-                    results = self._run(feeds)
-            else:
-                results = self._run(feeds)
+            if not self._draws:
+                return self._run(feeds)
+            with _SEEDED:
+                api.native.set_seed(seed)
+                return self._run(feeds)
         except api.FAILURES as error:
             raise DataError(f"The graph does not run on this batch: {api.explain(error)}") from error
-        self._packed_buffers.scatter()
-        return results
 
     def _run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         if self._binding is None or self._returned:
