@@ -55,7 +55,10 @@ export default widget("ortlab-plot", ({ get, watch, onCleanup }) => {
   const [legend, panels] = [h("span", { class: "note" }), h("div", { class: "panels" })];
   const key = (kind, text) => h("span", { class: `key ${kind}` }, text);
 
+  let drawnAt = 0;
+
   function draw() {
+    drawnAt = panels.clientWidth;
     const { loss, validation, marks } = get("data");
     const series = new Map([["loss", []], ...validation]);
     const lastStep = loss.at(-1)?.[0] ?? 0;
@@ -74,11 +77,7 @@ export default widget("ortlab-plot", ({ get, watch, onCleanup }) => {
     legend.replaceChildren(key("training", "training"), validation.length ? key("validation", "validation") : "");
   }
 
-  let drawnAt = 0;
-  const observer = new ResizeObserver(() => {
-    if (drawnAt !== panels.clientWidth) requestAnimationFrame(draw);
-    drawnAt = panels.clientWidth;
-  });
+  const observer = new ResizeObserver(() => drawnAt !== panels.clientWidth && requestAnimationFrame(draw));
   observer.observe(panels);
   onCleanup(() => observer.disconnect());
   watch(["data"], draw);

@@ -30,6 +30,6 @@ export default widget("ortlab-controls", ({ get, send, watch }) => {
       Object.values(buttons),
       h("label", {}, "epochs", settings.epochs), h("label", {}, "batch size", settings.batch_size),
     ),
-    h("div", { class: "progress" }, bar, text),
+    h("div", { class: "status-line" }, bar, text),
   ];
 });
