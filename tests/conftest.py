@@ -3,6 +3,8 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
+from op_library import compiler
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -14,3 +16,8 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # The tests themselves run in par
 def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     return tmp_path
+
+
+@pytest.fixture(scope="session")
+def build_library(tmp_path_factory):
+    return compiler(tmp_path_factory.mktemp("libraries"))

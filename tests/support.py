@@ -14,7 +14,7 @@ import ortlab
 
 def graph(text, opset=20, **tensors):
     """A model from ONNX's text syntax, with arrays as its initializers."""
-    imports = f'"": {opset}, "com.microsoft": 1, "local": 1'
+    imports = f'"": {opset}, "com.microsoft": 1, "local": 1, "ai.onnx.contrib": 1, "ortlab.test": 1'
     model = onnx.parser.parse_model(f"<ir_version: 10, opset_import: [{imports}]>\n{text}")
     model.graph.initializer.extend(
         numpy_helper.from_array(np.asarray(a), name) for name, a in tensors.items()

@@ -40,7 +40,7 @@ def test_import_is_light():
 
 def test_every_public_name_exists_and_is_documented():
     docs = "".join(path.read_text() for path in ROOT.glob("docs/*.md"))
-    for module in (ortlab, ortlab.optim, ortlab.losses, ortlab.schedules, ortlab.widgets):
+    for module in (ortlab, ortlab.optim, ortlab.losses, ortlab.schedules, ortlab.widgets, ortlab.extensions):
         assert [name for name in module.__all__ if getattr(module, name) and name not in docs] == []
 
 

@@ -29,7 +29,7 @@ def test_the_main_job(lab):
         expect(curve).not_to_have_attribute("d", drawn)
         assert int(plot.get_attribute("data-steps")) > steps
         button("Stop").click()
-        expect(bench.get_by_role("status")).to_contain_text("stopped")
+        expect(bench.locator(".ortlab-controls").get_by_role("status")).to_contain_text("stopped")
         moved = "[name for name, value in weights(model).items() if (value != first[name]).any()]"
         assert notebook.value(f"type(session.optimizer).__name__, {moved}") == "SGD ['b1', 'w2', 'b2']"
 
@@ -37,10 +37,12 @@ def test_the_main_job(lab):
         expect(plot).to_have_attribute("data-steps", "0")
         for count in ("1 step", "2 steps"):
             button("Step").click()
-            expect(bench.get_by_role("status")).to_have_text(re.compile(f"paused.*{count}"))
+            expect(bench.locator(".ortlab-controls").get_by_role("status")).to_have_text(
+                re.compile(f"paused.*{count}")
+            )
         button("Resume").click()
         button("Pause").click()
-        expect(bench.get_by_role("status")).to_contain_text("paused")
+        expect(bench.locator(".ortlab-controls").get_by_role("status")).to_contain_text("paused")
 
         notebook.run("model.unfreeze().freeze('?2')")
         expect(bench.get_by_role("checkbox", name="w1", exact=True)).to_be_checked()
@@ -90,3 +92,30 @@ def test_fit_draws_a_live_curve(lab):
         expect(output.locator(".panels")).to_have_attribute("data-steps", "40")
         expect(output.locator("figcaption")).to_have_count(2)
         expect(output).to_contain_text("mine")
+
+
+def test_registering_a_library_through_the_widget_unblocks_training(lab, build_library):
+    with lab.notebook() as notebook:
+        bench = notebook.run(
+            """from support import *
+text = "g (float[n, 4] x) => (float[n, 3] y) { c = ortlab.test.Cube(x)  y = MatMul(c, w) }"
+session = ortlab.Session(ortlab.load(graph(text, w=normal(4, 3))))
+ortlab.widgets.Workbench(session, points(), epochs=5)"""
+        )
+        manager, register = (
+            bench.locator(".ortlab-extensions"),
+            bench.get_by_role("button", name="Register", exact=True),
+        )
+        expect(manager).to_contain_text("Missing: Cube in ortlab.test")
+        manager.get_by_label("Library").fill(str(build_library("crashing", "CRASH")))
+        register.click()
+        expect(manager.get_by_role("alert")).to_contain_text("crashed")
+        manager.get_by_label("Library").fill(str(build_library("cube")))
+        register.click()
+        expect(manager).to_contain_text("has every operator")
+        manager.get_by_role("button", name="Register onnxruntime_extensions").click()
+        expect(manager.locator(".library")).to_have_count(2)
+        bench.get_by_role("button", name="Start").click()
+        expect(bench.locator(".ortlab-controls").get_by_role("status")).to_have_text(
+            "finished · 5 epochs · 10 steps"
+        )

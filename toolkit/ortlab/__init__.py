@@ -7,6 +7,7 @@ from ortlab.errors import (
     DataError,
     DivergedError,
     Error,
+    ExtensionError,
     FileError,
     InstallationError,
     ModelError,
@@ -15,7 +16,7 @@ from ortlab.errors import (
 from ortlab.installation import doctor
 
 if TYPE_CHECKING:
-    from ortlab import losses, optim, schedules, widgets
+    from ortlab import extensions, losses, optim, schedules, widgets
     from ortlab.model.model import Model, load
     from ortlab.model.parameter import Parameter
     from ortlab.pytorch.importing import from_torch, to_torch
@@ -29,6 +30,7 @@ __all__ = [
     "DivergedError",
     "EarlyStopping",
     "Error",
+    "ExtensionError",
     "FileError",
     "History",
     "InstallationError",
@@ -38,6 +40,7 @@ __all__ = [
     "Session",
     "UsageError",
     "doctor",
+    "extensions",
     "from_torch",
     "load",
     "losses",

@@ -22,6 +22,10 @@ class ModelError(Error):
     """The graph cannot do what was asked of it."""
 
 
+class ExtensionError(Error):
+    """An op library cannot be registered, or a Python op failed."""
+
+
 class DataError(Error, ValueError):
     """Inputs or targets do not fit the model."""
 

@@ -107,6 +107,8 @@ def with_weights_as_inputs(
         functions=model.functions,
         ir_version=RUNTIME_IR,
     )
+    for at, node in enumerate(result.graph.node):  # For the runtime's errors.
+        node.name = f"{walking.label(node)}#{at}"
     for body in walking.graphs(result.graph):
         del body.value_info[:]
     for entry in result.opset_import:

@@ -1,6 +1,5 @@
 """Reverse-mode differentiation: walks the nodes backwards and applies each one's gradient rule."""
 
-import inspect
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -86,7 +85,7 @@ def _apply(g: Builder, node: Node, dys: list[Value | None]) -> list[tuple[Value,
         return [
             (value, zeros_like(g, value)) for value in node.reads if value.active
         ]  # On to the rounding node.
-    rule = rules.GRADIENTS.get(node.op)
+    rule = node.rule or rules.GRADIENTS.get(node.op)
     if node.refusal or rule is None:
         raise Unsupported(node.refusal or f"{node.op} has no gradient rule")
     rule.check(node.attributes)
@@ -107,6 +106,6 @@ def _apply(g: Builder, node: Node, dys: list[Value | None]) -> list[tuple[Value,
             continue
         if slot >= len(results) or results[slot] is None:
             raise Unsupported(f"its input {slot} has no gradient")
-        gradient = results[slot]() if inspect.isfunction(results[slot]) else results[slot]
+        gradient = results[slot]() if callable(results[slot]) else results[slot]
         found.append((value, sum_to(g, gradient, value) if rule.broadcasts else gradient))
     return found

@@ -124,6 +124,13 @@ class Builder:
         """Whether a gradient must flow back to any of `values`."""
         return self.tracking and any(value is not None and value.active for value in values)
 
+    def with_gradient(self, y: Value, inputs: Sequence[Value], rule: rules.Rule) -> Value:
+        """`y`, made from `inputs` by untracked nodes, with `rule` for the gradient of them all."""
+        result = self.value(Type(y.dtype, y.shape), active=self.follows(*inputs))
+        result.node = Node("Identity", [y], {}, self.origin, self.phase, [result], list(inputs), rule=rule)
+        self.nodes.append(result.node)
+        return result
+
     def detach(self, value: Value) -> Value:
         return dataclasses.replace(value, active=False) if value.active else value
 

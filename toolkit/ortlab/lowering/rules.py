@@ -17,14 +17,14 @@ F = TypeVar("F", bound=Callable[..., Any])
 @dataclass(frozen=True)
 class Rule:
     function: Callable[..., Any]
-    attributes: frozenset[str]
+    attributes: frozenset[str] | None  # None for any.
     note: str
     always: bool = False
     broadcasts: bool = False
     whole_node: bool = False
 
     def check(self, attributes: Mapping[str, Any]) -> None:
-        if not self.whole_node and not self.attributes.issuperset(attributes):
+        if self.attributes is not None and not self.whole_node and not self.attributes.issuperset(attributes):
             unknown = min(attributes.keys() - self.attributes)
             raise Unsupported(f"no rule covers its attribute '{unknown}'")
 

@@ -12,6 +12,7 @@ from ortlab.lowering.dims import Shape
 
 if TYPE_CHECKING:
     from ortlab.lowering.builder import Builder
+    from ortlab.lowering.rules import Rule
 
 Phase = Literal["forward", "loss", "backward"]
 FLOAT, INT, BOOL = onnx.TensorProto.FLOAT, onnx.TensorProto.INT64, onnx.TensorProto.BOOL
@@ -150,6 +151,7 @@ class Node:
     outputs: list[Value] = field(default_factory=list)
     captures: list[Value] = field(default_factory=list)
     refusal: str = ""
+    rule: "Rule | None" = None  # A gradient of its own, in place of its operator's.
 
     @property
     def reads(self) -> list[Value]:

@@ -15,6 +15,7 @@ from ortlab.lowering.values import UNKNOWN_RANK, Node
 from ortlab.model.contents import Contents, uses_in
 from ortlab.model.traced import Traced
 from ortlab.model.trials import observe_ranks
+from ortlab.runtime import needs
 
 UNREACHED = "no gradient reaches it from any output"
 _QUANTIZED_OPS = (
@@ -41,6 +42,13 @@ class Blocker(NamedTuple):
     def way_out(self) -> str:
         if self.reason == QUANTIZED:
             return "Train the float model, and quantize it afterwards."
+        if self.reason.endswith("without a backward") or re.match(
+            r"(?!com\.microsoft::|ai\.onnx\.ml)\S+::", self.reason
+        ):
+            return (
+                "Give it a backward with ortlab.extensions.define or define_gradient, or train only the "
+                "layers after it."
+            )
         return "Export the model without this operator or form, or train only the layers after it."
 
     def __str__(self) -> str:
@@ -55,13 +63,16 @@ class Diagnosis:
     learnable: tuple[str, ...]
     stuck: Mapping[str, str]
     notes: tuple[str, ...]
+    missing: tuple[needs.Missing, ...]
 
     @property
     def ok(self) -> bool:
-        return bool(self.learnable) and not self.blockers
+        return bool(self.learnable) and not self.blockers and not self.missing
 
     def __repr__(self) -> str:
         lines = [f"{len(self.learnable)} of {len(self.learnable) + len(self.stuck)} weights can learn."]
+        for missing in self.missing:
+            lines += ["", str(missing)]
         for blocker in self.blockers:
             lines += ["", str(blocker), f"  It cuts off: {listing(blocker.weights)}.", f"  {blocker.way_out}"]
         if self.blockers and self.learnable:
@@ -77,14 +88,16 @@ def diagnose(contents: Contents, candidates: Collection[str]) -> Diagnosis:
     """Differentiate every output with respect to `candidates`, and see what stands in the way."""
     names = [tensor.name for tensor in contents.tensors if tensor.name in candidates]
     notes = _notes(contents, uses_in(contents.skeleton))
+    missing = tuple(needs.missing_operators(contents.skeleton))
     try:
         traced = Traced(contents.skeleton, contents, candidates)
     except ModelError as error:
-        return Diagnosis((), (), dict.fromkeys(names, str(error)), (str(error), *notes))
+        return Diagnosis((), (), dict.fromkeys(names, str(error)), (str(error), *notes), missing)
     g, forward = traced.g, list(traced.g.nodes)
     outputs = [traced.scores(name) for name in traced.outputs]
     blocked = backward(g, forward, [(output, g.detach(output)) for output in outputs]).blocked
-    if UNKNOWN_RANK in blocked.values() and not contents.observed and (observed := observe_ranks(contents)):
+    unsure = UNKNOWN_RANK in blocked.values() or needs.foreign_operators(contents.skeleton)
+    if unsure and not contents.observed and (observed := observe_ranks(contents)):
         contents.observed = observed
         return diagnose(contents, candidates)
     reaches, cut = upstream(forward, outputs, blocked)
@@ -97,7 +110,7 @@ def diagnose(contents: Contents, candidates: Collection[str]) -> Diagnosis:
         elif value.active and len(cut.get(value, ())) == reaches[value].bit_count():
             node = next(iter(cut[value].values()))
             stuck[tensor.name] = f"no gradient crosses the node '{node.origin.name}' ({node.origin.op})"
-    return Diagnosis(blockers, tuple(name for name in names if name not in stuck), stuck, notes)
+    return Diagnosis(blockers, tuple(name for name in names if name not in stuck), stuck, notes, missing)
 
 
 def describe(traced: Traced, forward: list[Node], blocked: Mapping[Node, str]) -> tuple[Blocker, ...]:

@@ -12,10 +12,12 @@ from ortlab.events import Events
 from ortlab.graph import modes, reading, writing
 from ortlab.graph.signature import Array, Port, inputs_of, shape_text
 from ortlab.locking import FairLock, Uninterrupted
+from ortlab.model import custom_ops
 from ortlab.model.contents import Contents, Tensor
 from ortlab.model.diagnosis import UNREACHED, Diagnosis, diagnose
 from ortlab.model.parameter import Parameter, Parameters
 from ortlab.model.runnable import Runnable, make_runnable
+from ortlab.runtime import needs
 
 
 def load(source: reading.Source) -> "Model":
@@ -66,6 +68,10 @@ class Model:
         self._diagnosis: Diagnosis | None = None
         self._runnable: Runnable | None = None
         self._trainable = frozenset(self.diagnose().learnable if trainable is None else trainable)
+        # Frozen only for want of a gradient. They learn as soon as an extension gives them one.
+        self._waiting = set(self.diagnose().stuck) if trainable is None else set()
+        if needs.foreign_operators(contents.skeleton):
+            custom_ops.EVENTS.subscribe(self._extensions_changed)
 
     @property
     def parameters(self) -> Parameters:
@@ -91,6 +97,7 @@ class Model:
         """Stop the weights that match any glob from learning; with no pattern, all of them."""
         with self._toggling:
             chosen = {each.name for pattern in patterns for each in self._parameters._select(pattern)}
+            self._waiting = self._waiting - chosen if patterns else set()
             self._set_trainable(self._trainable - chosen if patterns else frozenset())
         return self
 
@@ -129,7 +136,7 @@ class Model:
         """An independent model with the same weights and the same trainable set."""
         with self._lock:
             twin = Model(self._contents.copy(), self._trainable)
-        twin._diagnosis, twin._runnable = self._diagnosis, self._runnable
+        twin._diagnosis, twin._runnable, twin._waiting = self._diagnosis, self._runnable, set(self._waiting)
         return twin
 
     def save(self, path: files.PathLike) -> None:
@@ -168,6 +175,15 @@ class Model:
         if able := [each for each in parameters if each.name not in stuck]:
             return able
         raise ModelError(f"'{first.name}' cannot learn: {stuck[first.name]}. See model.diagnose().")
+
+    def _extensions_changed(self, kind: str) -> None:
+        with self._toggling, self._lock:
+            self._contents.observed, self._diagnosis, self._runnable = {}, None, None
+            self._revision += 1
+            freed = self._waiting.intersection(self.diagnose().learnable)
+            self._waiting -= freed
+            self._trainable |= freed
+        self._events.emit("trainable")
 
     def _set_trainable(self, names: frozenset[str]) -> None:
         if names != self._trainable:

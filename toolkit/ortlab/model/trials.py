@@ -41,7 +41,7 @@ def observe_ranks(contents: Contents) -> dict[str, tuple[int, int]]:
     unknown = {
         name: value
         for name, value in traced.values.items()
-        if value.shape is None and value.node and "::" in value.node.op
+        if value.shape is None and value.node and ("::" in value.node.op or value.node.rule)
     }
     if not unknown:
         return {}

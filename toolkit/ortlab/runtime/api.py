@@ -8,6 +8,7 @@ from onnx import ModelProto
 
 from ortlab import installation
 from ortlab.errors import InstallationError, ModelError
+from ortlab.runtime import needs
 
 _TRAINING_PACKAGE = "onnxruntime.training"
 
@@ -41,8 +42,10 @@ QUIET = ort.RunOptions()
 QUIET.log_severity_level = _FATAL_ONLY
 
 
-def options(threads: int | None = None) -> Any:
+def options(model: ModelProto, threads: int | None = None) -> Any:
     settings = ort.SessionOptions()
+    for library in needs.libraries_for(model):
+        settings.register_custom_ops_library(library.path)
     settings.log_severity_level = _FATAL_ONLY
     settings.intra_op_num_threads = threads or 0
     # The runtime's rewrites are outside what the gradient suite proves, and slow on large graphs.
@@ -56,8 +59,12 @@ def options(threads: int | None = None) -> Any:
 
 def open_session(model: ModelProto, threads: int | None = None) -> Any:
     try:
-        return ort.InferenceSession(model.SerializeToString(), options(threads), ["CPUExecutionProvider"])
+        return ort.InferenceSession(
+            model.SerializeToString(), options(model, threads), ["CPUExecutionProvider"]
+        )
     except FAILURES as error:
+        if missing := needs.missing_operators(model):
+            raise ModelError(" ".join(map(str, missing[:3]))) from error
         raise ModelError(f"The runtime cannot load this graph: {explain(error)}") from error
 
 

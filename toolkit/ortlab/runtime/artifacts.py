@@ -10,8 +10,9 @@ from onnx import ModelProto, TensorProto, helper
 
 from ortlab import files
 from ortlab.errors import FileError, ModelError
+from ortlab.graph import walking
 from ortlab.graph.signature import Array
-from ortlab.runtime import api, checkpoints
+from ortlab.runtime import api, checkpoints, needs, python_ops
 
 TRAINING, EVAL, OPTIMIZER, CHECKPOINT = "training_model", "eval_model", "optimizer_model", "checkpoint"
 
@@ -45,6 +46,16 @@ def write(
 ) -> None:
     """Makes every file before it replaces any, so that a failure leaves an earlier export whole."""
     target = files.as_path(folder)
+    for graph in graphs.values():
+        for node in (node for body in walking.graphs(graph.graph) for node in body.node):
+            if node.op_type.startswith(python_ops.DISPATCHER):
+                raise ModelError(
+                    f"The node '{node.name.rpartition('#')[0]}' or its gradient runs in Python, which a "
+                    "device does not have. Write it with ONNX operators; or, if only its gradient is "
+                    "Python, freeze the weights before it."
+                )
+        for missing in needs.missing_operators(graph):
+            raise ModelError(str(missing))
     with tempfile.TemporaryDirectory() as scratch:
         made = Path(scratch)
         for name, graph in graphs.items():
@@ -67,7 +78,7 @@ def write(
 
 
 def _convert(graph: ModelProto, path: Path) -> None:
-    settings = api.options()
+    settings = api.options(graph)
     settings.optimized_model_filepath = str(path)
     settings.add_session_config_entry("session.save_model_format", "ORT")
     try:

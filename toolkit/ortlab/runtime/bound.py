@@ -1,5 +1,6 @@
 """Runs a graph on arrays that stay where they are."""
 
+import contextlib
 import threading
 from collections.abc import Mapping
 from typing import Any
@@ -9,7 +10,8 @@ from onnx import ModelProto, TensorProto
 from ortlab.errors import DataError
 from ortlab.graph import walking
 from ortlab.graph.signature import Array
-from ortlab.runtime import api
+from ortlab.locking import Uninterrupted
+from ortlab.runtime import api, python_ops
 
 _CPU = api.native.OrtDevice(api.native.OrtDevice.cpu(), api.native.OrtDevice.default_memory(), 0)
 # The runtime has one Dropout seed for the whole process.
@@ -32,9 +34,10 @@ class BoundGraph:
     ) -> None:
         self._weights, self._buffers = dict(weights), dict(buffers or {})
         self._returned = [output.name for output in model.graph.output if output.name not in self._buffers]
-        self._draws = any(
-            node.op_type == "Dropout" for graph in walking.graphs(model.graph) for node in graph.node
-        )
+        ops = {node.op_type for graph in walking.graphs(model.graph) for node in graph.node}
+        self._guards: list[Any] = [_SEEDED] * ("Dropout" in ops)
+        if any(op.startswith(python_ops.DISPATCHER) for op in ops):
+            self._guards.append(Uninterrupted())  # An interrupt inside the runtime's callback aborts.
         self._session = api.open_session(model, threads)
         self._binding = None
         # Strings, sequences and maps cannot be bound.
@@ -50,12 +53,16 @@ class BoundGraph:
     def run(self, feeds: Mapping[str, Any], seed: int = 0) -> dict[str, Any]:
         """Fills the buffers, and returns the other outputs. `seed` decides all noise."""
         try:
-            if not self._draws:
+            if not self._guards:
                 return self._run(feeds)
-            with _SEEDED:
-                api.native.set_seed(seed)
+            with contextlib.ExitStack() as stack:
+                for guard in self._guards:
+                    stack.enter_context(guard)
+                if _SEEDED in self._guards:
+                    api.native.set_seed(seed)
                 return self._run(feeds)
         except api.FAILURES as error:
+            python_ops.raise_failure()
             raise DataError(f"The graph does not run on this batch: {api.explain(error)}") from error
 
     def _run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:

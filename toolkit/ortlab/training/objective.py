@@ -74,7 +74,7 @@ def as_losses(given: Any) -> list[Loss]:
 
 class Objective:
     def __init__(self, model: Model, forward: Forward, given: Any) -> None:
-        self._forward = forward
+        self._forward, self._model = forward, model
         traced = Traced(modes.for_inference(model._to_run().skeleton), model._contents)
         self.heads = {
             name: head_of(traced, name) for name in traced.outputs if traced.scores(name).dtype in (FLOAT, 0)
@@ -98,6 +98,7 @@ class Objective:
             if loss.output is not None:
                 self._head(loss.output)
         self._shapes: dict[Any, dict[str, Sizes]] = {}
+        self._revision = model._revision
         self._terms: dict[Any, tuple[Term, ...]] = {}
 
     def terms(self, named: tuple[str, ...] = ()) -> tuple[Term, ...]:
@@ -139,6 +140,8 @@ class Objective:
     def output_shapes(self, feeds: Feeds) -> dict[str, Sizes]:
         """Worked out from the inputs' shapes where that is certain, and else seen in one run."""
         key = _key(feeds)
+        if self._revision != self._model._revision:  # A redefined op may give other shapes.
+            self._shapes, self._revision = {}, self._model._revision
         if key not in self._shapes:
             given = {
                 s: n

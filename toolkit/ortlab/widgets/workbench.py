@@ -7,6 +7,7 @@ import ipywidgets
 from ortlab.errors import whole_number
 from ortlab.training.batches import as_source
 from ortlab.training.session import Session
+from ortlab.widgets.extension_manager import ExtensionManager
 from ortlab.widgets.graph_view import GraphView
 from ortlab.widgets.loss_plot import LossPlot
 from ortlab.widgets.optimizer_picker import OptimizerPicker
@@ -31,8 +32,10 @@ class Workbench(ipywidgets.VBox):  # type: ignore[misc]
     ) -> None:
         self._parts: list[Any] = []
         expect(session, Session, "Workbench")
-        for given in (data, *[validation] * (validation is not None)):  # Better now than at the click.
-            as_source(session._engine, given, batch_size)
+        incomplete = bool(session.model.diagnose().missing)
+        for given in (data, validation):  # Better now than at the click, if the model can run already.
+            if not incomplete and (given is data or given is not None):
+                as_source(session._engine, given, batch_size)
         settings = {
             "validation": validation,
             "epochs": whole_number("epochs", epochs),
@@ -44,8 +47,22 @@ class Workbench(ipywidgets.VBox):  # type: ignore[misc]
         self.picker, self.plot = OptimizerPicker(session), LossPlot(session)
         controls = RunControls(session, data, settings)
         side = ipywidgets.VBox([self.table, self.picker]).add_class("ortlab-column")
-        columns = ipywidgets.Box([self.graph, side]).add_class("ortlab-columns")
-        self._parts += [self.graph, self.table, self.picker, self.plot, controls, side, columns]
+        self.extensions = ExtensionManager(session.model)
+        tabs = ipywidgets.Tab(
+            [self.graph, self.extensions], titles=("Graph", "Extensions"), selected_index=int(incomplete)
+        )
+        columns = ipywidgets.Box([tabs.add_class("ortlab-tabs"), side]).add_class("ortlab-columns")
+        self._parts += [
+            self.graph,
+            self.table,
+            self.picker,
+            self.plot,
+            self.extensions,
+            controls,
+            tabs,
+            side,
+            columns,
+        ]
         super().__init__([controls, self.plot, columns])
         self.add_class("ortlab-workbench")
 

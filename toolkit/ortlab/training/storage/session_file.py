@@ -10,10 +10,11 @@ from onnx import helper
 
 from ortlab import files
 from ortlab.arrays import as_array
-from ortlab.errors import Error, FileError, UsageError, listing
+from ortlab.errors import Error, ExtensionError, FileError, UsageError, listing
 from ortlab.graph import reading
 from ortlab.model.contents import Contents, Tensor
 from ortlab.model.model import Model
+from ortlab.runtime import needs
 from ortlab.training.engine import Cursor, Engine, Progress
 from ortlab.training.history import History
 from ortlab.training.storage import container, settings
@@ -39,6 +40,7 @@ def save(engine: Engine, metrics: Mapping[str, Any], path: files.PathLike) -> No
             "graph": model._contents.skeleton.SerializeToString(),
             "tensors": [_record(tensor) | {"first": first.get(tensor)} for tensor in model._contents.tensors],
             "trainable": model.trainable,
+            "libraries": [library.name for library in needs.libraries_for(model._contents.skeleton)],
             "loss": [settings.encode(loss, "loss") for loss in engine.objective.losses],
             "optimizer": settings.encode(engine.optimizer, "optimizer"),
             "metrics": [{"kind": "code", "argument": "metrics", "name": ", ".join(metrics)}]
@@ -92,6 +94,10 @@ def _restore(make: type["Session"], document: Any, code: Mapping[str, Any], path
         )
     tensors = {_tensor(record): record["first"] for record in document["tensors"]}
     contents = Contents(reading.parse(document["graph"], f"The graph in '{path}'"), list(tensors))
+    for absent in needs.missing_operators(contents.skeleton):  # A file never gets to load native code.
+        raise ExtensionError(
+            f"'{path}' was saved with the op libraries {listing(document.get('libraries', ()))}. {absent}"
+        )
     chosen = {name: settings.decode(data, code) for name, data in stored.items()}
     arguments = {name: document[name] for name in ("accumulate", "seed", "threads")} | chosen
     session = make(

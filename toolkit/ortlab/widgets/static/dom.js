@@ -20,7 +20,7 @@ function short(number) {
   return String(Number(number.toPrecision(size >= 1000 ? 6 : 3)));
 }
 
-// `build` gets { get, send, watch, onCleanup } and returns the widget's elements.
+// `build` gets { get, send, watch, onMessage, onCleanup } and returns the widget's elements.
 function widget(className, build) {
   return {
     render({ model, el }) {
@@ -29,6 +29,10 @@ function widget(className, build) {
         get: (name) => model.get(name),
         send: (action, details = {}) => model.send({ action, ...details }),
         onCleanup: (cleanup) => cleanups.push(cleanup),
+        onMessage(listener) {
+          model.on("msg:custom", listener);
+          cleanups.push(() => model.off("msg:custom", listener));
+        },
         watch(names, update) {
           for (const name of names) {
             model.on(`change:${name}`, update);

@@ -1,0 +1,175 @@
+"""Registering libraries and Python ops, and the rules that bring the latter into graphs."""
+
+import functools
+import importlib
+import importlib.util
+import json
+import os
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from onnx import TensorProto, helper
+
+from ortlab import files
+from ortlab.errors import ExtensionError, UsageError, suggestion
+from ortlab.events import Events
+from ortlab.lowering import rules
+from ortlab.lowering.builder import Builder
+from ortlab.lowering.shapes import Type
+from ortlab.lowering.tensors import Gradients
+from ortlab.lowering.values import FLOAT, INT, Node, Unsupported, Value
+from ortlab.runtime import libraries, python_ops
+from ortlab.runtime.libraries import REGISTERED, Library
+from ortlab.runtime.python_ops import BACKWARDS, DOMAIN, FORWARDS, PACKAGE
+
+EVENTS = Events()
+_EDITING = threading.RLock()
+
+
+def register(library: files.PathLike) -> Library:
+    """Make a library's operators available to every model: a shared library's path, or the name of an
+    installed package that has `get_library_path`, such as "onnxruntime_extensions"."""
+    name, path = _locate(library)
+    with _EDITING:
+        if str(path) in REGISTERED:
+            return REGISTERED[str(path)]
+        found = libraries.examine(name, path)
+        if path.parent.name == PACKAGE and importlib.util.find_spec(PACKAGE):
+            python_ops.declare_dispatchers()
+        REGISTERED[found.path] = found
+    EVENTS.emit("extensions")
+    return found
+
+
+def registered() -> list[Library]:
+    return list(REGISTERED.values())
+
+
+def remove(name: files.PathLike | Library) -> None:
+    """Take away a library, by its name or path, or what `define` or `define_gradient` gave an operator."""
+    wanted = name.path if isinstance(name, Library) else os.fspath(name)
+    with _EDITING:
+        paths = [
+            each.path
+            for each in registered()
+            if each.name in (wanted, wanted.replace("-", "_")) or each.path == os.path.realpath(wanted)
+        ]
+        keys = [key for key in {*FORWARDS, *BACKWARDS} if wanted in (key[1], "::".join(key))]
+        if not paths and not keys:
+            known = [*(each.name for each in registered()), *(op for _, op in (*FORWARDS, *BACKWARDS))]
+            raise UsageError(f"'{wanted}' is not registered. {suggestion(wanted, known)}")
+        for path in paths:
+            if Path(path).parent.name == PACKAGE:  # Python ops run through it.
+                keys += [*FORWARDS, *BACKWARDS]
+            del REGISTERED[path]
+        for key in keys:
+            FORWARDS.pop(key, None), BACKWARDS.pop(key, None)
+            rules.LOWERINGS.pop("::".join(key), None), rules.GRADIENTS.pop("::".join(key), None)
+    EVENTS.emit("extensions")
+
+
+def define(name: str, forward: Callable[..., Any], backward: Callable[..., Any] | None = None) -> None:
+    """Make, or replace, the Python op `name` in the domain ai.onnx.contrib.
+
+    `forward(*inputs)` returns one array. `backward(grad, *inputs)` returns the gradient of the input, or
+    a tuple with one for each. Both get NumPy arrays, and the node's attributes as keywords.
+    """
+    if (
+        not isinstance(name, str)
+        or not name.isidentifier()
+        or not callable(forward)
+        or not (backward is None or callable(backward))
+    ):
+        raise UsageError(
+            "define takes a name such as 'Cube', a forward function, and optionally a backward function."
+        )
+    if name in register(PACKAGE).operators.get(DOMAIN, ()):
+        raise UsageError(f"onnxruntime-extensions has an operator '{name}' already. Choose another name.")
+    with _EDITING:
+        FORWARDS[DOMAIN, name] = forward
+        BACKWARDS.pop((DOMAIN, name), None)
+        if backward is not None:
+            BACKWARDS[DOMAIN, name] = backward
+        rules.LOWERINGS[f"{DOMAIN}::{name}"] = rules.Rule(
+            functools.partial(_forward, name), None, "", always=True
+        )
+    EVENTS.emit("extensions")
+
+
+def define_gradient(name: str, backward: Callable[..., Any], *, domain: str) -> None:
+    """Give a library's operator a gradient: `backward(grad, *inputs)`, as for `define`."""
+    provided = [op for each in registered() for op in each.operators.get(domain, ())]
+    if name not in provided:
+        raise UsageError(
+            f"No registered library has '{name}' in the domain '{domain}'. {suggestion(name, provided)}"
+        )
+    if not callable(backward):
+        raise UsageError(f"backward must be a function, not {backward!r:.60}.")
+    register(PACKAGE)
+    with _EDITING:
+        BACKWARDS[domain, name] = backward
+        rules.GRADIENTS[f"{domain}::{name}"] = rules.Rule(_library_gradient, None, "", whole_node=True)
+    EVENTS.emit("extensions")
+
+
+def _locate(library: files.PathLike) -> tuple[str, Path]:
+    path = files.as_path(library)
+    package = library.replace("-", "_") if isinstance(library, str) and not path.is_file() else ""
+    if package.isidentifier() and importlib.util.find_spec(package):
+        importlib.import_module("ortlab.runtime.api")  # Before the package imports the runtime its own way.
+        try:
+            return package, Path(os.path.realpath(importlib.import_module(package).get_library_path()))
+        except (ImportError, AttributeError) as error:
+            raise ExtensionError(f"The package '{package}' gives no op library: {error}") from error
+    if package == PACKAGE:
+        raise ExtensionError(
+            "onnxruntime-extensions is not installed. Run: pip install onnxruntime-extensions"
+        )
+    if not path.is_file():
+        raise ExtensionError(f"There is no file '{library}', and no installed package of that name.")
+    return path.name, Path(os.path.realpath(path))
+
+
+def _forward(name: str, g: Builder, *inputs: Value, **attributes: Any) -> Value:
+    def gradient(g: Builder, node: Node, dys: list[Value]) -> Gradients:
+        return [None, *_backward(g, (DOMAIN, name), dys[0], inputs, attributes)]
+
+    with g.tracked(False):
+        y = _call(g, (DOMAIN, name), None, inputs, attributes)
+    return g.with_gradient(y, inputs, rules.Rule(gradient, None, "", whole_node=True))
+
+
+def _library_gradient(g: Builder, node: Node, dys: list[Value | None]) -> Gradients:
+    if dys[0] is None or any(dys[1:]) or None in node.inputs:
+        raise Unsupported("a Python gradient is for the first output of a node with all its inputs")
+    domain, _, op = node.op.rpartition("::")
+    return _backward(g, (domain, op), dys[0], node.reads, node.attributes)
+
+
+def _backward(
+    g: Builder, key: tuple[str, str], dy: Value, inputs: Any, attributes: dict[str, Any]
+) -> Gradients:
+    if key not in BACKWARDS:
+        raise Unsupported("it was defined without a backward")
+    return [functools.partial(_call, g, key, slot, [dy, *inputs], attributes) for slot in range(len(inputs))]
+
+
+def _call(
+    g: Builder, key: tuple[str, str], slot: int | None, inputs: Any, attributes: dict[str, Any]
+) -> Value:
+    """Inputs travel as float64, which also holds any integer up to 2**53, and get their types back."""
+    count = len(inputs) - (slot is not None)
+    if not 1 <= count <= python_ops.MOST_INPUTS or any(
+        x is None or x.dtype == TensorProto.STRING for x in inputs
+    ):
+        raise Unsupported(
+            f"a Python function takes 1 to {python_ops.MOST_INPUTS} inputs, all of them numbers"
+        )
+    types = [helper.tensor_dtype_to_np_dtype(x.dtype or FLOAT).name for x in inputs]
+    call = json.dumps([*key, slot, types, attributes])
+    wide = [g.Cast(x, to=TensorProto.DOUBLE) for x in inputs]
+    op = f"{DOMAIN}::{python_ops.DISPATCHER}{len(inputs)}"
+    result, failed = g.emit(op, wide, {"call": call}, types=[Type(FLOAT), Type(INT, (1,))])
+    return g.emit("Gather", [result, g.Reshape(failed, [])], {}, types=[Type(FLOAT)])[0]

@@ -1,0 +1,57 @@
+"""The registered op libraries, and what a model still needs."""
+
+import importlib.util
+from html import escape
+from typing import Any
+
+import traitlets
+
+from ortlab.model import custom_ops
+from ortlab.model.model import Model
+from ortlab.runtime import needs, python_ops
+from ortlab.widgets.view import View, expect, script
+
+
+class ExtensionManager(View):
+    _esm = script("extension_manager")
+    state: Any = traitlets.Dict().tag(sync=True)
+
+    def __init__(self, model: Model | None = None) -> None:
+        self._model = None if model is None else expect(model, Model, "ExtensionManager")
+        super().__init__(custom_ops.EVENTS)
+        self._changed("extensions")
+
+    def _changed(self, kind: str) -> None:
+        libraries = custom_ops.registered()
+        missing = needs.missing_operators(self._model._contents.skeleton) if self._model else []
+        package = python_ops.PACKAGE
+        self.state = {
+            "libraries": [
+                {
+                    "name": each.name,
+                    "path": each.path,
+                    "domains": [[domain, len(ops)] for domain, ops in each.operators.items()],
+                }
+                for each in libraries
+            ],
+            "python": sorted(op for _, op in python_ops.FORWARDS),
+            "missing": [each._asdict() for each in missing],
+            "satisfied": self._model is not None and not missing,
+            "offered": [package]
+            if importlib.util.find_spec(package) and all(each.name != package for each in libraries)
+            else [],
+        }
+
+    def _received(self, *message: Any) -> None:
+        super()._received(*message)
+        self.send("answered")  # A trial takes a moment, for which the page disables its buttons.
+
+    def _on_register(self, library: str) -> None:
+        custom_ops.register(library.strip().strip("\"'"))  # File managers copy a path in quotes.
+
+    def _on_remove(self, path: str) -> None:
+        custom_ops.remove(path)
+
+    def _still(self) -> dict[str, Any]:
+        names = ", ".join(library["name"] for library in self.state["libraries"]) or "none"
+        return {"text/html": f"<p>Registered op libraries: <code>{escape(names)}</code></p>"}
