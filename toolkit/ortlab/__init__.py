@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from ortlab.model.model import Model, load
     from ortlab.model.parameter import Parameter
     from ortlab.pytorch.importing import from_torch, to_torch
+    from ortlab.pytorch.module import ORTModule
     from ortlab.training.callbacks import Callback, EarlyStopping
     from ortlab.training.history import History
     from ortlab.training.session import Session
@@ -36,6 +37,7 @@ __all__ = [
     "InstallationError",
     "Model",
     "ModelError",
+    "ORTModule",
     "Parameter",
     "Session",
     "UsageError",
@@ -56,6 +58,7 @@ _HOMES = {
     "EarlyStopping": "training.callbacks",
     "History": "training.history",
     "Model": "model.model",
+    "ORTModule": "pytorch.module",
     "Parameter": "model.parameter",
     "Session": "training.session",
     "from_torch": "pytorch.importing",

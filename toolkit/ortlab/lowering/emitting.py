@@ -1,6 +1,6 @@
 """Writes what a builder holds as a model for the runtime."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import onnx
@@ -12,10 +12,11 @@ from ortlab.lowering.shapes import plain, type_proto
 from ortlab.lowering.values import Body, Node, Value
 
 
-def needed(nodes: Sequence[Node], outputs: Iterable[Value]) -> list[Node]:
+def needed(nodes: Sequence[Node], outputs: Iterable[Value], given: Collection[str] = ()) -> list[Node]:
+    """The nodes that `outputs` depend on, short of those that make the values `given`."""
     wanted, kept = {value.name for value in outputs}, []
     for node in reversed(nodes):
-        if any(output.name in wanted for output in node.outputs):
+        if any(output.name in wanted and output.name not in given for output in node.outputs):
             kept.append(node)
             wanted.update(value.name for value in node.reads)
     return kept[::-1]
@@ -31,11 +32,13 @@ def _by_depth(nodes: list[Node]) -> list[Node]:
     return sorted(nodes, key=lambda node: depth[node.outputs[0].name])
 
 
-def to_model(g: Builder, inputs: Sequence[Value], outputs: Mapping[str, Value]) -> onnx.ModelProto:
+def to_model(
+    g: Builder, inputs: Sequence[Value], outputs: Mapping[str, Value], given: Collection[str] = ()
+) -> onnx.ModelProto:
     """The nodes that `outputs` need. Each node's name starts with that of the user's node."""
     model = onnx.ModelProto(ir_version=RUNTIME_IR, producer_name="ortlab")
     writer = _Writer(model.graph)
-    writer.graph(model.graph, inputs, g.nodes, outputs)
+    writer.graph(model.graph, inputs, needed(g.nodes, outputs.values(), given), outputs)
     for output, value in zip(model.graph.output, outputs.values(), strict=True):
         if value.shape is not None:  # The runtime infers less, or otherwise, and warns of any difference.
             for dim in output.type.tensor_type.shape.dim:

@@ -6,8 +6,9 @@ import numpy as np
 from onnx import ModelProto, helper
 
 from ortlab.errors import Error, ModelError
-from ortlab.graph import batch, modes, writing
+from ortlab.graph import batch, modes, walking, writing
 from ortlab.graph.signature import Port, inputs_of
+from ortlab.lowering.rules import LOWERINGS
 from ortlab.model.contents import Contents, uses_in
 from ortlab.model.traced import Traced
 from ortlab.model.trials import trial_inputs
@@ -30,6 +31,8 @@ def make_runnable(contents: Contents) -> Runnable:
     size = batch.fixed_batch(contents.skeleton)
     if size is None:
         return Runnable(contents.skeleton, None)
+    if _has_unchecked_kernels(contents.skeleton):
+        return Runnable(contents.skeleton, size)
     ports = Runnable(contents.skeleton, size).inputs
     batched = {port.name for port in ports if port.shape and port.shape[0] == size}
     try:
@@ -50,6 +53,14 @@ def make_runnable(contents: Contents) -> Runnable:
         if all(_joins(first[name], second[name], both[name], size) for name in both):
             return Runnable(freed, None)
     return Runnable(contents.skeleton, size)
+
+
+def _has_unchecked_kernels(skeleton: ModelProto) -> bool:
+    """Outside ONNX's own operators, a kernel may crash on a shape that its author did not expect."""
+    local = {(function.domain, function.name) for function in skeleton.functions}
+    owners = (*walking.graphs(skeleton.graph), *skeleton.functions)
+    used = {(walking.domain_of(node), node.op_type) for owner in owners for node in owner.node} - local
+    return any(domain not in ("", "ai.onnx.ml") and f"{domain}::{op}" not in LOWERINGS for domain, op in used)
 
 
 def inference_graph(skeleton: ModelProto, contents: Contents, threads: int | None = None) -> BoundGraph:

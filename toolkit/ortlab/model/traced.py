@@ -13,7 +13,7 @@ from ortlab.model.contents import Contents, Tensor
 
 
 class Traced:
-    """`learning` names the tensors that gradients must reach. Only their paths are lowered."""
+    """`learning` names the tensors and inputs that gradients must reach. Only their paths are lowered."""
 
     def __init__(
         self,
@@ -25,7 +25,8 @@ class Traced:
         g = self.g = Builder()
         g.fixed_noise = fixed_noise
         self.inputs = {
-            e.name: g.value(tracing.declared_type(e.type), e.name) for e in inputs_of(skeleton.graph)
+            e.name: g.value(tracing.declared_type(e.type), e.name, e.name in learning)
+            for e in inputs_of(skeleton.graph)
         }
         self.weights: dict[Tensor, Value] = {}
         given = dict(self.inputs)

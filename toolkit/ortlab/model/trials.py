@@ -10,6 +10,7 @@ from ortlab.graph import modes
 from ortlab.graph.signature import FLOATS, Array, Port, inputs_of
 from ortlab.model.contents import Contents
 from ortlab.model.traced import Traced
+from ortlab.runtime import needs
 from ortlab.runtime.bound import BoundGraph
 
 MAX_ELEMENTS = 2**28
@@ -47,7 +48,13 @@ def observe_ranks(contents: Contents) -> dict[str, tuple[int, int]]:
         return {}
     try:
         model = traced.to_model({f"ortlab~seen{at}": value for at, value in enumerate(unknown.values())})
-        results = BoundGraph(model, contents.fed()).run(trial_inputs(contents.skeleton))
+        graph = BoundGraph(model, contents.fed())
+        # The runtime infers its own operators' ranks, and some of them crash on made-up shapes.
+        if not needs.foreign_operators(contents.skeleton):
+            return {
+                name: found for name, found in zip(unknown, graph.inferred_outputs(), strict=True) if found
+            }
+        results = graph.run(trial_inputs(contents.skeleton))
     except Error:
         return {}  # The diagnosis then names each node that lacks a rank.
     arrays = {

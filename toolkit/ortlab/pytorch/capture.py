@@ -1,5 +1,6 @@
 """Exports one call of a module, with its parameters under their own names."""
 
+import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ from ortlab.graph.signature import to_float32
 from ortlab.model.contents import Contents, Tensor
 from ortlab.pytorch import structure
 
-_INSIDE = "wrapped."
+_INSIDE, _COUNTER = "wrapped.", "num_batches_tracked"
 
 
 class Call(NamedTuple):
@@ -27,17 +28,24 @@ class Call(NamedTuple):
 
     @classmethod
     def of(cls, module: torch.nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> "Call":
-        parameters = list(inspect.signature(module.forward).parameters.values())
-        names = [
-            each.name
-            for each in parameters
-            if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)
-        ]
-        rest = next((each.name for each in parameters if each.kind is each.VAR_POSITIONAL), "args")
+        names, rest = _parameter_names(
+            getattr(module.forward, "__func__", None) or module.forward, inspect.ismethod(module.forward)
+        )
         names = (names + [f"{rest}.{at}" for at in range(len(args))])[: len(args)]
         if twice := kwargs.keys() & names:
             raise UsageError(f"{listing(sorted(twice))} is given both by position and by name.")
         return cls({**dict(zip(names, args, strict=True)), **kwargs}, names)
+
+
+@functools.lru_cache(256)
+def _parameter_names(forward: Any, is_method: bool) -> tuple[list[str], str]:
+    parameters = list(inspect.signature(forward).parameters.values())
+    names = [
+        each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)
+    ]
+    return names[is_method:], next(
+        (each.name for each in parameters if each.kind is each.VAR_POSITIONAL), "args"
+    )
 
 
 class Flat(torch.nn.Module):
@@ -65,6 +73,7 @@ class Captured(NamedTuple):
     contents: Contents
     output_template: Any
     program: torch.export.ExportedProgram
+    counters: list[str]  # The BatchNorm layers that count this call, each as a prefix of names.
 
 
 def capture(flat: Flat, inputs: dict[str, torch.Tensor]) -> Captured:
@@ -83,7 +92,12 @@ def capture(flat: Flat, inputs: dict[str, torch.Tensor]) -> Captured:
     graph = exported.model.graph
     wanted = [*inputs, *(_output_name(path, inputs) for path in paths)]
     running.rename(graph, wanted, _INSIDE)
-    return Captured(_contents(exported.model_proto, module), template, program)
+    changed = [
+        name.removeprefix(_INSIDE)
+        for name in exported.exported_program.graph_signature.buffers_to_mutate.values()
+    ]
+    counters = [name.removesuffix(_COUNTER) for name in changed if name.endswith(_COUNTER)]
+    return Captured(_contents(exported.model_proto, module), template, program, counters)
 
 
 def _output_name(path: str, inputs: dict[str, Any]) -> str:
@@ -94,7 +108,9 @@ def _output_name(path: str, inputs: dict[str, Any]) -> str:
 def _refuse_side_effects(program: torch.export.ExportedProgram, module: torch.nn.Module) -> None:
     signature = program.graph_signature
     changed = [*signature.buffers_to_mutate.values(), *signature.parameters_to_mutate.values()]
-    statistics = ("running_mean", "running_var", "num_batches_tracked")
+    statistics = ("running_mean", "running_var", _COUNTER)
+    if signature.user_inputs_to_mutate:
+        raise ModelError("The module's forward changes an input in place, which an ONNX graph cannot do.")
     for name in (name.removeprefix(_INSIDE) for name in changed):
         owner, _, own = name.rpartition(".")
         if own not in statistics or not isinstance(

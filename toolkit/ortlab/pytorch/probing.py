@@ -1,7 +1,10 @@
 """Runs a module in torch, to learn what its export does not tell."""
 
+import copy
+import dataclasses
 import functools
 import warnings
+from collections.abc import MutableMapping
 from typing import Any
 
 import onnx
@@ -9,7 +12,8 @@ import torch
 from torch.autograd.function import BackwardCFunction
 
 from ortlab.errors import ModelError
-from ortlab.pytorch.capture import Flat
+from ortlab.pytorch import structure, watching
+from ortlab.pytorch.capture import Call, Flat
 
 
 def refuse_custom_gradients(flat: Flat, inputs: dict[str, torch.Tensor]) -> None:
@@ -85,3 +89,47 @@ def _run(flat: Flat, inputs: dict[str, torch.Tensor], gradients: bool = True) ->
     buffers = {name: buffer.clone() for name, buffer in flat.named_buffers()}
     with torch.set_grad_enabled(gradients), torch.random.fork_rng(devices=[]):
         return torch.func.functional_call(flat, buffers, tuple(tensor.clone() for tensor in inputs.values()))
+
+
+def order_matters(flat: Flat, call: Call) -> bool:
+    """Whether the result changes when every dict among the inputs is turned around."""
+
+    def turned(item: Any) -> Any:
+        if isinstance(item, MutableMapping):
+            rebuilt = copy.copy(item)
+            for key in reversed(list(item)):
+                # Hugging Face's output classes take no `pop`, and have one order anyway.
+                rebuilt[key] = turned(item[key] if dataclasses.is_dataclass(item) else rebuilt.pop(key))
+            return rebuilt
+        parts = list(map(turned, item)) if isinstance(item, tuple | list) else None
+        return (
+            item if parts is None else type(item)(*parts) if hasattr(item, "_fields") else type(item)(parts)
+        )
+
+    def run(arguments: dict[str, Any]) -> dict[str, torch.Tensor]:
+        inputs, template = structure.flatten(arguments)
+        random = torch.Generator().manual_seed(0)  # Equal inputs would hide a swap.
+        inputs = {
+            name: inputs[name] + 0.01 * torch.rand((), generator=random)
+            if inputs[name].is_floating_point()
+            else inputs[name]
+            for name in sorted(inputs)
+        }
+        other = Flat(flat.wrapped, template, call.positional)
+        outputs = _run(
+            other, {name: inputs[name] for name in structure.flatten(arguments)[0]}, gradients=False
+        )
+        return dict(zip(other.seen()[0], outputs, strict=True))
+
+    backwards = turned(call.arguments)
+    orders: tuple[list[Any], list[Any]] = [], []
+    watching.input_form(call.arguments, orders[0]), watching.input_form(backwards, orders[1])
+    if [key for key in orders[0] if key not in call.positional] == [
+        key for key in orders[1] if key not in call.positional
+    ]:
+        return False
+    try:
+        torch.testing.assert_close(run(backwards), run(call.arguments), equal_nan=True)
+    except Exception:  # A difference, or a module that fails in the other order.
+        return True
+    return False

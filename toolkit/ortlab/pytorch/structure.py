@@ -12,12 +12,14 @@ Visitor = Callable[[str, Any], Any]
 
 def map_tensors(function: Visitor, item: Any, path: str = "") -> Any:
     """`item` with each tensor replaced by `function(dotted path, tensor)`, in like containers."""
+    if type(item) is Slot or isinstance(item, torch.Tensor):
+        return function(path, item)
 
     def inner(key: object, part: Any) -> Any:
         return map_tensors(function, part, f"{path}.{key}" if path else str(key))
 
-    if isinstance(item, torch.Tensor | Slot):
-        return function(path, item)
+    if type(item) is dict:
+        return {key: inner(key, part) for key, part in item.items()}
     if isinstance(item, MutableMapping):
         rebuilt = copy.copy(item)
         for key, part in item.items():

@@ -35,7 +35,8 @@ class BoundGraph:
         self._weights, self._buffers = dict(weights), dict(buffers or {})
         self._returned = [output.name for output in model.graph.output if output.name not in self._buffers]
         ops = {node.op_type for graph in walking.graphs(model.graph) for node in graph.node}
-        self._guards: list[Any] = [_SEEDED] * ("Dropout" in ops)
+        self.draws = "Dropout" in ops
+        self._guards: list[Any] = [_SEEDED] * self.draws
         if any(op.startswith(python_ops.DISPATCHER) for op in ops):
             self._guards.append(Uninterrupted())  # An interrupt inside the runtime's callback aborts.
         self._session = api.open_session(model, threads)
@@ -52,31 +53,44 @@ class BoundGraph:
 
     def run(self, feeds: Mapping[str, Any], seed: int = 0) -> dict[str, Any]:
         """Fills the buffers, and returns the other outputs. `seed` decides all noise."""
+        return dict(zip(self._returned, map(_owned, self.run_unowned(feeds, seed)), strict=True))
+
+    def inferred_outputs(self) -> list[tuple[int, int] | None]:
+        """Each output's element type and rank, where the runtime knows them without running."""
+        return [
+            (TensorProto.DataType.Value(output.type[7:-1].upper()), len(output.shape))
+            if output.shape and output.type.startswith("tensor(")
+            else None
+            for output in self._session.get_outputs()
+        ]
+
+    def run_unowned(self, feeds: Mapping[str, Any], seed: int = 0) -> list[Any]:
+        """Like `run`, without copying: the outputs are views of the runtime's arena, and keep it alive."""
         try:
             if not self._guards:
                 return self._run(feeds)
             with contextlib.ExitStack() as stack:
                 for guard in self._guards:
                     stack.enter_context(guard)
-                if _SEEDED in self._guards:
+                if self.draws:
                     api.native.set_seed(seed)
                 return self._run(feeds)
         except api.FAILURES as error:
             python_ops.raise_failure()
             raise DataError(f"The graph does not run on this batch: {api.explain(error)}") from error
 
-    def _run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+    def _run(self, feeds: Mapping[str, Any]) -> list[Any]:
         if self._binding is None or self._returned:
-            results = self._session.run(
+            results = self._session._sess.run(
                 [*self._returned, *self._buffers], {**self._weights, **feeds}, api.QUIET
             )
             for buffer, result in zip(self._buffers.values(), results[len(self._returned) :], strict=True):
                 buffer[...] = result
-            return {name: _owned(result) for name, result in zip(self._returned, results, strict=False)}
+            return list(results[: len(self._returned)])
         for name, array in feeds.items():
             self._binding.bind_input(name, array)
         self._session._sess.run_with_iobinding(self._binding, api.QUIET)
-        return {}
+        return []
 
 
 def _owned(result: Any) -> Any:

@@ -18,7 +18,7 @@ class GraphView(View):
 
     def __init__(self, model: Model) -> None:
         self._picture = graph_picture.GraphPicture(expect(model, Model, "GraphView"))
-        super().__init__(model._events)
+        super().__init__(self._picture.model._events)
         self._changed("trainable")
 
     def _changed(self, kind: str) -> None:

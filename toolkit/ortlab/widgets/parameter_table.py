@@ -20,7 +20,7 @@ class ParameterTable(View):
 
     def __init__(self, model: Model) -> None:
         self._model = expect(model, Model, "ParameterTable")
-        super().__init__(model._events)
+        super().__init__(self._model._events)
         self._changed("trainable")
 
     def _changed(self, kind: str) -> None:

@@ -22,7 +22,9 @@ def script(name: str) -> str:
     return "\n".join(_STATIC.joinpath(f"{each}.js").read_text("utf-8") for each in ("dom", name))
 
 
-def expect(given: object, kind: type[T], widget: str) -> T:
+def expect(given: Any, kind: type[T], widget: str) -> T:
+    if hasattr(type(given), "_as_model"):  # An ORTModule. Importing its class would import torch.
+        given = given._as_model()
     if not isinstance(given, kind):
         raise UsageError(f"{widget} takes an ortlab.{kind.__name__}, not {type(given).__name__}.")
     return given

@@ -1,0 +1,207 @@
+"""A torch module whose forward and backward run on ONNX Runtime."""
+
+import contextlib
+import functools
+import inspect
+import warnings
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, Self
+
+from torch import nn
+
+from ortlab.errors import DataError, ModelError, UsageError, listing
+from ortlab.model.model import Model
+from ortlab.pytorch import structure, watching
+from ortlab.pytorch.capture import Call
+from ortlab.pytorch.form import Form
+
+MOST_FORMS = 32
+_OWN = ("module", "input_names", "skip_checks")
+_SHARED = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
+_ROUTED = ("forward", "_call_impl")
+
+
+class ORTModule(nn.Module):
+    """Stands in for `module`, and shares its parameters. Its other attributes and methods are the module's.
+
+    With `skip_checks`, changes to the module are no longer looked for, except `train()` and `eval()`.
+    With `fallback`, a call that cannot be exported runs in torch, with a warning, and does not raise.
+    """
+
+    module: nn.Module
+    skip_checks: bool
+
+    def __init__(self, module: nn.Module, *, skip_checks: bool = False, fallback: bool = False) -> None:
+        if not isinstance(module, nn.Module) or isinstance(module, ORTModule):
+            raise UsageError(f"ORTModule wraps a plain torch.nn.Module, not {type(module).__name__}.")
+        super().__init__()
+        vars(self).update(
+            {name: vars(module)[name] for name in _SHARED}, module=module, skip_checks=skip_checks
+        )
+        vars(self)["_ortlab"] = _Exports(fallback)
+        del vars(self)["training"]
+        if clashes := [name for name in _OWN if hasattr(module, name)]:
+            warnings.warn(
+                f"ORTModule has {listing(clashes)} itself. Reach the module's as "
+                f"wrapper.module.{clashes[0]}.",
+                stacklevel=2,
+            )
+
+    @property
+    def input_names(self) -> list[str]:
+        """The tensors of the last call, by their paths."""
+        return list(self._ortlab.last.input_names) if self._ortlab.last else []
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if "_call_impl" not in vars(self.module):
+            return self._ortlab.call(self.module, args, kwargs, self.skip_checks)
+        with _routed(self.module, None):  # Inside one of the module's own methods.
+            return self._ortlab.call(self.module, args, kwargs, self.skip_checks)
+
+    def __getattr__(self, name: str) -> Any:
+        if "module" not in vars(self):
+            raise AttributeError(name)
+        value = getattr(self.module, name)
+        if not inspect.ismethod(value) or value.__self__ is not self.module or name in vars(self.module):
+            return value
+        return _on_runtime(value, self)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("module", "input_names"):
+            raise UsageError(
+                f"The wrapper's '{name}' cannot be set. For the module's own, use wrapper.module.{name}."
+            )
+        if name in vars(self):
+            vars(self)[name] = value
+        else:
+            setattr(self.module, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self.module, name)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.module[key]  # type: ignore[index]
+
+    def __dir__(self) -> list[str]:
+        return sorted({*super().__dir__(), *dir(self.module)})
+
+    def train(self, mode: bool = True) -> Self:
+        self.module.train(mode)
+        return self
+
+    def apply(self, fn: Callable[[nn.Module], None]) -> Self:
+        self.module.apply(fn)
+        return self
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module.state_dict(*args, **kwargs)
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module.load_state_dict(*args, **kwargs)
+
+    def __reduce__(self) -> Any:
+        """A copy wraps a copy of the module, and makes its own exports."""
+        return functools.partial(type(self), skip_checks=self.skip_checks, fallback=self._ortlab.fallback), (
+            self.module,
+        )
+
+    def __repr__(self) -> str:
+        where = ", running in torch" * self._ortlab.fell_back
+        return f"ORTModule({self.module!r}, inputs={self.input_names}{where})"
+
+    def _as_model(self) -> Model:
+        """The last call's graph, for the views. A tick there sets `requires_grad`."""
+        if self._ortlab.last is None:
+            raise UsageError("An ORTModule has a graph only after its first call.")
+        parameters = dict(self.module.named_parameters())
+        model = Model(
+            self._ortlab.last.contents, [name for name, each in parameters.items() if each.requires_grad]
+        )
+
+        def follow(kind: str) -> None:
+            for name, parameter in parameters.items():
+                parameter.requires_grad_(name in model._trainable)
+
+        model._events.subscribe(follow)
+        return model
+
+
+class _Exports:
+    """A wrapper's forms, most recently used first. In place of a form, None means torch."""
+
+    def __init__(self, fallback: bool) -> None:
+        self.fallback, self.fell_back = fallback, False
+        self.last: Form | None = None
+        self._forms: list[tuple[Hashable, Form | None]] = []
+        self._surveys: dict[bool, watching.Survey] = {}
+
+    def call(
+        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], skip_checks: bool
+    ) -> Any:
+        call, order = Call.of(module, args, kwargs), list[Any]()
+        inputs, _ = structure.flatten(call.arguments)
+        if not skip_checks or module.training not in self._surveys:
+            self._surveys[module.training] = watching.survey(module)
+        found = self._surveys[module.training]
+        key = watching.input_form(call.arguments, order), found.structure
+        layers = None if skip_checks else found.layers
+        for at, (other, form) in enumerate(self._forms):
+            if other == key and (form is None or form.serves(inputs, order, layers)):
+                self._forms.insert(0, self._forms.pop(at))
+                break
+        else:
+            form = self._export(module, call, order, list(inputs))
+            found = self._surveys[module.training] = watching.survey(module)
+            self._forms = [((key[0], found.structure), form), *self._forms[: MOST_FORMS - 1]]
+        self.last, self.fell_back = form, form is None
+        if form is None:
+            return module(*args, **kwargs)
+        try:
+            return form.run(inputs, found)
+        except DataError as error:
+            sizes = ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in inputs.items())
+            raise DataError(f"{error} The inputs were {sizes}.") from error
+
+    def _export(self, module: nn.Module, call: Call, order: list[Any], names: list[str]) -> Form | None:
+        try:
+            return Form(module, call, order, watching.survey(module))
+        except ModelError as error:
+            if not self.fallback:
+                raise ModelError(f"{error} (Inputs: {listing(names, 20)}.)") from error
+            warnings.warn(f"This call runs in torch, not on ONNX Runtime. {error}", stacklevel=6)
+            return None
+
+
+def _on_runtime(method: Callable[..., Any], wrapper: ORTModule) -> Callable[..., Any]:
+    """The method gets the real module as `self`, so `super()` and `isinstance` work in it."""
+
+    @functools.wraps(method)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        @functools.wraps(wrapper.module.forward)
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            return wrapper(*args, **kwargs)
+
+        with _routed(wrapper.module, forward):
+            return method(*args, **kwargs)
+
+    return call
+
+
+@contextlib.contextmanager
+def _routed(module: nn.Module, forward: Callable[..., Any] | None) -> Iterator[None]:
+    """For the block, calls of `module` go to `forward`; or with None, to where they went at first."""
+    own = vars(module)
+    before = {name: own.pop(name) for name in _ROUTED if name in own}
+    # A forward that the user set on the instance is remembered on the route that hides it.
+    users = getattr(before.get("_call_impl"), "users", before)
+    if forward is None:
+        own.update(users)
+    else:
+        vars(forward)["users"] = users
+        own.update(dict.fromkeys(_ROUTED, forward))
+    try:
+        yield
+    finally:
+        for name in _ROUTED:
+            own.pop(name, None)
+        own.update(before)

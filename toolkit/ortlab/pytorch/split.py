@@ -1,0 +1,108 @@
+"""A graph as two runs, forward and backward, so that torch can work in between."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+import numpy as np
+
+from ortlab.errors import ModelError
+from ortlab.graph.signature import Array
+from ortlab.lowering import emitting, rules
+from ortlab.lowering.backward import backward
+from ortlab.lowering.shapes import Type
+from ortlab.lowering.values import Value
+from ortlab.model.contents import Contents
+from ortlab.model.diagnosis import describe
+from ortlab.model.traced import Traced
+from ortlab.runtime.bound import BoundGraph
+
+
+class Split:
+    """`learning` names the inputs and parameters that need a gradient.
+
+    The forward run returns the values that the backward run reads. The caller keeps them, so any number
+    of forward runs can wait for their backward ones.
+    """
+
+    def __init__(self, contents: Contents, learning: Collection[str]) -> None:
+        traced = self._traced = Traced(contents.skeleton, contents, learning)
+        self._g, self._nodes = traced.g, list(traced.g.nodes)
+        self._leaves = traced.inputs | {tensor.name: value for tensor, value in traced.weights.items()}
+        outputs = list(traced.outputs.values())
+        self.differentiable = [output.active for output in outputs]
+        self._arriving = [self._g.value(Type(output.dtype, output.shape)) for output in outputs]
+        self._g.phase = "backward"
+        later = emitting.needed(
+            self._g.nodes, self._differentiate(self.differentiable).values(), self._forward_names()
+        )
+        # A backward node that wants only a shape runs early, so that the tensor need not be kept.
+        early = self._forward_names()
+        sizes = [node for node in later if node.op in ("Shape", "Size") and node.reads[0].name in early]
+        read = {value.name for node in later if node not in sizes for value in node.reads}
+        sources = [
+            node
+            for node in self._nodes
+            if node.op in rules.RANDOM or any(out.name in read for out in node.outputs)
+        ]
+        self._kept = (
+            [output for node in (*sources, *sizes) for output in node.outputs]
+            if any(self.differentiable)
+            else []
+        )
+        statistics = {
+            tensor.name: self._g.updates[value]
+            for tensor, value in traced.weights.items()
+            if value in self._g.updates
+        }
+        self.statistics, self.input_count = list(statistics), len(traced.inputs)
+        self._kept_names = [value.name for value in self._kept]
+        self._forward = self._graph([], [*outputs, *statistics.values(), *self._kept], ())
+        self.draws = self._forward.draws
+        self._backwards: dict[tuple[bool, ...], tuple[list[str], BoundGraph]] = {}
+
+    def forward(
+        self, leaves: Mapping[str, Array], seed: int
+    ) -> tuple[list[Array], list[Array], dict[str, Array]]:
+        """The outputs, the new BatchNorm statistics, and what `backward` needs."""
+        results = self._forward.run_unowned(self._feeds(leaves), seed)
+        outputs, kept = len(self._arriving), len(self._arriving) + len(self.statistics)
+        saved = dict(zip(self._kept_names, results[kept:], strict=True))
+        return [result.copy() for result in results[:outputs]], results[outputs:kept], saved
+
+    def backward(
+        self, leaves: Mapping[str, Array], kept: dict[str, Array], arriving: Sequence[Array | None]
+    ) -> dict[str, Array]:
+        """The gradient of each leaf that the used outputs depend on."""
+        used = tuple([gradient is not None for gradient in arriving])
+        if used not in self._backwards:
+            gradients = self._differentiate(used)
+            given = [value for value, present in zip(self._arriving, used, strict=True) if present]
+            graph = self._graph([*self._kept, *given], list(gradients.values()), set(self._kept_names))
+            self._backwards[used] = list(gradients), graph
+        names, graph = self._backwards[used]
+        feeds = (
+            self._feeds(leaves)
+            | kept
+            | {
+                value.name: array
+                for value, array in zip(self._arriving, arriving, strict=True)
+                if array is not None
+            }
+        )
+        return dict(zip(names, graph.run_unowned(feeds), strict=True))
+
+    def _feeds(self, leaves: Mapping[str, Array]) -> dict[str, Array]:
+        return {value.name: np.asarray(leaves[name], order="C") for name, value in self._leaves.items()}
+
+    def _forward_names(self) -> set[str]:
+        return {output.name for node in self._nodes for output in node.outputs}
+
+    def _differentiate(self, used: Sequence[bool]) -> dict[str, Value]:
+        pairs = zip(self._traced.outputs.values(), self._arriving, used, strict=True)
+        gradients, blocked = backward(self._g, self._nodes, [(y, dy) for y, dy, present in pairs if present])
+        for blocker in describe(self._traced, self._nodes, blocked):
+            raise ModelError(str(blocker))
+        return {name: gradients[value] for name, value in self._leaves.items() if value in gradients}
+
+    def _graph(self, inputs: list[Value], outputs: list[Value], given: Collection[str]) -> BoundGraph:
+        named = {f"ortlab~result{at}": value for at, value in enumerate(outputs)}
+        return BoundGraph(emitting.to_model(self._g, [*self._leaves.values(), *inputs], named, given), {})
