@@ -38,9 +38,9 @@ class Form:
         self._examples = [examples[name] for name in program.graph_signature.user_inputs]
         self._sizes: dict[Any, bool] = {tuple(tensor.shape for tensor in inputs.values()): True}
         self._members = [tensor.name for tensor in self.contents.tensors if not tensor.embedded]
-        for tensor in self.contents.tensors:
-            if not tensor.embedded:  # Drops the export's own copy.
-                tensor.array = found.tensors[tensor.name].detach().numpy()
+        for stored in self.contents.tensors:
+            if not stored.embedded:  # Drops the export's own copy.
+                stored.array = found.tensors[stored.name].detach().numpy()
         self._names = [*self.input_names, *self._members]
         self._learning = [name for name in self._names if (inputs | found.tensors)[name].requires_grad]
         self._splits: dict[bool, Split] = {}

@@ -83,7 +83,7 @@ class ORTModule(nn.Module):
         return self.module[key]  # type: ignore[index]
 
     def __dir__(self) -> list[str]:
-        return sorted({*super().__dir__(), *dir(self.module)})
+        return sorted({*object.__dir__(self), *dir(self.module)})
 
     def train(self, mode: bool = True) -> Self:
         self.module.train(mode)

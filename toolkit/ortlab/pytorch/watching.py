@@ -29,7 +29,7 @@ class Identity:
         return isinstance(other, Identity) and other.item is self.item
 
 
-def frozen(item: Any, depth: int = 4) -> Hashable:
+def frozen(item: Any, depth: int = 4) -> Any:
     """A snapshot that compares equal for as long as `item` means the same."""
     kind = type(item)
     if kind in _PLAIN or isinstance(item, enum.Enum):
@@ -53,7 +53,7 @@ def frozen(item: Any, depth: int = 4) -> Hashable:
     return Identity(item)
 
 
-def input_form(item: Any, order: list[Any]) -> Hashable:
+def input_form(item: Any, order: list[Any]) -> Any:
     """All about a call but its tensors' sizes and contents. Each dict's keys are added to `order`."""
     if isinstance(item, torch.Tensor):
         return item.dtype, item.ndim, item.requires_grad
