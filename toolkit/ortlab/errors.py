@@ -58,10 +58,12 @@ def suggestion(wrong: str, known: Iterable[str]) -> str:
     return f"Did you mean {listing(near)}?" if near else f"There are: {listing(names)}."
 
 
-def whole_number(name: str, value: object, least: int = 1) -> int:
+def whole_number(name: str, value: object, least: int = 1, most: float = math.inf) -> int:
     """`value` as an int, if it is a whole number of at least `least`."""
     if isinstance(value, bool) or not hasattr(value, "__index__") or value.__index__() < least:
         raise UsageError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    if value.__index__() > most:
+        raise UsageError(f"{name} must be at most {most}, not {value!r}.")
     return int(value.__index__())
 
 

@@ -18,6 +18,7 @@ from ortlab.graph.signature import FLOATS, Array
 Source = files.PathLike | bytes | ModelProto
 OLDEST_OPSET = 7
 PROTOBUF_LIMIT = 2**31 - 1
+_DIVISORS = frozenset("strides dilations kernel_shape group blocksize num_groups num_outputs".split())
 _LOOKALIKES = {
     b"version https://git-lfs": "is a Git LFS pointer. Fetch the real file with `git lfs pull`",
     b"<": "is an HTML or XML page. Download the raw file, not the page that shows it",
@@ -134,6 +135,9 @@ def _check_structure(model: ModelProto) -> None:
     if len({tensor.name for tensor in graph.initializer}) < len(graph.initializer):
         raise ModelError("The graph has two initializers with one name.")
     ordered = walking.in_order(graph)
+    for owner in (*walking.graphs(graph), *model.functions):
+        for node in owner.node:
+            _check_divisors(node)
     for node in ordered:
         for name in walking.reads(node):
             if name not in known:
@@ -149,6 +153,15 @@ def _check_structure(model: ModelProto) -> None:
         copies = [NodeProto.FromString(node.SerializeToString()) for node in ordered]
         del graph.node[:]
         graph.node.extend(copies)
+
+
+def _check_divisors(node: NodeProto) -> None:
+    """Shape inference and the kernels divide by these, and a zero there kills the process."""
+    for entry in node.attribute:
+        if entry.name in _DIVISORS and not entry.ref_attr_name and not walking.domain_of(node):
+            values = entry.ints if entry.type == entry.INTS else [entry.i]
+            if min(values, default=1) < 1:
+                raise ModelError(f"The node '{walking.label(node)}' has {entry.name} {list(values)}, which must be positive.")
 
 
 def _all_tensors(model: ModelProto) -> Iterator[TensorProto]:

@@ -31,8 +31,9 @@ def trial_inputs(skeleton: ModelProto, doubled: int | None = None) -> dict[str, 
             feeds[port.name] = np.asarray(random.random(shape), np.float32)
         elif port.dtype == TensorProto.STRING:
             feeds[port.name] = np.asarray(random.choice(["one", "two"], shape), object)
-        else:  # Valid as a token, as a mask and as a label. Mostly ones, so that no row is all masked.
-            feeds[port.name] = np.asarray(random.random(shape) < 0.9, port.numpy_type)
+        else:  # Valid as a token, as a mask and as a label. Each row starts with a one, for any divisor.
+            ones = (random.random(shape) < 0.9) | (np.arange(shape[-1]) == 0 if len(shape) > 1 else True)
+            feeds[port.name] = np.asarray(ones, port.numpy_type)
     return feeds
 
 

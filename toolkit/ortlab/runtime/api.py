@@ -26,8 +26,9 @@ finally:
     if sys.modules[_TRAINING_PACKAGE] is None:
         del sys.modules[_TRAINING_PACKAGE]
 
-__all__ = ["FAILURES", "QUIET", "explain", "native", "open_session", "options", "ort"]
+__all__ = ["FAILURES", "MOST_THREADS", "QUIET", "explain", "native", "open_session", "options", "ort"]
 
+MOST_THREADS = 1024
 _FATAL_ONLY = 4  # Every error also comes back as an exception.
 FAILURES = (
     native.Fail,
