@@ -30,7 +30,12 @@ def torch_checkpoint():
         (b"\x14\0\0\0ORTM" + bytes(20), "ORT format"),
         (graph("g (float[1] x) => (float[1] y) { a = Add(x, y)  y = Relu(a) }").SerializeToString(), "cycle"),
         (graph("g (float[1] x) => (float[1] y) { y = Add(x, lost) }").SerializeToString(), "reads 'lost'"),
-        (graph("g (float[1, 1, 4] x) => (float y) { y = MaxPool<kernel_shape=[2], strides=[0]>(x) }").SerializeToString(), "must be positive"),
+        (
+            graph(
+                "g (float[1, 1, 4] x) => (float y) { y = MaxPool<kernel_shape=[2], strides=[0]>(x) }"
+            ).SerializeToString(),
+            "must be positive",
+        ),
         (mlp_graph(6).SerializeToString(), "opset 6"),
         (
             graph(

@@ -248,6 +248,7 @@ def cnn():
     ],
     ids=["MLP", "CNN", "BERT"],
 )
+@pytest.mark.filterwarnings("error:forward changes")
 def test_twenty_steps(make, batch, loss):
     torch.manual_seed(0)
     twin = make()

@@ -17,9 +17,13 @@ from ortlab.installation import doctor
 
 if TYPE_CHECKING:
     from ortlab import extensions, losses, optim, schedules, widgets
+    from ortlab.inference.generator import Generator
+    from ortlab.inference.predictor import Predictor
+    from ortlab.inference.timing import time_binding
     from ortlab.model.model import Model, load
     from ortlab.model.parameter import Parameter
     from ortlab.pytorch.importing import from_torch, to_torch
+    from ortlab.pytorch.language_models import export_generator
     from ortlab.pytorch.module import ORTModule
     from ortlab.training.callbacks import Callback, EarlyStopping
     from ortlab.training.history import History
@@ -33,27 +37,35 @@ __all__ = [
     "Error",
     "ExtensionError",
     "FileError",
+    "Generator",
     "History",
     "InstallationError",
     "Model",
     "ModelError",
     "ORTModule",
     "Parameter",
+    "Predictor",
     "Session",
     "UsageError",
     "doctor",
+    "export_generator",
     "extensions",
     "from_torch",
     "load",
     "losses",
     "optim",
     "schedules",
+    "time_binding",
     "to_torch",
     "widgets",
 ]
 
 # Imported on first use, so that `import ortlab` is quick, and `doctor` works when the runtime does not.
 _HOMES = {
+    "export_generator": "pytorch.language_models",
+    "time_binding": "inference.timing",
+    "Predictor": "inference.predictor",
+    "Generator": "inference.generator",
     "Callback": "training.callbacks",
     "EarlyStopping": "training.callbacks",
     "History": "training.history",

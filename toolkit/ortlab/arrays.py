@@ -21,7 +21,11 @@ def as_array(given: Any, what: str) -> Array:
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(given, torch.Tensor):
         tensor = given.detach().to_dense()
-        return np.asarray((tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True))
+        return np.asarray(
+            (
+                tensor.float() if "float8" in str(tensor.dtype) or tensor.dtype == torch.bfloat16 else tensor
+            ).numpy(force=True)
+        )
     if np.ma.is_masked(given):
         raise DataError(f"{what} has masked values, the first{_where(np.ma.getmaskarray(given))}.")
     if hasattr(given, "toarray"):
@@ -39,7 +43,7 @@ def numbers(given: Any, dtype: np.dtype[Any], what: str, finite: bool = True) ->
     array = as_array(given, what)
     if array.dtype == object:
         array = _from_objects(array, what)
-    if array.dtype.name == "bfloat16":
+    if array.dtype.type.__module__ == "ml_dtypes":  # bfloat16 and the 8-bit floats.
         array = array.astype(np.float32)
     if array.dtype.kind not in "biuf":
         holds = "text" if array.dtype.kind in "UST" else f"{array.dtype} values"

@@ -1,4 +1,4 @@
-"""Training curves."""
+"""Training curves and timing charts."""
 
 import io
 from collections.abc import Sequence
@@ -48,7 +48,7 @@ def validation_series(history: History) -> dict[str, list[list[float]]]:
     return series
 
 
-def history_figure(history: History) -> Any:
+def _figure(width: float, height: float) -> Any:
     from matplotlib.figure import Figure
 
     class Shown(Figure):
@@ -58,9 +58,22 @@ def history_figure(history: History) -> Any:
             self.savefig(file := io.BytesIO(), format="png", metadata={"Software": None})
             return file.getvalue()
 
+    return Shown(figsize=(width, height), layout="constrained", dpi=90)
+
+
+def timing_figure(milliseconds: dict[str, float]) -> Any:
+    figure = _figure(6.5, 1.7)
+    panel = figure.subplots()
+    panel.bar_label(panel.barh(list(milliseconds)[::-1], list(milliseconds.values())[::-1]), fmt=" {:.3g}")
+    panel.set_xlabel("milliseconds a call")
+    panel.spines[["top", "right"]].set_visible(False)
+    return figure
+
+
+def history_figure(history: History) -> Any:
     series = validation_series(history)
     names = ["loss", *(name for name in series if name != "loss")]
-    figure = Shown(figsize=(min(4.2 * len(names) + 1, 11), 2.9), layout="constrained", dpi=90)
+    figure = _figure(min(4.2 * len(names) + 1, 11), 2.9)
     panels = figure.subplots(1, len(names), squeeze=False, sharex=True)[0]
     steps, lowest, mean, highest = Thinned(2000).of(history.loss).T
     panels[0].fill_between(steps, lowest, highest, color="C0", alpha=0.25, linewidth=0)

@@ -161,7 +161,10 @@ def _check_divisors(node: NodeProto) -> None:
         if entry.name in _DIVISORS and not entry.ref_attr_name and not walking.domain_of(node):
             values = entry.ints if entry.type == entry.INTS else [entry.i]
             if min(values, default=1) < 1:
-                raise ModelError(f"The node '{walking.label(node)}' has {entry.name} {list(values)}, which must be positive.")
+                raise ModelError(
+                    f"The node '{walking.label(node)}' has {entry.name} {list(values)}, which must be "
+                    "positive."
+                )
 
 
 def _all_tensors(model: ModelProto) -> Iterator[TensorProto]:

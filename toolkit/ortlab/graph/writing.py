@@ -56,7 +56,7 @@ def _with_data_file(skeleton: ModelProto, tensors: Mapping[str, Array], path: Pa
     return model
 
 
-def runs_as_it_is(skeleton: ModelProto) -> bool:
+def runs_as_it_is(skeleton: ModelProto, any_floats: bool = False) -> bool:
     """Whether the runtime reads this graph's opsets, and has sound kernels for its types and forms."""
     versions = [walking.opsets(owner).get("", 0) for owner in (skeleton, *skeleton.functions)]
     types = {tensor.data_type for _, tensor in float_tensors(skeleton)}
@@ -64,7 +64,7 @@ def runs_as_it_is(skeleton: ModelProto) -> bool:
     others = {TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE}
     owners = (*walking.graphs(skeleton.graph), *skeleton.functions)
     misread = any(_runtime_gets_wrong(node) for owner in owners for node in owner.node)
-    return max(versions) <= RUNTIME_OPSET and not types & others and not misread
+    return max(versions) <= RUNTIME_OPSET and (any_floats or not types & others) and not misread
 
 
 def _runtime_gets_wrong(node: onnx.NodeProto) -> bool:

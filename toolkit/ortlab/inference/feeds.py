@@ -9,15 +9,18 @@ from onnx import TensorProto
 from ortlab.arrays import numbers, texts
 from ortlab.errors import DataError, listing, suggestion
 from ortlab.graph.signature import Array, Port, shape_text, working_type
-from ortlab.model.runnable import Runnable
 
 Feeds = dict[str, Array]
 
 
 class Signature:
-    def __init__(self, runnable: Runnable) -> None:
-        self.only_batch = runnable.only_batch
-        self.ports = {port.name: port._replace(dtype=working_type(port.dtype)) for port in runnable.inputs}
+    def __init__(self, ports: list[Port], only_batch: int | None, for_training: bool = True) -> None:
+        """Training computes in float32, and takes no NaN, infinity or empty batch."""
+        self.only_batch, self._for_training = only_batch, for_training
+        self.ports = {
+            port.name: port._replace(dtype=working_type(port.dtype)) if for_training else port
+            for port in ports
+        }
         self._types = {name: port.numpy_type for name, port in self.ports.items() if port.dtype}
         self._fixed = {
             name: [(axis, dim) for axis, dim in enumerate(port.shape or ()) if isinstance(dim, int)]
@@ -35,8 +38,7 @@ class Signature:
     def clean(self, inputs: Any, any_length: bool = False) -> Feeds:
         """With `any_length`, the inputs are a data set that is yet to be cut into batches."""
         feeds = {
-            name: self._clean(self.ports[name], given, any_length)
-            for name, given in self._by_name(inputs).items()
+            name: self.clean_one(name, given, any_length) for name, given in self.by_name(inputs).items()
         }
         if len(feeds) > 1:
             self._check_lengths(feeds, any_length)
@@ -48,7 +50,7 @@ class Signature:
     def take(self, feeds: Feeds, rows: slice | Array) -> Feeds:
         return {name: array[rows] if name in self.batched else array for name, array in feeds.items()}
 
-    def _by_name(self, inputs: Any) -> Mapping[str, Any]:
+    def by_name(self, inputs: Any) -> Mapping[str, Any]:
         names = list(self.ports)
         if hasattr(inputs, "columns") and len(names) > 1:  # scikit-learn models can take a column each.
             inputs = {str(name): inputs[[name]] for name in inputs.columns}
@@ -89,16 +91,17 @@ class Signature:
         for key, part in parts.items():
             yield from self._by_path(part, f"{path}.{key}" if path else str(key))
 
-    def _clean(self, port: Port, given: Any, any_length: bool) -> Any:
+    def clean_one(self, name: str, given: Any, any_length: bool) -> Any:
+        port = self.ports[name]
         if not port.dtype:
             return given  # A sequence or a map, which the runtime checks.
         what = f"The input '{port.name}'"
         array = (
             texts(given, what)
             if port.dtype == TensorProto.STRING
-            else numbers(given, self._types[port.name], what)
+            else numbers(given, self._types[port.name], what, self._for_training)
         )
-        if array.shape[:1] == (0,) and port.name in self.batched:
+        if array.shape[:1] == (0,) and name in self.batched and self._for_training:
             raise DataError(f"{what} is empty: it has shape {list(array.shape)}.")
         if port.shape is None:
             return array

@@ -1,5 +1,6 @@
 """Runs the user's own graph on a model's current weights."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from ortlab.runtime.bound import BoundGraph
 
 class Forward:
     def __init__(self, model: Model, threads: int | None) -> None:
-        self.signature = Signature(model._to_run())
+        self.signature = Signature(model._to_run().inputs, model._to_run().only_batch)
         self._model, self._threads = model, threads
         self._built: tuple[int, BoundGraph] | None = None
         ports = map(Port.of, model._contents.skeleton.graph.output)
@@ -34,25 +35,25 @@ class Forward:
     def predict(self, inputs: Any) -> Any:
         size = self.signature.only_batch
         feeds = self.signature.clean(inputs, any_length=size is not None)
-        fits = size is None or self.signature.rows(feeds) == size
-        outputs = self.run(feeds) if fits or size is None else self._in_batches(feeds, size)
+        with self._model._lock:
+            fits = size in (None, self.signature.rows(feeds))
+            outputs = self.run(feeds) if fits else in_batches(self.run, self.signature, feeds)
         outputs |= {
             name: outputs[name].astype(dtype, copy=False) for name, dtype in self._float_types.items()
         }
         return next(iter(outputs.values())) if len(outputs) == 1 else outputs
 
-    def _in_batches(self, feeds: Feeds, size: int) -> dict[str, Any]:
-        """Fills a last short batch by repeating its last row, and drops those results."""
-        count = self.signature.rows(feeds)
-        with self._model._lock:
-            parts = [
-                self.run(self.signature.take(feeds, np.minimum(np.arange(at, at + size), count - 1)))
-                for at in range(0, count, size)
-            ]
-        for name, first in parts[0].items():
-            if np.shape(first)[:1] != (size,):
-                raise DataError(
-                    f"This graph takes batches of {size} only, and its output '{name}' has no row for each "
-                    f"sample. Give it {size} rows, not {count}."
-                )
-        return {name: np.concatenate([part[name] for part in parts])[:count] for name in parts[0]}
+
+def in_batches(run: Callable[[Feeds], dict[str, Any]], signature: Signature, feeds: Feeds) -> dict[str, Any]:
+    """For a graph with one batch size. A last short batch is filled with repeats, whose results go."""
+    count, size = signature.rows(feeds), signature.only_batch or 1
+    parts = [
+        run(signature.take(feeds, np.minimum(np.arange(at, at + size), count - 1)))
+        for at in range(0, count, size)
+    ]
+    if not parts or any(np.shape(first)[:1] != (size,) for first in parts[0].values()):
+        raise DataError(
+            f"This graph takes batches of {size} only, and its outputs cannot be joined. Give it {size} "
+            f"rows, not {count}."
+        )
+    return {name: np.concatenate([part[name] for part in parts])[:count] for name in parts[0]}

@@ -1,5 +1,6 @@
 """The form of a model's graph that runs, and the batch sizes that it takes."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -64,15 +65,23 @@ def _has_unchecked_kernels(skeleton: ModelProto) -> bool:
 
 
 def inference_graph(skeleton: ModelProto, contents: Contents, threads: int | None = None) -> BoundGraph:
-    """The user's own nodes where the runtime can load them, and else the same graph restated."""
+    failure = None
+    for model in inference_models(skeleton, contents):
+        try:
+            return BoundGraph(model, contents.fed(), threads=threads)
+        except ModelError as error:
+            failure = error
+    assert failure is not None
+    raise failure
+
+
+def inference_models(skeleton: ModelProto, contents: Contents) -> Iterator[ModelProto]:
+    """The user's own nodes, and then the same graph restated: some forms have a rule but no kernel."""
     skeleton = modes.for_inference(skeleton)
     if writing.runs_as_it_is(skeleton):
-        try:
-            return BoundGraph(_own_graph(skeleton, contents), contents.fed(), threads=threads)
-        except ModelError:
-            pass  # Some forms have no kernel but do have a rule. Any real fault comes up again below.
+        yield _own_graph(skeleton, contents)
     traced = Traced(skeleton, contents)
-    return BoundGraph(traced.to_model(traced.outputs), contents.fed(), threads=threads)
+    yield traced.to_model(traced.outputs)
 
 
 def _own_graph(skeleton: ModelProto, contents: Contents) -> ModelProto:

@@ -76,9 +76,11 @@ class Form:
         everything = [
             (path, name) for path, layer in found.layers.items() for name in watching.plain_attributes(layer)
         ]
-        before = dict(zip(everything, watching.attribute_values(found.layers, everything), strict=True))
         with watching.recording_reads(found.layers) as reads:
             probing.refuse_custom_gradients(flat, inputs)
+        # Only a second call tells a running change from something that is set up once.
+        before = dict(zip(everything, watching.attribute_values(found.layers, everything), strict=True))
+        probing.run_aside(flat, inputs, gradients=False)
         after = dict(zip(everything, watching.attribute_values(found.layers, everything), strict=True))
         # What forward changes itself, such as a count of calls, would otherwise bring endless exports.
         changed = [key for key in everything if before[key] != after[key]]

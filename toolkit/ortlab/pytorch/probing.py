@@ -19,7 +19,7 @@ from ortlab.pytorch.capture import Call, Flat
 def refuse_custom_gradients(flat: Flat, inputs: dict[str, torch.Tensor]) -> None:
     """An export keeps a custom Function's forward, and differentiates that in place of its backward."""
     try:
-        outputs = _run(flat, inputs)
+        outputs = run_aside(flat, inputs)
     except Exception as error:
         raise ModelError(
             f"{type(flat.wrapped).__name__} fails on the inputs {', '.join(inputs)}: {error}"
@@ -53,7 +53,7 @@ def name_dimensions(skeleton: onnx.ModelProto, flat: Flat, inputs: dict[str, tor
         }
         try:
             with warnings.catch_warnings(action="ignore"):
-                _run(flat, changed, gradients=False)
+                run_aside(flat, changed, gradients=False)
         except Exception:  # Whatever the module raises, it does not take this size.
             return False
         return True
@@ -84,7 +84,7 @@ def name_dimensions(skeleton: onnx.ModelProto, flat: Flat, inputs: dict[str, tor
     del graph.value_info[:]
 
 
-def _run(flat: Flat, inputs: dict[str, torch.Tensor], gradients: bool = True) -> Any:
+def run_aside(flat: Flat, inputs: dict[str, torch.Tensor], gradients: bool = True) -> Any:
     """Leaves the module's buffers, the inputs and the random stream as they are."""
     buffers = {name: buffer.clone() for name, buffer in flat.named_buffers()}
     with torch.set_grad_enabled(gradients), torch.random.fork_rng(devices=[]):
@@ -116,7 +116,7 @@ def order_matters(flat: Flat, call: Call) -> bool:
             for name in sorted(inputs)
         }
         other = Flat(flat.wrapped, template, call.positional)
-        outputs = _run(
+        outputs = run_aside(
             other, {name: inputs[name] for name in structure.flatten(arguments)[0]}, gradients=False
         )
         return dict(zip(other.seen()[0], outputs, strict=True))

@@ -43,12 +43,14 @@ QUIET = ort.RunOptions()
 QUIET.log_severity_level = _FATAL_ONLY
 
 
-def options(model: ModelProto, threads: int | None = None) -> Any:
+def options(model: ModelProto, threads: int | None = None, for_serving: bool = False) -> Any:
     settings = ort.SessionOptions()
     for library in needs.libraries_for(model):
         settings.register_custom_ops_library(library.path)
     settings.log_severity_level = _FATAL_ONLY
     settings.intra_op_num_threads = threads or 0
+    if for_serving:  # As in a plain InferenceSession.
+        return settings
     # The runtime's rewrites are outside what the gradient suite proves, and slow on large graphs.
     settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     # Planning which buffers to share takes quadratic time. The arena shares them at run time anyway.

@@ -49,6 +49,13 @@ def foreign_operators(model: onnx.ModelProto) -> list[tuple[str, str]]:
     )
 
 
+def calls_python(model: onnx.ModelProto) -> bool:
+    return any(
+        pair in python_ops.FORWARDS or pair[1].startswith(python_ops.DISPATCHER)
+        for pair in foreign_operators(model)
+    )
+
+
 def libraries_for(model: onnx.ModelProto) -> list[Library]:
     domains = {domain for domain, _ in foreign_operators(model)} if REGISTERED else set()
     return [library for library in list(REGISTERED.values()) if domains & library.operators.keys()]

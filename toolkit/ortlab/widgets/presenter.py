@@ -7,12 +7,12 @@ from typing import Any
 from IPython.display import display
 
 from ortlab.drawing import summary
-from ortlab.drawing.curves import history_figure
+from ortlab.drawing.curves import history_figure, timing_figure
 from ortlab.model.model import Model
 from ortlab.training.session import Session
 from ortlab.widgets.loss_plot import LossPlot
 
-__all__ = ["history_figure", "live_curve", "model_bundle"]
+__all__ = ["history_figure", "live_curve", "model_bundle", "timing_figure"]
 
 
 def model_bundle(model: Model) -> dict[str, Any]:

@@ -36,7 +36,9 @@ def export(engine: Engine, folder: files.PathLike, ort_format: bool, nominal_che
             raise ModelError("The loss depends on no trainable weight, so there is nothing to export.")
         for value in (*training.inputs.values(), *training.weights.values()):
             if value.name.endswith("_grad") and value.name.removesuffix("_grad") in training.values:
-                raise ModelError(f"The on-device API takes the name '{value.name}' for a gradient's. Rename that tensor.")
+                raise ModelError(
+                    f"The on-device API takes the name '{value.name}' for a gradient's. Rename that tensor."
+                )
         # The same nodes as in a session's step, which only commits statistics later and sums no gradients.
         g, loss, name = training.g, training.loss, training.unused("loss")
         with g.tracked(False):

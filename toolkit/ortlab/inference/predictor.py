@@ -1,0 +1,216 @@
+"""Inference on any ONNX model, without needless copies."""
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ortlab.errors import DataError, ModelError, UsageError, listing, whole_number
+from ortlab.graph import reading
+from ortlab.graph.signature import FLOATS
+from ortlab.inference.feeds import Signature
+from ortlab.inference.forward import in_batches
+from ortlab.inference.served import CARRIED, Served, serve_file, serve_model
+from ortlab.model.contents import Contents
+from ortlab.model.model import Model
+from ortlab.runtime import api
+from ortlab.runtime.serving import parse_device
+
+# What a tokenizer may add that a model need not take.
+_TOKENIZER_EXTRAS = frozenset(
+    "token_type_ids attention_mask offset_mapping special_tokens_mask "
+    "length overflow_to_sample_mapping".split()
+)
+
+
+class Predictor:
+    """Runs a `Model`, whose training it follows, or a path, bytes or `ModelProto`. Safe from several threads.
+
+    With `io_binding`, inputs are read where they lie, and outputs can go straight into your buffers.
+    """
+
+    def __init__(
+        self,
+        model: Model | reading.Source,
+        io_binding: bool = True,
+        device: str = "cpu",
+        *,
+        threads: int | None = None,
+    ) -> None:
+        parse_device(device)
+        self._settings = (
+            bool(io_binding),
+            device,
+            None if threads is None else whole_number("threads", threads, most=api.MOST_THREADS),
+        )
+        self._model, self._revision = model if isinstance(model, Model) else None, -1
+        if not isinstance(model, Model):
+            try:
+                self._use(serve_file(model, self._settings))
+            except ModelError:  # Restated, it may run. Any real fault comes up again.
+                self._model = Model(Contents.of(reading.read(model)), ())
+        self._refresh()
+
+    def __call__(self, inputs: Any = None, /, *, out: Any = None, **named: Any) -> Any:
+        """One array, or a dict for several outputs: torch tensors if any input is one, and else NumPy arrays.
+
+        `out` is a buffer to write the output into, or a dict of them by name.
+        """
+        if named:
+            if inputs is not None:
+                raise UsageError("Pass the inputs as one argument or as keywords, not both.")
+            inputs = named
+        if self._model is None:
+            return self._predict(inputs, out)
+        with self._model._lock:
+            self._refresh()
+            return self._predict(inputs, out)
+
+    def _predict(self, inputs: Any, out: Any) -> Any:
+        if out is not None or (feeds := self._as_they_are(inputs)) is None:
+            return self._convert_and_predict(inputs, out)
+        server = self._served.server
+        results = server.run(feeds)
+        return results[0] if len(results) == 1 else dict(zip(server.outputs, results, strict=True))
+
+    def _as_they_are(self, inputs: Any) -> dict[str, Any] | None:
+        """The feeds, if they need no work. The runtime then checks their shapes."""
+        if type(inputs) is np.ndarray:
+            inputs = {self._first: inputs}
+        if self._types is None or type(inputs) is not dict or len(inputs) != len(self._types):
+            return None
+        for name, (dtype, rank, rows) in self._types.items():
+            given = inputs.get(name)
+            if (
+                type(given) is not np.ndarray
+                or given.dtype != dtype
+                or given.ndim != rank
+                or not given.flags.carray
+                or (rows and len(given) != rows)
+            ):
+                return None
+        return inputs
+
+    def _convert_and_predict(self, inputs: Any, out: Any) -> Any:
+        served, signature, torch = self._served, self._signature, sys.modules.get("torch")
+        given = dict(signature.by_name(self._from_tokenizer(inputs)))
+        tensors = [each for each in given.values() if torch and isinstance(each, torch.Tensor)]
+        on_gpu = {
+            name: each.detach().contiguous()
+            for name, each in given.items()
+            if served.server.binds and getattr(each, "is_cuda", False)
+        }
+        feeds = {
+            name: on_gpu[name] if name in on_gpu else signature.clean_one(name, each, any_length=True)
+            for name, each in given.items()
+        }
+        buffers = None if out is None else self._buffers(out, feeds)
+        if served.only_batch is None or signature.rows(feeds) == served.only_batch:
+            results = self._run(feeds, buffers)
+        elif buffers is None:
+            results = in_batches(self._run, signature, feeds)
+        else:
+            raise DataError(f"With buffers, this graph takes batches of {served.only_batch} only.")
+        for name, result in results.items():
+            if buffers and name in buffers:
+                results[name] = out[name] if isinstance(out, Mapping) else out
+            elif isinstance(result, np.ndarray):
+                result = result.astype(self._output_types.get(name, result.dtype), copy=False)
+                results[name] = _as_torch(result) if tensors else result
+            elif tensors and isinstance(result, list):
+                results[name] = [_as_torch(item) if isinstance(item, np.ndarray) else item for item in result]
+        return next(iter(results.values())) if len(results) == 1 else results
+
+    def _run(self, feeds: dict[str, Any], buffers: dict[str, Any] | None = None) -> dict[str, Any]:
+        server = self._served.server
+        results = dict(zip(server.outputs, server.run(self._served.weights | feeds, buffers), strict=True))
+        # An output that is an input or a weight comes back as a view of it.
+        return results | {
+            name: np.copy(results[name]) for name in self._passed if not buffers or name not in buffers
+        }
+
+    def _from_tokenizer(self, inputs: Any) -> Any:
+        ports = self._signature.ports
+        if not isinstance(inputs, Mapping) or "input_ids" not in inputs or "input_ids" not in ports:
+            return inputs
+        inputs = {
+            name: each for name, each in inputs.items() if name in ports or name not in _TOKENIZER_EXTRAS
+        }
+        if "token_type_ids" in ports and "token_type_ids" not in inputs:  # As transformers' own models do.
+            inputs["token_type_ids"] = np.zeros(np.shape(inputs["input_ids"]), np.int64)
+        one_text = np.ndim(inputs["input_ids"][:1]) == 1 and len(ports["input_ids"].shape or ()) == 2
+        return (
+            {name: [each] for name, each in inputs.items()}
+            if one_text and isinstance(inputs["input_ids"], list)
+            else inputs
+        )
+
+    def _buffers(self, out: Any, feeds: dict[str, Any]) -> dict[str, Any]:
+        names, buffers = self._served.server.outputs, dict[str, Any]()
+        given = out if isinstance(out, Mapping) else dict.fromkeys(names[:1], out)
+        if not given.keys() <= set(names) or (len(names) > 1 and given is not out):
+            raise UsageError(f"out must be a dict of buffers for some of the outputs {listing(names)}.")
+        for name, buffer in given.items():
+            if getattr(buffer, "is_cuda", False) and self._served.server.binds and buffer.is_contiguous():
+                buffers[name] = buffer
+                continue
+            array = (
+                buffer.detach().numpy()
+                if getattr(buffer, "is_cpu", False) and self._served.output_types.get(name)
+                else buffer
+            )
+            if (
+                not isinstance(array, np.ndarray)
+                or array.dtype != self._served.output_types.get(name)
+                or not array.flags.carray
+            ):
+                raise DataError(
+                    f"The buffer for '{name}' must be a writable, contiguous array of "
+                    f"{self._served.output_types.get(name)}."
+                )
+            if any(
+                isinstance(other, np.ndarray) and np.may_share_memory(array, other)
+                for other in (*feeds.values(), *buffers.values())
+            ):
+                raise DataError(f"The buffer for '{name}' overlaps an input or another buffer.")
+            buffers[name] = array
+        return buffers
+
+    def _refresh(self) -> None:
+        if self._model is not None and self._revision != self._model._revision:
+            self._use(serve_model(self._model, self._settings))
+            self._revision = self._model._revision
+
+    def _use(self, served: Served) -> None:
+        self._served, self._signature = (
+            served,
+            Signature(served.inputs, served.only_batch, for_training=False),
+        )
+        self._output_types = {
+            p.name: p.numpy_type
+            for p in served.declared
+            if p.dtype in FLOATS | CARRIED and p.numpy_type != served.output_types.get(p.name)
+        }
+        self._passed = [
+            name for name in served.server.outputs if name in served.weights or name in self._signature.ports
+        ]
+        self._first = next(iter(self._signature.ports), "")
+        simple = not (served.weights or self._passed or self._output_types) and all(
+            p.dtype and p.shape is not None and p.numpy_type.kind != "O" for p in served.inputs
+        )
+        rows = dict.fromkeys(self._signature.batched, served.only_batch)
+        self._types = (
+            {p.name: (p.numpy_type, len(p.shape or ()), rows.get(p.name)) for p in served.inputs}
+            if simple
+            else None
+        )
+
+
+def _as_torch(array: Any) -> Any:
+    torch = sys.modules["torch"]
+    if array.dtype.kind == "O":
+        return array
+    if array.dtype.kind in "biuf" and array.dtype.isbuiltin == 1:
+        return torch.from_numpy(array)
+    return torch.from_numpy(array.astype(np.float32)).to(getattr(torch, array.dtype.name))

@@ -1,0 +1,91 @@
+"""Prepares a file or a model for a `Server`."""
+
+import os
+from typing import Any, NamedTuple
+
+from onnx import ModelProto, TensorProto, helper
+
+from ortlab import files
+from ortlab.errors import ModelError
+from ortlab.graph import batch, modes, reading, walking, writing
+from ortlab.graph.signature import Array, Port
+from ortlab.model.model import Model
+from ortlab.model.runnable import Runnable, inference_models
+from ortlab.runtime import needs
+from ortlab.runtime.serving import Server
+
+# The runtime's Python API has no arrays of these. float32 holds each of their values exactly.
+CARRIED = frozenset({TensorProto.BFLOAT16, *range(TensorProto.FLOAT8E4M3FN, TensorProto.FLOAT8E5M2FNUZ + 1)})
+
+
+class Served(NamedTuple):
+    """`inputs` are the server's, without the `weights` that go with each call."""
+
+    server: Server
+    inputs: list[Port]
+    weights: dict[str, Array]
+    only_batch: int | None
+    output_types: dict[str, Any]  # The server's, for the outputs that are tensors.
+    declared: list[Port]  # The outputs as the user's graph has them.
+
+
+def serve_file(source: reading.Source, settings: tuple[Any, ...]) -> Served:
+    """The file as it is, with its weights built in and every type its own."""
+    skeleton, tensors = reading.read(source)
+    if not writing.runs_as_it_is(skeleton, any_floats=True) or needs.calls_python(skeleton):
+        raise ModelError(
+            "The runtime cannot run this graph as it is: it needs opset 21 or lower, and no Python op."
+        )
+    graph = _with_plain_ports(writing.with_weights_as_inputs(modes.for_inference(skeleton), {}, ()))
+    if sum(array.nbytes for array in tensors.values()) > writing.EXTERNAL_ABOVE and isinstance(
+        source, str | os.PathLike
+    ):
+        del tensors
+        server = Server(str(files.as_path(source)), skeleton, *settings)  # Too large to pass as bytes.
+    else:
+        server = Server(writing.filled(graph, tensors).SerializeToString(), graph, *settings)
+    return _served(server, graph, Runnable(skeleton, batch.fixed_batch(skeleton)), {})
+
+
+def serve_model(model: Model, settings: tuple[Any, ...]) -> Served:
+    """The weights are inputs, so that they are read where the model keeps them."""
+    runnable, failure = model._to_run(), None
+    for graph in map(_with_plain_ports, inference_models(runnable.skeleton, model._contents)):
+        try:
+            return _served(
+                Server(graph.SerializeToString(), graph, *settings), graph, runnable, model._contents.fed()
+            )
+        except ModelError as error:
+            failure = error
+    assert failure is not None
+    raise failure
+
+
+def _served(server: Server, graph: ModelProto, runnable: Runnable, weights: dict[str, Array]) -> Served:
+    types = {entry.name: entry.type.tensor_type.elem_type for entry in graph.graph.input}
+    inputs = [port._replace(dtype=types[port.name]) for port in runnable.inputs]
+    outputs = {port.name: port.numpy_type for port in map(Port.of, graph.graph.output) if port.dtype}
+    return Served(
+        server,
+        inputs,
+        weights,
+        runnable.only_batch,
+        outputs,
+        list(map(Port.of, runnable.skeleton.graph.output)),
+    )
+
+
+def _with_plain_ports(model: ModelProto) -> ModelProto:
+    graph = model.graph
+    for ports, inwards in ((graph.input, True), (graph.output, False)):
+        for port in ports:
+            if (kind := port.type.tensor_type.elem_type) not in CARRIED:
+                continue
+            inner = f"{port.name}~own type"
+            for node in (node for body in walking.graphs(graph) for node in body.node):
+                for names in (node.input, node.output):
+                    names[:] = [inner if name == port.name else name for name in names]
+            ends, to = ([port.name, inner], kind) if inwards else ([inner, port.name], TensorProto.FLOAT)
+            graph.node.append(helper.make_node("Cast", ends[:1], ends[1:], to=to))
+            port.type.tensor_type.elem_type = TensorProto.FLOAT
+    return model
