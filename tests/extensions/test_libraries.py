@@ -5,6 +5,7 @@ import onnx
 import onnxruntime
 import pandas as pd
 import pytest
+import torch
 from onnxruntime.training import api
 
 import ortlab
@@ -169,3 +170,21 @@ def test_a_saved_session_names_its_library_and_does_not_load_it(build_library, t
     assert extensions.registered() == []
     extensions.register(build_library("cube"))
     assert ortlab.Session.load(tmp_path / "run").step(*points()) > 0
+
+
+def test_a_registration_holds_for_predictor_and_ortmodule(build_library):
+    class Cubes(torch.nn.Linear):
+        def forward(self, x):
+            h = super().forward(x)
+            return torch.onnx.ops.symbolic("ortlab.test::Cube", (h,), dtype=h.dtype, shape=h.shape, version=1)
+
+    extensions.register(build_library("cube"))
+    extensions.define_gradient("Cube", lambda grad, x: 3 * x**2 * grad, domain="ortlab.test")
+    x = points(3)[0]
+    np.testing.assert_allclose(
+        ortlab.Predictor(cubing())(x), np.tanh((x @ normal(4, 5) / 2) ** 3) @ normal(5, 3), atol=1e-5
+    )
+    module, x = Cubes(4, 2), torch.tensor(x)
+    outputs = ortlab.ORTModule(module)(x), torch.nn.Linear.forward(module, x) ** 3
+    ours, theirs = ([y, *torch.autograd.grad(y.sum(), module.weight)] for y in outputs)
+    torch.testing.assert_close(ours, theirs)

@@ -263,3 +263,10 @@ def test_twenty_steps(make, batch, loss):
     assert_close(wrapper.state_dict(), twin.state_dict(), atol=1e-5, rtol=1e-5)
     assert len(wrapper._ortlab._forms) == 1
     assert_close(loss(wrapper.eval(), given), loss(twin.eval(), given), atol=1e-5, rtol=1e-5)
+
+
+def test_a_first_call_in_inference_mode():
+    wrapper = ortlab.ORTModule(Net())
+    with torch.inference_mode():
+        assert_close(wrapper(given := x()), wrapper.module(given))
+    agree(wrapper, x(), exports=False)

@@ -8,9 +8,11 @@ import torch
 from torch.autograd.function import once_differentiable
 
 from ortlab.errors import ModelError, listing
+from ortlab.model.trials import observe_ranks
 from ortlab.pytorch import probing, structure, watching
 from ortlab.pytorch.capture import Call, Flat, capture
 from ortlab.pytorch.split import Split
+from ortlab.runtime import needs
 
 
 class Form:
@@ -30,6 +32,8 @@ class Form:
         self._watch(flat, inputs, found)
         self._order = order if probing.order_matters(flat, call) else None
         self.contents, self._outputs, program, self._counters = capture(flat, inputs)
+        if needs.foreign_operators(self.contents.skeleton):
+            self.contents.observed = observe_ranks(self.contents)
         self._values = watching.attribute_values(found.layers, self._attributes)
         self.input_names = list(inputs)
         examples = {

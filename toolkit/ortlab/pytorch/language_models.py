@@ -1,6 +1,7 @@
 """Writes a transformers language model as the files that `Generator` reads."""
 
 import copy
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -57,9 +58,10 @@ def _ones(length: int) -> torch.Tensor:
 
 def _causal(model: Any) -> dict[str, Any]:
     def step(model: Any, given: Tensors) -> Tensors:
+        cache = _cache(given, "")
         tokens = {name: given[name] for name in ("input_ids", "attention_mask", "position_ids")}
-        result = model(**tokens, past_key_values=_cache(given, ""), use_cache=True)
-        return {"logits": result.logits, **_named(result.past_key_values, "")}
+        result = model(**tokens, **_cache_argument(model, cache), use_cache=True)
+        return {"logits": result.logits, **_named(cache, "")}
 
     past = _as_past(
         step(model, {"input_ids": _ones(5), "attention_mask": _ones(5), "position_ids": _ones(5)})
@@ -82,8 +84,8 @@ def _sequence_to_sequence(model: Any) -> dict[str, Any]:
             decoder_input_ids=given["input_ids"],
             attention_mask=given["encoder_attention_mask"],
             encoder_outputs=(given["encoder_hidden_states"],),
-            past_key_values=EncoderDecoderCache(own, cross),  # type: ignore[no-untyped-call]
             use_cache=True,
+            **_cache_argument(model, EncoderDecoderCache(own, cross)),
         )
         return {
             "logits": result.logits,
@@ -105,6 +107,11 @@ def _sequence_to_sequence(model: Any) -> dict[str, Any]:
             {"input_ids": _ones(3), **context, **_as_past(decode(model, start))},
         ),
     }
+
+
+def _cache_argument(model: Any, cache: Any) -> dict[str, Any]:
+    """transformers is renaming this argument, model by model."""
+    return {"cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values": cache}
 
 
 def _cache(given: Tensors, side: str) -> Any:

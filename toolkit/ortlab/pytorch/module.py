@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Self
 
+import torch
 from torch import nn
 
 from ortlab.errors import DataError, ModelError, UsageError, listing
@@ -164,7 +165,9 @@ class _Exports:
 
     def _export(self, module: nn.Module, call: Call, order: list[Any], names: list[str]) -> Form | None:
         try:
-            return Form(module, call, order, watching.survey(module))
+            recording = torch.is_grad_enabled()
+            with torch.inference_mode(False), torch.set_grad_enabled(recording):
+                return Form(module, call, order, watching.survey(module))
         except ModelError as error:
             if not self.fallback:
                 raise ModelError(f"{error} (Inputs: {listing(names, 20)}.)") from error

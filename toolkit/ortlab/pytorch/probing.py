@@ -29,7 +29,8 @@ def refuse_custom_gradients(flat: Flat, inputs: dict[str, torch.Tensor]) -> None
         if (step := pending.pop()) is None or step in seen:
             continue
         seen.add(step)
-        if isinstance(step, BackwardCFunction):
+        # torch.onnx.ops.symbolic stands for a library's operator, whose gradient is given to ortlab.
+        if isinstance(step, BackwardCFunction) and "_onnx_symbolic_" not in type(step).__name__:
             name = type(step).__name__.removesuffix("Backward")
             raise ModelError(
                 f"The module uses the custom autograd.Function '{name}', whose backward cannot be exported. "
