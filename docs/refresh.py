@@ -45,6 +45,8 @@ def run_lesson(path: Path) -> None:
     NotebookClient(lesson, resources=where, store_widget_state=False, record_timing=False).execute()
     for cell in lesson.cells:
         for output in cell.get("outputs", ()):
+            if output.get("name") == "stderr":  # Warnings hold local paths.
+                sys.exit(f"{path.name} printed a warning: {output.text}")
             output.get("data", {}).pop("application/vnd.jupyter.widget-view+json", None)
     lesson.metadata.pop("language_info", None)
     nbformat.write(lesson, path)

@@ -85,7 +85,7 @@ class Decoding:
         return 20 if self.max_length is None else self.max_length - length
 
     def choose(self, logits: Array, so_far: Array, made: int, random: np.random.Generator) -> Array:
-        scores = logits.astype(np.float32)
+        scores: Array = logits.astype(np.float32)
         if not np.isfinite(scores.max(1)).all():
             raise DivergedError("The model's logits hold NaN or infinity.")
         if self.repetition_penalty != 1:
