@@ -26,6 +26,7 @@ def test_the_main_job(lab):
         steps, curve = int(plot.get_attribute("data-steps")), plot.locator("path.training").first
         drawn = curve.get_attribute("d")
         assert notebook.value("1 + 1, session.status") == "2 running"
+        expect(bench.locator(".ortlab-plot")).to_contain_text("of 2,000,000")
         expect(curve).not_to_have_attribute("d", drawn)
         assert int(plot.get_attribute("data-steps")) > steps
         button("Stop").click()

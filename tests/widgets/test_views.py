@@ -79,3 +79,15 @@ def test_wrong_arguments_are_refused_before_any_click():
     with pytest.raises(ortlab.DataError, match="unequal lengths"):
         ortlab.widgets.Workbench(ortlab.Session(mlp()), (points(9)[0], points(8)[1]))
     gc.collect()
+
+
+def test_a_plot_serves_a_loop_of_ones_own():
+    plot = ortlab.widgets.LossPlot()
+    for step in range(4):
+        plot.log(loss=np.float32(1 / (step + 1)))
+    plot.log(val_loss=0.5, val_accuracy=0.75)
+    plot._throttle.now()
+    assert plot.data["loss"][-1] == [4, 0.25, 0.25, 0.25]
+    assert dict(plot.data["validation"]) == {"loss": [[4, 0.5]], "accuracy": [[4, 0.75]]}
+    with pytest.raises(ortlab.DataError, match="NaN"):
+        plot.log(loss=float("nan"))

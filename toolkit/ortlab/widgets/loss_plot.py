@@ -51,7 +51,11 @@ class LossPlot(View):
         history = self.history
         if history is not self._history:
             self._history, self._thinned = history, curves.Thinned()
+        loop = (
+            self._session._loop if self._session and self._session.status in ("running", "paused") else None
+        )
         self.data = {
+            "until": loop.first_step + loop.steps if loop and loop.steps else None,
             "loss": self._thinned.of(history.loss).tolist(),
             "validation": list(curves.validation_series(history).items()),
             "marks": history.marks[-20:],

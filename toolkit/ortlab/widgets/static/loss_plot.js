@@ -53,13 +53,14 @@ function chart({ width, lastStep, buckets = [], validation = [], marks, log }) {
 export default widget("ortlab-plot", ({ get, watch, onCleanup }) => {
   const log = h("input", { type: "checkbox", onchange: draw });
   const [legend, panels] = [h("span", { class: "note" }), h("div", { class: "panels" })];
+  const progress = h("span", { class: "note end" });
   const key = (kind, text) => h("span", { class: `key ${kind}` }, text);
 
   let drawnAt = 0;
 
   function draw() {
     drawnAt = panels.clientWidth;
-    const { loss, validation, marks } = get("data");
+    const { loss, validation, marks, until } = get("data");
     const series = new Map([["loss", []], ...validation]);
     const lastStep = loss.at(-1)?.[0] ?? 0;
     const across = Math.max(1, Math.min(series.size, Math.floor(panels.clientWidth / 280)));
@@ -74,6 +75,8 @@ export default widget("ortlab-plot", ({ get, watch, onCleanup }) => {
         chart({ width, lastStep: Math.max(lastStep, 10), buckets, validation: points, marks, log: log.checked && name === "loss" }),
       );
     }));
+    const [done, all] = [lastStep, until].map((count) => count?.toLocaleString("en"));
+    progress.textContent = until ? `step ${done} of ${all}` : "";
     legend.replaceChildren(key("training", "training"), validation.length ? key("validation", "validation") : "");
   }
 
@@ -81,5 +84,5 @@ export default widget("ortlab-plot", ({ get, watch, onCleanup }) => {
   observer.observe(panels);
   onCleanup(() => observer.disconnect());
   watch(["data"], draw);
-  return [h("header", {}, h("h4", {}, "Curves by step"), legend, h("label", {}, log, "log scale")), panels];
+  return [h("header", {}, h("h4", {}, "Curves by step"), legend, progress, h("label", {}, log, "log scale")), panels];
 });
