@@ -58,6 +58,11 @@ def test_names_ties_stopped_gradients_and_free_sizes_survive(capfd, tmp_path):
     session = ortlab.Session(model)
     assert_close(session.gradients({"batch": data}, data["ids"]), expected, 1e-5)
 
+    assert "stops some on purpose" in repr(session.check_gradients({"batch": data}, data["ids"]))
+    model.save(tmp_path / "m.onnx")
+    reopened = ortlab.Session(ortlab.load(tmp_path / "m.onnx")).gradients({"batch": data}, data["ids"])
+    np.testing.assert_allclose(reopened["positions.weight"], expected["positions.weight"], atol=1e-5)
+
     session.step({"batch": data}, data["ids"])
     np.testing.assert_allclose(
         ortlab.to_torch(model, module)(data, scale=0.5)["logits"].detach(),

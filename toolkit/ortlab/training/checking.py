@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ortlab.errors import ModelError
-from ortlab.graph import modes
+from ortlab.graph import modes, walking
 from ortlab.graph.signature import Array
 from ortlab.inference.forward import Forward
 from ortlab.model.model import Model
@@ -51,6 +51,7 @@ class GradientReport:
 
     tensors: dict[str, Comparison]
     forward_error: float
+    stops_gradients: bool
 
     @property
     def ok(self) -> bool:
@@ -59,12 +60,23 @@ class GradientReport:
     def __repr__(self) -> str:
         width = max(map(len, self.tensors), default=0)
         lines = ["The gradients agree with finite differences." if self.ok else "The gradients are WRONG."]
+        if self.stops_gradients and not self.ok:
+            lines[0] = (
+                "The gradients differ from finite differences. This graph stops some on purpose "
+                "(detach, no_grad or padding_idx), so the weights before those places are bound to differ."
+            )
         if not self.forward_error <= 1e-3:
             lines.append(
                 f"The training graph's outputs differ from the model's own by {self.forward_error:.1%}."
             )
         for name, each in self.tensors.items():
-            verdict = "WRONG" if not each.ok else "ok" if each.measurable else "too small to measure"
+            verdict = (
+                ("differs" if self.stops_gradients else "WRONG")
+                if not each.ok
+                else "ok"
+                if each.measurable
+                else "too small to measure"
+            )
             lines.append(f"  {name:<{width}}  {each.analytic:>10.3g} against {each.numeric:<10.3g} {verdict}")
         return "\n".join(lines)
 
@@ -91,7 +103,10 @@ def check(engine: Engine, batch: Batch) -> GradientReport:
             _compare(lambda: plain.run(batch)[0], weight, gradient, direction) for direction in directions
         ]
         tensors[name] = max(found, key=lambda each: (not each.ok, each.measurable, each.error))
-    return GradientReport(tensors, _forward_error(engine, model, batch))
+    nodes = (node for graph in walking.graphs(model._contents.skeleton.graph) for node in graph.node)
+    return GradientReport(
+        tensors, _forward_error(engine, model, batch), any(map(walking.stops_gradient, nodes))
+    )
 
 
 def _compare(loss: Callable[[], float], weight: Array, gradient: Array, direction: Array) -> Comparison:
