@@ -66,7 +66,7 @@ class Generator:
         settings = (
             bool(io_binding),
             device,
-            None if threads is None else whole_number("threads", threads, most=api.MOST_THREADS),
+            api.thread_count(threads),
         )
         top = files.as_path(folder)
         choices = [

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ortlab.errors import DataError, ModelError, UsageError, listing, whole_number
+from ortlab.errors import DataError, ModelError, UsageError, listing
 from ortlab.graph import reading
 from ortlab.graph.signature import FLOATS
 from ortlab.inference.feeds import Signature
@@ -42,7 +42,7 @@ class Predictor:
         self._settings = (
             bool(io_binding),
             device,
-            None if threads is None else whole_number("threads", threads, most=api.MOST_THREADS),
+            api.thread_count(threads),
         )
         self._model, self._revision = model if isinstance(model, Model) else None, -1
         if not isinstance(model, Model):

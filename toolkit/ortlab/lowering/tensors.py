@@ -92,6 +92,11 @@ def nonzero(g: Builder, x: Value) -> Value:
     return x + g.as_float(x.equals(0))
 
 
+def front_padding(total: Value, auto_pad: str) -> Value:
+    """How much of `total` goes in front."""
+    return total / 2 if auto_pad == "SAME_UPPER" else total - total / 2
+
+
 def floats(g: Builder, *numbers: float) -> Value:
     return g.constant(np.array(numbers, np.float32))
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ortlab import files
-from ortlab.errors import FileError, UsageError
+from ortlab.errors import UsageError
 from ortlab.exporter import running
 from ortlab.graph import reading, writing
 from ortlab.inference.generator import PAST, PRESENT
@@ -37,10 +37,7 @@ def export_generator(model: Any, folder: files.PathLike) -> None:
         if hasattr(layer, "config"):
             layer.config._attn_implementation = "eager"
     target = files.as_path(folder)
-    try:
-        target.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise FileError(f"Cannot make the folder '{target}': {error.strerror}.") from error
+    files.make_folder(target)
     # Every size differs from the others and from 1, or the exporter takes it for fixed.
     with torch.no_grad():
         graphs = _sequence_to_sequence(model) if model.config.is_encoder_decoder else _causal(model)

@@ -7,7 +7,7 @@ from typing import Any
 from onnx import ModelProto
 
 from ortlab import installation
-from ortlab.errors import InstallationError, ModelError
+from ortlab.errors import InstallationError, ModelError, whole_number
 from ortlab.runtime import needs
 
 _TRAINING_PACKAGE = "onnxruntime.training"
@@ -26,9 +26,9 @@ finally:
     if sys.modules[_TRAINING_PACKAGE] is None:
         del sys.modules[_TRAINING_PACKAGE]
 
-__all__ = ["FAILURES", "MOST_THREADS", "QUIET", "explain", "native", "open_session", "options", "ort"]
+__all__ = ["FAILURES", "QUIET", "explain", "native", "open_session", "options", "ort", "thread_count"]
 
-MOST_THREADS = 1024
+_MOST_THREADS = 1024
 _FATAL_ONLY = 4  # Every error also comes back as an exception.
 FAILURES = (
     native.Fail,
@@ -41,6 +41,10 @@ FAILURES = (
 )
 QUIET = ort.RunOptions()
 QUIET.log_severity_level = _FATAL_ONLY
+
+
+def thread_count(threads: int | None) -> int | None:
+    return None if threads is None else whole_number("threads", threads, most=_MOST_THREADS)
 
 
 def options(model: ModelProto, threads: int | None = None, for_serving: bool = False) -> Any:

@@ -9,7 +9,7 @@ from pathlib import Path
 from onnx import ModelProto, TensorProto, helper
 
 from ortlab import files
-from ortlab.errors import FileError, ModelError
+from ortlab.errors import ModelError
 from ortlab.graph import walking
 from ortlab.graph.signature import Array
 from ortlab.runtime import api, checkpoints, needs, python_ops
@@ -65,10 +65,7 @@ def write(
         checkpoints.write(made, CHECKPOINT, trainable, frozen, nominal=False)
         if nominal_checkpoint:
             checkpoints.write(made, "nominal_checkpoint", trainable, frozen, nominal=True)
-        try:
-            target.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise FileError(f"Cannot make the folder '{target}': {error.strerror}.") from error
+        files.make_folder(target)
         with contextlib.ExitStack() as pending:
             for path in made.iterdir():
                 with path.open("rb") as source:

@@ -13,9 +13,14 @@ from ortlab.graph.signature import Array
 from ortlab.locking import Uninterrupted
 from ortlab.runtime import api, python_ops
 
-_CPU = api.native.OrtDevice(api.native.OrtDevice.cpu(), api.native.OrtDevice.default_memory(), 0)
+HOST = api.native.OrtDevice(api.native.OrtDevice.cpu(), api.native.OrtDevice.default_memory(), 0)
 # The runtime has one Dropout seed for the whole process.
 _SEEDED = threading.Lock()
+
+
+def on_host(array: Array) -> tuple[Any, Any, list[int], int]:
+    """Where an array lies, as IOBinding's `bind_input` and `bind_output` take it."""
+    return HOST, array.dtype, list(array.shape), array.ctypes.data
 
 
 class BoundGraph:
@@ -47,9 +52,9 @@ class BoundGraph:
             self._holder = self._session.io_binding()
             self._binding = self._holder._iobinding
             for name, array in self._weights.items():
-                self._binding.bind_input(name, _CPU, array.dtype, array.shape, array.ctypes.data)
+                self._binding.bind_input(name, *on_host(array))
             for name, array in self._buffers.items():
-                self._binding.bind_output(name, _CPU, array.dtype, array.shape, array.ctypes.data)
+                self._binding.bind_output(name, *on_host(array))
 
     def run(self, feeds: Mapping[str, Any], seed: int = 0) -> dict[str, Any]:
         """Fills the buffers, and returns the other outputs. `seed` decides all noise."""

@@ -10,6 +10,7 @@ from onnx import ModelProto
 from ortlab.errors import DataError, InstallationError, ModelError, UsageError, listing
 from ortlab.locking import Uninterrupted
 from ortlab.runtime import api, needs, python_ops
+from ortlab.runtime.bound import HOST, on_host
 
 _PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
 
@@ -43,10 +44,7 @@ class Server:
         kind, self._index = parse_device(device)
         self._on_gpu, self._calls_python = kind == "cuda", needs.calls_python(graph)
         places = api.native.OrtDevice
-        self._host = places(places.cpu(), places.default_memory(), 0)
-        self._device = (
-            places(places.cuda(), places.default_memory(), self._index) if self._on_gpu else self._host
-        )
+        self._device = places(places.cuda(), places.default_memory(), self._index) if self._on_gpu else HOST
         settings = api.options(graph, threads, for_serving=True)
         provider = (_PROVIDERS[kind], {"device_id": self._index} if self._on_gpu else {})
         try:
@@ -114,7 +112,7 @@ class Server:
             if out and name in out:
                 binding.bind_output(name, *self._place(out[name]))
             else:
-                binding.bind_output(name, self._device if to_device or name in resident else self._host)
+                binding.bind_output(name, self._device if to_device or name in resident else HOST)
         if self._on_gpu:
             if to_device:  # torch works on a stream of its own.
                 sys.modules["torch"].cuda.synchronize(self._index)
@@ -138,7 +136,7 @@ class Server:
 
     def _place(self, tensor: Any) -> tuple[Any, Any, list[int], int]:
         if isinstance(tensor, np.ndarray):
-            return self._host, tensor.dtype, list(tensor.shape), tensor.ctypes.data
+            return on_host(tensor)
         if not self._on_gpu or tensor.device.index != self._index:
             raise DataError(f"A tensor is on {tensor.device}, which is not this predictor's device.")
         return (

@@ -10,7 +10,7 @@ from ortlab.errors import UsageError, whole_number
 from ortlab.events import Events
 from ortlab.graph.signature import Array
 from ortlab.model.model import Model
-from ortlab.runtime.api import MOST_THREADS
+from ortlab.runtime.api import thread_count
 from ortlab.training import checking, evaluation, progress_bar
 from ortlab.training.batches import as_source
 from ortlab.training.control import Control, Status
@@ -51,7 +51,7 @@ class Session:
             AdamW() if optimizer is None else as_optimizer(optimizer),
             whole_number("accumulate", accumulate),
             whole_number("seed", seed, least=0),
-            None if threads is None else whole_number("threads", threads, most=MOST_THREADS),
+            thread_count(threads),
         )
         self._events = Events()
         self._starting = threading.RLock()

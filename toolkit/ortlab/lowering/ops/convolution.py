@@ -10,6 +10,7 @@ from ortlab.lowering.tensors import (
     Gradients,
     along,
     arange,
+    front_padding,
     reshape_like,
 )
 from ortlab.lowering.values import FLOAT, Unsupported, Value
@@ -20,11 +21,6 @@ Ints = Sequence[int]
 def _extents(g: Builder, weight: Value, dilations: Ints) -> list[Value]:
     kernel = g.dims(weight)[2:]
     return [(size - 1) * step + 1 for size, step in zip(kernel, dilations or [1] * len(kernel), strict=True)]
-
-
-def _split_padding(total: Value, auto_pad: str) -> Value:
-    """How much of `total` goes in front."""
-    return total / 2 if auto_pad == "SAME_UPPER" else total - total / 2
 
 
 def _kernel_gradients(g: Builder, dy: Value, x: Value, weight: Value, form: dict[str, Any]) -> list[Value]:
@@ -66,7 +62,7 @@ def conv(
         g.Max((size - 1) / stride * stride + extent - size, 0)
         for size, stride, extent in zip(sizes, form["strides"], _extents(g, weight, dilations), strict=True)
     ]
-    before = [_split_padding(total, auto_pad) for total in totals]
+    before = [front_padding(total, auto_pad) for total in totals]
     amounts = g.tensor([*before, *(total - front for total, front in zip(totals, before, strict=True))])
     if amounts.constant is None:
         return g.Conv(g.Pad(x, amounts, None, range(2, weight.rank)), weight, bias, **form)
@@ -118,7 +114,7 @@ def conv_transpose(
         if output_shape or auto_pad.startswith("SAME"):
             wanted = output_shape[at - spatial] if output_shape else g.dim(x, at + 2) * form["strides"][at]
             total = g.dim(y, at + 2) + extra - wanted
-            front = _split_padding(g.Max(total, 0), auto_pad)
+            front = front_padding(g.Max(total, 0), auto_pad)
             back = total - front
         else:
             front, back = (g.tensor(pads[at + side] if pads else 0) for side in (0, spatial))

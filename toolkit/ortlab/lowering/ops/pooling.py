@@ -10,6 +10,7 @@ from ortlab.lowering.rules import differentiates, lowers
 from ortlab.lowering.tensors import (
     along,
     arange,
+    front_padding,
     nonzero,
     positions,
     reshape_like,
@@ -50,7 +51,7 @@ def _padding(g: Builder, x: Value, window: dict[str, Any]) -> tuple[Value, dict[
         if window["auto_pad"].startswith("SAME"):
             last = (size - 1) / stride * stride
             total = g.Max(last + extent - size, 0)
-            front = total / 2 if window["auto_pad"] == "SAME_UPPER" else total - total / 2
+            front = front_padding(total, window["auto_pad"])
         else:
             front, back = g.tensor(pads[at]), g.tensor(pads[at + spatial])
             rounding = stride - 1 if window["auto_pad"] == "NOTSET" else 0
