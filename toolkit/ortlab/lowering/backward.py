@@ -1,5 +1,6 @@
 """Reverse-mode differentiation: walks the nodes backwards and applies each one's gradient rule."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -72,7 +73,7 @@ def upstream(
 
 
 def _total(g: Builder, parts: list[Value], primal: Value) -> Value:
-    total = parts[0] if len(parts) == 1 else g.Sum(*parts)
+    total = functools.reduce(g.Add, parts)  # The runtime's Sum copies first, on one thread.
     if total.known is None and primal.shape is not None:
         total.dtype, total.shape = FLOAT, primal.shape
     return total

@@ -11,8 +11,9 @@ import onnx
 from ortlab.errors import ModelError
 from ortlab.graph.signature import FLOATS, Array, to_float32
 from ortlab.lowering import folding, rules
-from ortlab.lowering.dims import Symbols
+from ortlab.lowering.dims import Symbol, Symbols
 from ortlab.lowering.shapes import Inference, Type
+from ortlab.lowering.shortcuts import SHORTCUTS
 from ortlab.lowering.values import FLOAT, INT, Body, Function, Node, Origin, Phase, Unsupported, Value
 
 MAX_NODES = 5_000_000
@@ -40,8 +41,14 @@ class Builder:
         # For finite differences, which need the same noise in every run.
         self.fixed_noise = False
         self.draws = 0
+        # Whether frozen layers get the faster forms too. Otherwise they stay the user's own nodes.
+        self.tuned = False
+        # Whether every batch is checked before it runs. On a device it is not.
+        self.trusts_labels = False
         # Values that the graph tests or selects from, and which may therefore hold NaN.
         self.guarded: set[Value] = set()
+        # Free dimensions whose size a scalar holds.
+        self.at_hand: dict[Symbol, Value] = {}
         self.depth = 0
         self.symbols = Symbols()
         self._inference = Inference(self.symbols)
@@ -77,6 +84,8 @@ class Builder:
     def op(self, op: str, inputs: Sequence[Any], attributes: dict[str, Any], count: int = 1) -> list[Value]:
         """Add a node, or what its rule rewrites it to."""
         values = self._values(inputs)
+        if op in SHORTCUTS and (cheaper := SHORTCUTS[op](self, op, *values, **attributes)):
+            return [cheaper]
         rule = rules.LOWERINGS.get(op)
         if rule is None or not (rule.always or self.follows(*values, *_captures(attributes))):
             return self.emit(op, values, attributes, count)
@@ -130,6 +139,17 @@ class Builder:
         result.node = Node("Identity", [y], {}, self.origin, self.phase, [result], list(inputs), rule=rule)
         self.nodes.append(result.node)
         return result
+
+    def as_one(
+        self, forward: Callable[[], Value], inputs: Sequence[Value], backward: Callable[[Value], Any]
+    ) -> Value:
+        """`forward()`, with one gradient rule for all its nodes. `backward(dy)` serves each input."""
+        with self.tracked(False):
+            y = forward()
+        if not self.follows(*inputs):
+            return y
+        rule = rules.Rule(lambda g, node, dys: [None, *backward(dys[0])], None, "", whole_node=True)
+        return self.with_gradient(y, inputs, rule)
 
     def detach(self, value: Value) -> Value:
         return dataclasses.replace(value, active=False) if value.active else value

@@ -18,7 +18,7 @@ def needed(nodes: Sequence[Node], outputs: Iterable[Value], given: Collection[st
     for node in reversed(nodes):
         if any(output.name in wanted and output.name not in given for output in node.outputs):
             kept.append(node)
-            wanted.update(value.name for value in node.reads)
+            wanted.update(value.name for value in node.operands)
     return kept[::-1]
 
 
@@ -56,6 +56,8 @@ class _Writer:
         self.domains: set[str] = set()
         self._stored: set[str] = set()
         self._renamed: dict[str, str] = {}
+        self._read: set[str] = set()
+        self._aliases: dict[str, Value] = {}
         self._count = 0
 
     def graph(
@@ -68,6 +70,13 @@ class _Writer:
         graph.name = "ortlab"
         graph.input.extend(_info(value.name, value) for value in inputs)
         nodes = _by_depth(needed(nodes, outputs.values()))
+        for node in nodes:
+            if node.op == "Identity":  # It only carries a gradient rule, and the runtime would copy.
+                self._aliases[node.outputs[0].name] = node.reads[0]
+        self._read.update(value.name for node in nodes for value in node.operands)
+        self._read.update(value.name for value in outputs.values())
+        nodes = [node for node in nodes if node.op != "Identity"]
+        outputs = {name: self._actual(value) for name, value in outputs.items()}
         if graph is self.top:  # Saves a copy of each output.
             made = {output.name for node in nodes for output in node.outputs}
             self._renamed = {value.name: name for name, value in outputs.items() if value.name in made}
@@ -89,6 +98,11 @@ class _Writer:
             input=[self._name(value) if value else "" for value in node.inputs],
             output=[self._name(value) for value in node.outputs],
         )
+        if op == "ConvGrad":  # It skips the work for an output that has no name.
+            written.output[:] = [
+                name if value.name in self._read else ""
+                for name, value in zip(written.output, node.outputs, strict=True)
+            ]
         for name, value in plain(node.attributes).items():
             written.attribute.append(helper.make_attribute(name, self._attribute(value)))
 
@@ -101,7 +115,13 @@ class _Writer:
         self.graph(graph, value.inputs, value.nodes, outputs)
         return graph
 
+    def _actual(self, value: Value) -> Value:
+        while value.name in self._aliases:
+            value = self._aliases[value.name]
+        return value
+
     def _name(self, value: Value) -> str:
+        value = self._actual(value)
         if value.node is None and value.constant is not None and value.name not in self._stored:
             self._stored.add(value.name)
             self.top.initializer.append(numpy_helper.from_array(value.constant, value.name))

@@ -61,6 +61,11 @@ def along(g: Builder, vector: Value, axis: int, rank: int) -> Value:
     return g.Reshape(vector, [-1 if at == axis % rank else 1 for at in range(rank)])
 
 
+def per_channel(g: Builder, reduce: Callable[..., Value], x: Value, rank: int) -> Value:
+    """Over all axes but 1, in two steps, for each of which the runtime has a fast path."""
+    return reduce(reduce(x, range(2, rank), keepdims=0) if rank > 2 else x, [0], keepdims=0)
+
+
 def narrow(g: Builder, x: Value, axis: int, start: Any, end: Any = END) -> Value:
     return g.Slice(x, [start], [end], [axis])
 
@@ -109,7 +114,8 @@ def scatter_add(g: Builder, shape: Sequence[Any], indices: Value, updates: Value
     """
     axis %= len(shape)
     updates = g.Reshape(updates, [*shape[:axis], g.Size(indices), *shape[axis + 1 :]], allowzero=1)
-    where = g.Expand(along(g, indices, axis, len(shape)), g.Shape(updates))
+    where = along(g, indices, axis, len(shape))
+    where = g.Expand(where, g.Shape(updates)) if len(shape) > 1 else where
     return g.ScatterElements(g.ConstantOfShape(list(shape)), where, updates, axis=axis, reduction="add")
 
 

@@ -156,3 +156,8 @@ class Node:
     @property
     def reads(self) -> list[Value]:
         return [value for value in self.inputs if value is not None] + self.captures
+
+    @property
+    def operands(self) -> list[Value]:
+        """What running the node takes. Beside that, an Identity reads the inputs of its gradient rule."""
+        return self.reads[:1] if self.op == "Identity" else self.reads

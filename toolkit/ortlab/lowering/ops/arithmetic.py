@@ -7,6 +7,7 @@ from ortlab.lowering.rules import differentiates, lowers
 from ortlab.lowering.tensors import (
     Gradients,
     nonzero,
+    sum_to,
 )
 from ortlab.lowering.values import FLOAT, Value
 
@@ -21,9 +22,9 @@ def mean(g: Builder, *terms: Value) -> Value:
     return g.Sum(*terms) / len(terms)
 
 
-@differentiates("Sub", broadcasts=True)
+@differentiates("Sub")
 def subtract(g: Builder, dy: Value, y: Value, a: Value, b: Value) -> Gradients:
-    return dy, lambda: -dy
+    return lambda: sum_to(g, dy, a), lambda: -sum_to(g, dy, b)
 
 
 @differentiates("Mul", broadcasts=True)
@@ -31,9 +32,9 @@ def multiply(g: Builder, dy: Value, y: Value, a: Value, b: Value) -> Gradients:
     return lambda: dy * b, lambda: dy * a
 
 
-@differentiates("Div", broadcasts=True)
+@differentiates("Div")
 def divide(g: Builder, dy: Value, y: Value, a: Value, b: Value) -> Gradients:
-    return lambda: dy / b, lambda: -(dy / b) * y
+    return lambda: sum_to(g, dy / b, a), lambda: -sum_to(g, dy / b * y, b)
 
 
 @lowers("Pow", always=True)  # The runtime has no kernel for some types of exponent.

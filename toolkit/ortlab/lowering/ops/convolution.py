@@ -1,9 +1,11 @@
 """Convolutions."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 from ortlab.lowering.builder import Builder
+from ortlab.lowering.ops.patches import Patches, may_pay
 from ortlab.lowering.rules import differentiates, lowers
 from ortlab.lowering.shapes import Type
 from ortlab.lowering.tensors import (
@@ -11,6 +13,7 @@ from ortlab.lowering.tensors import (
     along,
     arange,
     front_padding,
+    per_channel,
     reshape_like,
 )
 from ortlab.lowering.values import FLOAT, Unsupported, Value
@@ -23,9 +26,12 @@ def _extents(g: Builder, weight: Value, dilations: Ints) -> list[Value]:
     return [(size - 1) * step + 1 for size, step in zip(kernel, dilations or [1] * len(kernel), strict=True)]
 
 
-def _kernel_gradients(g: Builder, dy: Value, x: Value, weight: Value, form: dict[str, Any]) -> list[Value]:
+def _kernel_gradient(
+    g: Builder, which: int, dy: Value, x: Value, weight: Value, form: dict[str, Any]
+) -> Value:
+    """The runtime's gradient for the input (0) or the weight (1). Of its outputs it skips an unread one."""
     types = [Type(FLOAT, x.shape), Type(FLOAT, weight.shape)]
-    return g.emit("com.microsoft::ConvGrad", [dy, x, weight], form, types=types)
+    return g.emit("com.microsoft::ConvGrad", [dy, x, weight], form, types=types)[which]
 
 
 def _form(weight: Value, dilations: Ints, group: int, strides: Ints, pads: Ints = ()) -> dict[str, Any]:
@@ -53,7 +59,9 @@ def conv(
     strides: Ints = (),
 ) -> Any:
     if auto_pad == "NOTSET":
-        return NotImplemented
+        if not g.follows(x, weight, bias) and not (g.tuned and g.tracking and weight.shape):
+            return NotImplemented
+        return _tuned_conv(g, x, weight, bias, _form(weight, dilations, group, strides, pads))
     form = _form(weight, dilations, group, strides)
     if auto_pad == "VALID":
         return g.Conv(x, weight, bias, **form)
@@ -69,24 +77,29 @@ def conv(
     return g.Conv(x, weight, bias, **{**form, "pads": amounts.ints("padding")})
 
 
-@differentiates("Conv")
-def conv_gradient(
-    g: Builder,
-    dy: Value,
-    y: Value,
-    x: Value,
-    weight: Value,
-    bias: Value | None = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Ints = (),
-    group: int = 1,
-    kernel_shape: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
-) -> Gradients:
-    dx, dw = _kernel_gradients(g, dy, x, weight, _form(weight, dilations, group, strides, pads))
-    return dx, dw, lambda: g.ReduceSum(g.ReduceSum(dy, range(2, weight.rank), keepdims=0), [0], keepdims=0)
+def _tuned_conv(g: Builder, x: Value, weight: Value, bias: Value | None, form: dict[str, Any]) -> Value:
+    with g.tracked(False):
+        (usual,) = g.emit("Conv", [x, weight, bias], form)
+        patches = Patches(g, x, weight, form) if may_pay(x, weight, form) else None
+
+    def forward() -> Value:
+        if patches is None:
+            return usual
+        y = patches.either(
+            usual, lambda: patches.forward(bias), lambda: g.emit("Conv", [x, weight, bias], form)[0]
+        )
+        y.shape = usual.shape
+        return y
+
+    def backward(dy: Value) -> Gradients:
+        dx, dw = (functools.partial(_kernel_gradient, g, which, dy, x, weight, form) for which in (0, 1))
+        return (
+            lambda: patches.either(x, lambda: patches.input_gradient(dy), dx) if patches else dx(),
+            lambda: patches.either(weight, lambda: patches.weight_gradient(dy), dw) if patches else dw(),
+            lambda: per_channel(g, g.ReduceSum, dy, weight.rank),
+        )
+
+    return g.as_one(forward, [x, weight, bias] if bias else [x, weight], backward)
 
 
 @lowers("ConvTranspose")
@@ -140,7 +153,7 @@ def conv_transpose_gradient(
     strides: Ints,
 ) -> Gradients:
     form = _form(weight, dilations, group, strides)
-    return lambda: g.Conv(dy, weight, **form), lambda: _kernel_gradients(g, x, dy, weight, form)[1]
+    return lambda: g.Conv(dy, weight, **form), lambda: _kernel_gradient(g, 1, x, dy, weight, form)
 
 
 @differentiates("Col2Im")

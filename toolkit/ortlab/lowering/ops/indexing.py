@@ -1,6 +1,7 @@
 """Gathers and scatters."""
 
 import functools
+import math
 from typing import Any
 
 from ortlab.lowering.builder import Builder
@@ -22,6 +23,15 @@ from ortlab.lowering.values import FLOAT, Unsupported, Value
 
 @differentiates("Gather")
 def gather(g: Builder, dy: Value, y: Value, x: Value, indices: Value, *, axis: int = 0) -> Value:
+    size = x.sizes[axis]
+    if indices.constant is not None and indices.shape == () and isinstance(size, int):  # As in x[0].
+        before = int(indices.constant) % size
+        sizes, one = g.dims(x), g.tensor(1)
+        outer, inner = (
+            math.prod(part, start=one) for part in (sizes[: axis % x.rank], sizes[axis % x.rank + 1 :])
+        )
+        rows = g.Reshape(dy, [outer, 1, inner], allowzero=1)
+        return reshape_like(g, g.Pad(rows, [0, before, 0, 0, size - 1 - before, 0]), x)
     return scatter_add(g, g.dims(x), indices, dy, axis)
 
 

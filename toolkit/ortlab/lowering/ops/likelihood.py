@@ -2,10 +2,11 @@
 
 from ortlab.lowering.builder import Builder
 from ortlab.lowering.rules import lowers
+from ortlab.lowering.shapes import Type
 from ortlab.lowering.tensors import (
     END,
 )
-from ortlab.lowering.values import Value
+from ortlab.lowering.values import FLOAT, Value
 
 
 def picked(
@@ -19,6 +20,19 @@ def picked(
     chosen = g.Squeeze(g.GatherElements(log_probabilities, g.Unsqueeze(safe, [axis]), axis=axis), [axis])
     weight = g.as_float(counted) if weights is None else g.as_float(counted) * g.Gather(weights, safe)
     return g.Where(counted, chosen, 0.0), weight
+
+
+def small_cross_entropy(g: Builder, scores: Value, labels: Value, ignored: int | None) -> Value:
+    """The mean, in two nodes instead of thirty. Only for labels that are known to be in range."""
+    form = {"reduction": "mean", "ignore_index": -1 if ignored is None else ignored}
+    with g.tracked(False):
+        loss, logs = g.emit("SoftmaxCrossEntropyLoss", [scores, labels], form, 2)
+
+    def backward(dy: Value) -> list[Value]:
+        op = "com.microsoft::SoftmaxCrossEntropyLossGrad"
+        return g.emit(op, [dy, logs, labels], form, types=[Type(FLOAT, scores.shape)])
+
+    return g.as_one(lambda: loss, [scores], backward)
 
 
 @lowers("NegativeLogLikelihoodLoss", always=True)

@@ -9,6 +9,7 @@ from ortlab.lowering.tensors import (
     along,
     narrow,
     nonzero,
+    per_channel,
     reshape_like,
 )
 from ortlab.lowering.values import Unsupported, Value
@@ -18,13 +19,22 @@ def _trailing(x: Value, axis: int) -> range:
     return range(axis if axis < 0 else axis - x.rank, 0)
 
 
-def _standardize(g: Builder, rows: Value, axis: int, epsilon: float) -> list[Value]:
-    """`rows` with mean 0 and variance 1 from `axis` on; its mean; and 1 over its deviation."""
+def _standardize(g: Builder, rows: Value, axis: int, epsilon: float, statistics: bool = False) -> list[Value]:
+    """`rows` with mean 0 and variance 1 from `axis` on; and on request its mean, and 1 over its deviation."""
     axes = _trailing(rows, axis)
-    mean = g.ReduceMean(rows, axes)
-    centred = rows - mean
-    inverse = g.Reciprocal(g.Sqrt(g.ReduceMean(centred * centred, axes) + epsilon))
-    return [centred * inverse, mean, inverse]
+
+    def parts() -> list[Value]:
+        mean = g.ReduceMean(rows, axes)
+        centred = rows - mean
+        inverse = g.Reciprocal(g.Sqrt(g.ReduceMean(centred * centred, axes) + epsilon))
+        return [centred * inverse, mean, inverse]
+
+    def backward(dy: Value) -> list[Value]:
+        y, _, inverse = parts()
+        return [(dy - g.ReduceMean(dy, axes) - y * g.ReduceMean(dy * y, axes)) * inverse]
+
+    y = g.as_one(lambda: parts()[0], [rows], backward)
+    return [y, *parts()[1:]] if statistics else [y]
 
 
 @lowers("LayerNormalization", always=True)  # The runtime's own is NaN when the mean is far from 0.
@@ -38,7 +48,7 @@ def layer_norm(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> list[Value]:
-    y, mean, inverse = _standardize(g, x, axis, epsilon)
+    y, mean, inverse = _standardize(g, x, axis, epsilon, statistics=True)
     return [y * scale if bias is None else y * scale + bias, mean, inverse]
 
 
@@ -96,23 +106,29 @@ def batch_norm(
     def channels(vector: Value) -> Value:
         return along(g, vector, 1, x.rank)
 
-    def average(values: Value) -> Value:  # In two steps, for each of which the runtime has a fast path.
-        rows = g.ReduceMean(values, range(2, x.rank), keepdims=0) if x.rank > 2 else values
-        return g.ReduceMean(rows, [0], keepdims=0)
-
     if not training_mode:
         return (x - channels(running_mean)) * channels(scale / g.Sqrt(running_var + epsilon)) + channels(bias)
     if g.depth:
         raise Unsupported("it updates running statistics inside a loop or a branch")
-    mean = average(x)
-    centred = x - channels(mean)
-    variance = average(centred * centred)
-    count = g.as_float(g.Size(x) / g.dim(x, 1))
+    with g.tracked(False):
+        mean = per_channel(g, g.ReduceMean, x, x.rank)
+        centred = x - channels(mean)
+        variance = per_channel(g, g.ReduceMean, centred * centred, x.rank)
+        inverse = g.Reciprocal(g.Sqrt(variance + epsilon))
+        gain = channels(scale * inverse)
+        count = g.as_float(g.Size(x) / g.dim(x, 1))
+
+    def backward(dy: Value) -> list[Value]:
+        dbias = per_channel(g, g.ReduceSum, dy, x.rank)
+        dscale = per_channel(g, g.ReduceSum, dy * centred, x.rank) * inverse
+        dx = (dy - channels(dbias / count) - centred * channels(dscale * inverse / count)) * gain
+        return [dx, dscale, dbias]
+
     updated = []
     for running, observed in ((running_mean, mean), (running_var, variance * (count / (count - 1)))):
-        g.updates[running] = g.updates.get(running, running) * momentum + g.detach(observed) * (1 - momentum)
+        g.updates[running] = g.updates.get(running, running) * momentum + observed * (1 - momentum)
         updated.append(g.updates[running])
-    return [centred * channels(scale / g.Sqrt(variance + epsilon)) + channels(bias), *updated]
+    return [g.as_one(lambda: centred * gain + channels(bias), [x, scale, bias], backward), *updated]
 
 
 @lowers("MeanVarianceNormalization", always=True)

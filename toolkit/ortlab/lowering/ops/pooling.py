@@ -5,8 +5,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from ortlab.lowering import shortcuts
 from ortlab.lowering.builder import Builder
 from ortlab.lowering.rules import differentiates, lowers
+from ortlab.lowering.shapes import Type
 from ortlab.lowering.tensors import (
     along,
     arange,
@@ -82,6 +84,10 @@ def max_pool(
     window = _window(auto_pad, ceil_mode, dilations, kernel_shape, pads, strides)
     if x.dtype != FLOAT or not (g.follows(x) or _is_irregular(window)):
         return NotImplemented
+    if g.follows(x) and (before := shortcuts.source(x, "Relu")):
+        # The two commute, and after the pooling there is less to rectify. Only ties at 0 have other places.
+        form = window | {"storage_order": storage_order}
+        return [g.Relu(g.op("MaxPool", before, form, 2)[0]), g.op("MaxPool", [g.detach(x)], form, 2)[1]]
     source, numbers = x, None
     if storage_order:  # Each image is numbered column by column.
         order = [0, 1, *reversed(range(2, x.rank))]
@@ -138,8 +144,30 @@ def irregular_lp_pool(
 
 @differentiates("MaxPool", whole_node=True, note="The first of equal values gets the gradient, as in torch.")
 def max_pool_gradient(g: Builder, node: Node, dys: list[Value]) -> Value:
-    x, places = node.reads[0], node.outputs[1]
-    return reshape_like(g, scatter_add(g, [g.Size(x)], places, dys[0] * g.as_float(places >= 0), 0), x)
+    x, form = node.reads[0], node.attributes
+    # For a window that holds only -inf or the lowest float, the runtime gives a place in the channel before.
+    places, kernel = g.Max(node.outputs[1], _first_places(g, x, dys[0], form)), form["kernel_shape"]
+    if (
+        form.get("strides") == kernel
+        and max(form.get("dilations", [1])) == 1
+        and not any(form.get("pads", ()))
+    ):
+        apart = {"kernel_shape": kernel, "strides": kernel}  # No two windows share a place.
+        return g.emit("MaxUnpool", [dys[0], places, g.Shape(x)], apart, types=[Type(FLOAT, x.shape)])[0]
+    return reshape_like(g, scatter_add(g, [g.Size(x)], places, dys[0], 0), x)
+
+
+def _first_places(g: Builder, x: Value, y: Value, form: dict[str, Any]) -> Value:
+    """The flat index in `x` of each window's first element."""
+    spatial = len(form["kernel_shape"])
+    strides, dilations = (form.get(name, [1] * spatial) for name in ("strides", "dilations"))
+    place, size = g.tensor(0), g.tensor(1)
+    for at in range(spatial):
+        start = arange(g, g.dim(y, at + 2)) * strides[at] - form.get("pads", [0] * spatial)[at]
+        inside = g.Min(g.Max(start, start % dilations[at]), g.dim(x, at + 2) - 1)
+        place, size = place * g.dim(x, at + 2) + along(g, inside, at, spatial), size * g.dim(x, at + 2)
+    n, c = g.dim(x, 0), g.dim(x, 1)
+    return g.Reshape(arange(g, n * c) * size, [n, c, *[1] * spatial], allowzero=1) + place
 
 
 @lowers("MaxUnpool", always=True)  # The runtime's own writes out of bounds for a bad index.

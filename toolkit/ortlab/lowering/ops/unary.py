@@ -24,7 +24,7 @@ _SLOPES: dict[str, Callable[[Builder, Value, Value, Value], Value]] = {
     "Atanh": lambda g, d, x, y: d / (1 - x * x),
     "Cos": lambda g, d, x, y: -d * g.Sin(x),
     "Cosh": lambda g, d, x, y: d * g.Sinh(x),
-    "Erf": lambda g, d, x, y: d * g.Exp(-(x * x)) * (2 / math.sqrt(math.pi)),
+    "Erf": lambda g, d, x, y: d * g.Exp(math.log(2 / math.sqrt(math.pi)) - x * x),
     "Exp": lambda g, d, x, y: d * y,
     "Log": lambda g, d, x, y: d / x,
     "Neg": lambda g, d, x, y: -d,
