@@ -34,7 +34,7 @@ class Item:
 
 class Outline:
     def __init__(self, model: Model) -> None:
-        graph = model._contents.skeleton.graph
+        graph = model._contents.bare.graph
         self.root = Item("", role="scope")
         self.edges: list[tuple[Item, Item, str]] = []
         shapes, makers = _shapes(model), dict[str, Item]()
@@ -131,7 +131,7 @@ def _summarize(scope: Item) -> None:
 
 def _shapes(model: Model) -> dict[str, str]:
     try:
-        traced = Traced(model._contents.skeleton, model._contents)
+        traced = Traced(model._contents.bare, model._contents)
     except ModelError:
         return {}  # A faulty graph is still drawn, and `diagnose` names the fault.
     names = {

@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from onnx import ModelProto
 
+from ortlab.graph.external import External, glance
 from ortlab.graph.signature import Array
 from ortlab.graph.uses import Use, Uses
 
@@ -60,9 +61,9 @@ class Verdict(NamedTuple):
 _WEIGHT = Verdict("weight")
 
 
-def classify(model: ModelProto, tensors: Mapping[str, Array], uses: Uses) -> dict[str, Verdict]:
+def classify(model: ModelProto, tensors: Mapping[str, Array | External], uses: Uses) -> dict[str, Verdict]:
     judge = _Judge(model, uses)
-    return {name: judge.verdict(name, array) for name, array in tensors.items()}
+    return {name: judge.verdict(name, glance(stored)) for name, stored in tensors.items()}
 
 
 def slot_name(use: Use) -> str | None:
@@ -97,10 +98,10 @@ class _Judge:
             return "empty"
         if name.endswith(("_scale", ".scale")) and any(self._rescales_integers(use) for use in uses):
             return "a quantization scale"
-        lowest = float(array.min())
-        uniform = lowest == float(array.max())
-        layers = [use for use in uses if slot_name(use)]
-        if not layers and lowest <= _MASKING:
+        first, layers = float(array.flat[0]), [use for use in uses if slot_name(use)]
+        # A layer's weight may be large and unread. Its first values nearly always settle this.
+        uniform = bool((array.flat[:64] == first).all() and (array == first).all())
+        if not layers and float(array.min()) <= _MASKING:
             return "a mask"
         if _is_triangular_mask(array) and not any(use.node.op in ("Gemm", "Conv") for use in layers):
             return "a mask"
@@ -114,7 +115,7 @@ class _Judge:
         if layers:
             # Exporters fill the required inputs of a layer that has no scale or bias with 1 and 0.
             filler = (
-                uniform and lowest in (0, 1) and (in_node or re.fullmatch(r"val_\d+|ones.*|zeros.*", name))
+                uniform and first in (0, 1) and (in_node or re.fullmatch(r"val_\d+|ones.*|zeros.*", name))
             )
             optional = all("Norm" in use.node.op or slot_name(use) == "bias" for use in layers)
             return "a filler that the exporter added" if filler and (optional or in_node) else ""
@@ -166,7 +167,7 @@ def _is_triangular_mask(array: Array) -> bool:
         return False
     square = array.reshape(-1, *array.shape[-2:])[0]
     inside, outside = square[-1, 0], square[0, -1]
-    if inside == outside or square[1, 0] != inside:
+    if inside == outside or square[1, 0] != inside or square[2, 0] != inside or square[0, -2] != outside:
         return False
     return any(np.array_equal(square, np.where(np.tri(len(square), k=k), inside, outside)) for k in (0, -1))
 

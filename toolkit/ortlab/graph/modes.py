@@ -25,7 +25,7 @@ def for_inference(model: ModelProto) -> ModelProto:
     model = copy_of(model)
     opset = walking.opsets(model).get("", 0)
     switches: set[str] = set()
-    for owner in (*walking.graphs(model.graph), *model.functions):
+    for owner in list(walking.owners(model)):
         read = {name for node in owner.node for name in walking.reads(node)}
         read.update(out if isinstance(out, str) else out.name for out in owner.output)
         for index, node in reversed(list(enumerate(owner.node))):

@@ -1,6 +1,5 @@
 """Reads an ONNX file into a graph without weights, and its float tensors as arrays."""
 
-import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,10 +12,13 @@ from onnx import ModelProto, NodeProto, TensorProto, numpy_helper
 from ortlab import files
 from ortlab.errors import FileError, ModelError, UsageError
 from ortlab.graph import walking
+from ortlab.graph.external import DataFile, External
 from ortlab.graph.signature import FLOATS, Array
+from ortlab.packing import SMALL
 
 Source = files.PathLike | bytes | ModelProto
 OLDEST_OPSET = 7
+READ_AT_ONCE = 2**27  # Bytes. With more external data, each tensor is read when it is first used.
 PROTOBUF_LIMIT = 2**31 - 1
 _DIVISORS = frozenset("strides dilations kernel_shape group blocksize num_groups num_outputs".split())
 _LOOKALIKES = {
@@ -30,10 +32,11 @@ _LOOKALIKES = {
 
 
 class Opened(NamedTuple):
-    """`skeleton` keeps the name, type and shape of each tensor in `tensors`, but not its data."""
+    """`skeleton` keeps the name, type and shape of the other two fields' tensors, but not their data."""
 
     skeleton: ModelProto
-    tensors: dict[str, Array]
+    tensors: dict[str, Array | External]
+    unread: dict[str, External]  # Large tensors that are not floats.
 
 
 def read(source: Source) -> Opened:
@@ -52,17 +55,30 @@ def read(source: Source) -> Opened:
             "For a torch module, use ortlab.from_torch."
         )
     _check_structure(model)
-    tensors = {}
+    opened: dict[Path, DataFile] = {}
+    tensors: dict[str, Array | External] = {}
     for name, tensor in float_tensors(model):
-        tensors[name] = _array(name, tensor, folder)
+        tensors[name] = External(tensor, folder, opened) if _is_external(tensor) else _array(name, tensor)
         _strip(tensor)
-    for tensor in _all_tensors(model):
-        if tensor.data_location == TensorProto.EXTERNAL:
-            data = _external_bytes(tensor, folder)
-            _strip(tensor)
-            tensor.raw_data = data
+    others = [
+        (tensor, External(tensor, folder, opened)) for tensor in _all_tensors(model) if _is_external(tensor)
+    ]
+    external = {name: each for name, each in tensors.items() if isinstance(each, External)}
+    large = sum(each.nbytes for each in (*external.values(), *(each for _, each in others))) > READ_AT_ONCE
+    tensors |= {name: each.read() for name, each in external.items() if not large or each.size <= SMALL}
+    top, unread = {tensor.name for tensor in model.graph.initializer}, {}
+    for tensor, data in others:
+        _strip(tensor)
+        if large and data.size > SMALL and tensor.name in top:
+            unread[tensor.name] = data
+        else:
+            tensor.raw_data = data.raw().tobytes()
     # Protobuf frees a cleared field only with the whole message.
-    return Opened(ModelProto.FromString(model.SerializeToString()), tensors)
+    return Opened(ModelProto.FromString(model.SerializeToString()), tensors, unread)
+
+
+def _is_external(tensor: TensorProto) -> bool:
+    return bool(tensor.data_location == TensorProto.EXTERNAL)
 
 
 def parse_file(path: Path) -> ModelProto:
@@ -112,8 +128,9 @@ def holds_floats(node: NodeProto) -> bool:
 def _is_text(model: ModelProto) -> bool:
     """Protobuf hands back bytes for a name that is not UTF-8."""
     names = [entry.domain for entry in model.opset_import]
-    for graph in walking.graphs(model.graph):
-        names += [entry.name for entry in (*graph.input, *graph.output, *graph.initializer)]
+    for graph in walking.owners(model):
+        ports = (*graph.input, *graph.output, *getattr(graph, "initializer", ()))
+        names += [getattr(entry, "name", entry) for entry in ports]
         for node in graph.node:
             names += [node.name, node.op_type, node.domain, *node.input, *node.output]
             names += [entry.name for entry in node.attribute]
@@ -135,7 +152,7 @@ def _check_structure(model: ModelProto) -> None:
     if len({tensor.name for tensor in graph.initializer}) < len(graph.initializer):
         raise ModelError("The graph has two initializers with one name.")
     ordered = walking.in_order(graph)
-    for owner in (*walking.graphs(graph), *model.functions):
+    for owner in walking.owners(model):
         for node in owner.node:
             _check_divisors(node)
     for node in ordered:
@@ -168,17 +185,12 @@ def _check_divisors(node: NodeProto) -> None:
 
 
 def _all_tensors(model: ModelProto) -> Iterator[TensorProto]:
-    nodes = [node for function in model.functions for node in function.node]
-    for graph in walking.graphs(model.graph):
-        yield from graph.initializer
-        nodes += graph.node
-    yield from (entry.t for node in nodes for entry in node.attribute if entry.HasField("t"))
+    for owner in walking.owners(model):
+        yield from getattr(owner, "initializer", ())
+        yield from (entry.t for node in owner.node for entry in node.attribute if entry.HasField("t"))
 
 
-def _array(name: str, tensor: TensorProto, folder: Path | None) -> Array:
-    if tensor.data_location == TensorProto.EXTERNAL:
-        data = _external_bytes(tensor, folder)
-        tensor = TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=data)
+def _array(name: str, tensor: TensorProto) -> Array:
     try:
         array = numpy_helper.to_array(tensor).copy()
     except (ValueError, OverflowError) as error:
@@ -186,40 +198,6 @@ def _array(name: str, tensor: TensorProto, folder: Path | None) -> Array:
     if array.shape != tuple(tensor.dims):
         raise FileError(f"The tensor '{name}' has the impossible shape {list(tensor.dims)}.")
     return array
-
-
-def _external_bytes(tensor: TensorProto, folder: Path | None) -> bytes:
-    where = {entry.key: str(entry.value) for entry in tensor.external_data}
-    location = where.get("location", "")
-    what = f"The tensor '{tensor.name}' keeps its data in {location!r}"
-    if folder is None:
-        raise FileError(f"{what}. Load the model by its path, so that this file can be found.")
-    path = folder / location
-    if "\0" in location or not _lies_within(path, folder):
-        raise FileError(f"{what}, which is outside the model's folder.")
-    if not os.path.isfile(path):
-        raise FileError(f"{what}, which is missing. Put that file beside the model.")
-    if not all(where.get(key, "0").isdecimal() for key in ("offset", "length")):
-        raise FileError(f"{what}, at an offset or length that is no number.")
-    offset, size = int(where.get("offset", 0)), path.stat().st_size
-    length = int(where.get("length", size - offset))
-    if "length" not in where and tensor.data_type in FLOATS:
-        width = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
-        length = math.prod(tensor.dims) * width
-    if not 0 <= length <= size - offset:
-        raise FileError(f"{what}, which was cut short.")
-    with files.reading(path) as file:
-        file.seek(offset)
-        return file.read(length)
-
-
-def _lies_within(path: Path, folder: Path) -> bool:
-    if not Path(os.path.abspath(path)).is_relative_to(os.path.abspath(folder)):
-        return False
-    real, home = Path(os.path.realpath(path)), Path(os.path.realpath(folder))
-    # Hugging Face's cache links each file in <repo>/snapshots/ to one in <repo>/blobs/.
-    blobs = [parent.parent / "blobs" for parent in home.parents if parent.name == "snapshots"]
-    return real.is_relative_to(home) or real.parent in blobs
 
 
 def _strip(tensor: TensorProto) -> None:

@@ -22,12 +22,18 @@ def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
             yield attribute.g
 
 
-def graphs(graph: GraphProto) -> Iterator[GraphProto]:
+def graphs(graph: Any) -> Iterator[GraphProto]:
     """`graph` and every graph nested in it."""
     yield graph
     for node in graph.node:
         for body in subgraphs(node):
             yield from graphs(body)
+
+
+def owners(model: ModelProto) -> Iterator[GraphProto | onnx.FunctionProto]:
+    """Everything that holds nodes: the graph, the local functions, and the bodies in both."""
+    for top in (model.graph, *model.functions):
+        yield from graphs(top)
 
 
 def reads(node: NodeProto) -> list[str]:

@@ -9,7 +9,9 @@ import onnx
 from onnx import ModelProto, TensorProto
 
 from ortlab import files
+from ortlab.errors import ModelError
 from ortlab.graph import walking
+from ortlab.graph.external import External
 from ortlab.graph.modes import copy_of
 from ortlab.graph.reading import PROTOBUF_LIMIT, float_tensors, holds_floats
 from ortlab.graph.signature import Array, inputs_of
@@ -29,6 +31,18 @@ def filled(skeleton: ModelProto, tensors: Mapping[str, Array]) -> ModelProto:
     return model
 
 
+def with_integers(bare: ModelProto, unread: Mapping[str, External]) -> ModelProto:
+    if bare.ByteSize() + sum(each.nbytes for each in unread.values()) > EXTERNAL_ABOVE:
+        raise ModelError(
+            "This model has over 2 GB of integer weights. It can be inspected, but not trained or saved."
+        )
+    model = copy_of(bare)
+    for tensor in model.graph.initializer:
+        if tensor.name in unread:
+            tensor.raw_data = unread[tensor.name].raw().tobytes()
+    return model
+
+
 def write(skeleton: ModelProto, tensors: Mapping[str, Array], path: files.PathLike) -> None:
     """Write one file, or past protobuf's 2 GB a graph file with a data file beside it."""
     if skeleton.ByteSize() + sum(array.nbytes for array in tensors.values()) <= EXTERNAL_ABOVE:
@@ -44,7 +58,7 @@ def _with_data_file(skeleton: ModelProto, tensors: Mapping[str, Array], path: Pa
     large = [(tensors[name], tensor) for name, tensor in float_tensors(model) if tensors[name].size > _SMALL]
     digest = hashlib.sha256()
     for array, _ in large:
-        digest.update(array.tobytes())
+        digest.update(_bytes_of(array))
     # Named by its content, so that an earlier graph file keeps its own data until it is replaced.
     location = f"{path.name}.{digest.hexdigest()[:12]}.data"
     with files.replacing(path.with_name(location)) as file:
@@ -52,8 +66,12 @@ def _with_data_file(skeleton: ModelProto, tensors: Mapping[str, Array], path: Pa
             tensor.data_location = TensorProto.EXTERNAL
             for key, value in {"location": location, "offset": file.tell(), "length": array.nbytes}.items():
                 tensor.external_data.add(key=key, value=str(value))
-            file.write(array.tobytes())
+            file.write(_bytes_of(array))
     return model
+
+
+def _bytes_of(array: Array) -> memoryview:
+    return array.reshape(-1).view("u1").data
 
 
 def runs_as_it_is(skeleton: ModelProto, any_floats: bool = False) -> bool:
@@ -62,8 +80,7 @@ def runs_as_it_is(skeleton: ModelProto, any_floats: bool = False) -> bool:
     types = {tensor.data_type for _, tensor in float_tensors(skeleton)}
     types |= {entry.type.tensor_type.elem_type for entry in skeleton.graph.input}
     others = {TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE}
-    owners = (*walking.graphs(skeleton.graph), *skeleton.functions)
-    misread = any(_runtime_gets_wrong(node) for owner in owners for node in owner.node)
+    misread = any(_runtime_gets_wrong(node) for owner in walking.owners(skeleton) for node in owner.node)
     return max(versions) <= RUNTIME_OPSET and (any_floats or not types & others) and not misread
 
 

@@ -18,7 +18,7 @@ class Forward:
         self.signature = Signature(model._to_run().inputs, model._to_run().only_batch)
         self._model, self._threads = model, threads
         self._built: tuple[int, BoundGraph] | None = None
-        ports = map(Port.of, model._contents.skeleton.graph.output)
+        ports = map(Port.of, model._contents.bare.graph.output)
         self._float_types = {port.name: port.numpy_type for port in ports if port.dtype in FLOATS}
 
     def run(self, feeds: Feeds) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from onnx import ModelProto, TensorProto, helper
 from ortlab import files
 from ortlab.errors import ModelError
 from ortlab.graph import batch, modes, reading, walking, writing
+from ortlab.graph.external import External
 from ortlab.graph.signature import Array, Port
 from ortlab.model.model import Model
 from ortlab.model.runnable import Runnable, inference_models
@@ -31,19 +32,20 @@ class Served(NamedTuple):
 
 def serve_file(source: reading.Source, settings: tuple[Any, ...]) -> Served:
     """The file as it is, with its weights built in and every type its own."""
-    skeleton, tensors = reading.read(source)
+    skeleton, tensors, unread = reading.read(source)
     if not writing.runs_as_it_is(skeleton, any_floats=True) or needs.calls_python(skeleton):
         raise ModelError(
             "The runtime cannot run this graph as it is: it needs opset 21 or lower, and no Python op."
         )
     graph = _with_plain_ports(writing.with_weights_as_inputs(modes.for_inference(skeleton), {}, ()))
-    if sum(array.nbytes for array in tensors.values()) > writing.EXTERNAL_ABOVE and isinstance(
-        source, str | os.PathLike
-    ):
+    size = sum(each.nbytes for each in (*tensors.values(), *unread.values()))
+    if size > writing.EXTERNAL_ABOVE and isinstance(source, str | os.PathLike):
         del tensors
         server = Server(str(files.as_path(source)), skeleton, *settings)  # Too large to pass as bytes.
     else:
-        server = Server(writing.filled(graph, tensors).SerializeToString(), graph, *settings)
+        arrays = {name: each.read() if isinstance(each, External) else each for name, each in tensors.items()}
+        whole = writing.filled(writing.with_integers(graph, unread), arrays)
+        server = Server(whole.SerializeToString(), graph, *settings)
     return _served(server, graph, Runnable(skeleton, batch.fixed_batch(skeleton)), {})
 
 

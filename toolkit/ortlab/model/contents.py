@@ -1,57 +1,38 @@
 """Everything that a model holds, as plain data."""
 
-import dataclasses
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 
-import numpy as np
 from onnx import ModelProto
 
-from ortlab.errors import ModelError
+from ortlab import packing
 from ortlab.graph import kinds, naming, ties, walking
+from ortlab.graph.external import External
 from ortlab.graph.reading import Opened
-from ortlab.graph.signature import Array, inputs_of, to_float32
+from ortlab.graph.signature import Array, inputs_of
 from ortlab.graph.uses import Uses
+from ortlab.graph.writing import with_integers
+from ortlab.model.tensor import Tensor
 
 
-@dataclass(eq=False)
-class Tensor:
-    """One float tensor. `array` is float32, and is changed in place: the runtime holds its address."""
-
-    name: str
-    initializer: str
-    kind: kinds.Kind
-    reason: str
-    array: Array
-    # What the file holds, if that is not float32.
-    original: Array | None = None
-    # The file's other copies of this tensor, and whether each is transposed.
-    copies: dict[str, bool] = field(default_factory=dict)
-    # A constant is part of the graph, where shape inference can read it, until it is unfrozen.
-    embedded: bool = False
-
-    def in_file_type(self) -> Array:
-        if self.original is None:
-            return self.array
-        with np.errstate(over="ignore"):
-            rounded = self.array.astype(self.original.dtype)
-        if np.any(np.isinf(rounded) & np.isfinite(self.array)):
-            raise ModelError(
-                f"'{self.name}' has grown past what the file's type, {self.original.dtype}, can hold."
-            )
-        # What training left alone keeps all its float64 digits.
-        return np.where(self.array == to_float32(self.original), self.original, rounded)
-
-
-@dataclass
 class Contents:
-    skeleton: ModelProto
-    tensors: list[Tensor]
-    # The type and rank that a trial run showed for values whose operators ONNX does not know.
-    observed: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """`bare` is the graph without its float tensors, and without the integer ones that are `unread`."""
+
+    def __init__(
+        self, bare: ModelProto, tensors: list[Tensor], unread: Mapping[str, External] | None = None
+    ) -> None:
+        self.bare, self.tensors, self.unread = bare, tensors, unread or {}
+        # The type and rank that a trial run showed for values whose operators ONNX does not know.
+        self.observed: dict[str, tuple[int, int]] = {}
+        self._skeleton = None if unread else bare
+        self._uses: Uses | None = None
+        small = [each for each in tensors if each.size <= packing.SMALL and not each.unread]
+        small.sort(key=lambda each: each.kind != "weight")
+        for tensor, view in zip(small, packing.packed([each.array for each in small]), strict=True):
+            tensor.array = view
 
     @classmethod
     def of(cls, opened: Opened) -> "Contents":
-        skeleton, arrays = opened
+        skeleton, arrays, unread = opened
         uses = uses_in(skeleton)
         verdicts = kinds.classify(skeleton, arrays, uses)
         tied = ties.find_ties(
@@ -59,37 +40,40 @@ class Contents:
         )
         learned = [name for name in arrays if verdicts[name].kind != "constant" and name not in tied]
         names = naming.readable_names(learned, arrays, uses)
-        tensors = {}
-        for name in _in_order_of_use(arrays, uses):
-            if name not in tied:
-                (kind, reason), array = verdicts[name], arrays[name]
-                original = None if array.dtype == np.float32 else array
-                tensors[name] = Tensor(
-                    names.get(name, name),
-                    name,
-                    kind,
-                    reason,
-                    to_float32(array),
-                    original,
-                    {},
-                    kind == "constant",
-                )
+        tensors = {
+            name: Tensor(names.get(name, name), name, *verdicts[name], arrays[name])
+            for name in _in_order_of_use(list(arrays), uses)
+            if name not in tied
+        }
         for name, tie in tied.items():
             tensors[tie.owner].copies[name] = tie.transposed
-        return cls(skeleton, list(tensors.values()))
+        contents = cls(skeleton, list(tensors.values()), unread)
+        contents._uses = uses
+        return contents
+
+    @property
+    def skeleton(self) -> ModelProto:
+        """The graph with all but its float tensors."""
+        if self._skeleton is None:
+            self._skeleton = with_integers(self.bare, self.unread)
+        return self._skeleton
+
+    @property
+    def uses(self) -> Uses:
+        if self._uses is None:
+            self._uses = uses_in(self.bare)
+        return self._uses
 
     def copy(self) -> "Contents":
-        return Contents(
-            self.skeleton,
-            [dataclasses.replace(each, array=each.array.copy()) for each in self.tensors],
-            self.observed,
-        )
+        twin = Contents(self.bare, [each.copy() for each in self.tensors], self.unread)
+        twin.observed, twin._skeleton, twin._uses = self.observed, self._skeleton, self._uses
+        return twin
 
-    def as_stored(self) -> dict[str, Array]:
-        """The current value of each of the file's tensors, in the file's type."""
+    def as_stored(self, changed: Mapping[Tensor, Array] | None = None) -> dict[str, Array]:
+        """The current or `changed` value of each of the file's tensors, in the file's type."""
         stored = {}
         for tensor in self.tensors:
-            array = stored[tensor.initializer] = tensor.in_file_type()
+            array = stored[tensor.initializer] = tensor.rounded((changed or {}).get(tensor, tensor.array))
             stored.update(
                 {name: array.T if transposed else array for name, transposed in tensor.copies.items()}
             )
@@ -104,7 +88,7 @@ def uses_in(skeleton: ModelProto) -> Uses:
     return Uses(walking.flatten(skeleton), [entry.name for entry in inputs_of(skeleton.graph)])
 
 
-def _in_order_of_use(arrays: dict[str, Array], uses: Uses) -> list[str]:
+def _in_order_of_use(names: list[str], uses: Uses) -> list[str]:
     """Exporters list renamed weights last. People expect layer order."""
     place = {id(node): at for at, node in enumerate(uses.nodes)}
 
@@ -112,4 +96,4 @@ def _in_order_of_use(arrays: dict[str, Array], uses: Uses) -> list[str]:
         found = [(place[id(use.node)], use.slot) for use in uses.of(name)]
         return min(found, default=(len(place), 0))
 
-    return sorted(arrays, key=first_use)
+    return sorted(names, key=first_use)

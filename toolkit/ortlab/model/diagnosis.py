@@ -12,7 +12,7 @@ from ortlab.graph.kinds import slot_name
 from ortlab.graph.uses import Uses
 from ortlab.lowering.backward import QUANTIZED, backward, upstream
 from ortlab.lowering.values import UNKNOWN_RANK, Node
-from ortlab.model.contents import Contents, uses_in
+from ortlab.model.contents import Contents
 from ortlab.model.traced import Traced
 from ortlab.model.trials import observe_ranks
 from ortlab.runtime import needs
@@ -87,16 +87,16 @@ class Diagnosis:
 def diagnose(contents: Contents, candidates: Collection[str]) -> Diagnosis:
     """Differentiate every output with respect to `candidates`, and see what stands in the way."""
     names = [tensor.name for tensor in contents.tensors if tensor.name in candidates]
-    notes = _notes(contents, uses_in(contents.skeleton))
-    missing = tuple(needs.missing_operators(contents.skeleton))
+    notes = _notes(contents, contents.uses)
+    missing = tuple(needs.missing_operators(contents.bare))
     try:
-        traced = Traced(contents.skeleton, contents, candidates)
+        traced = Traced(contents.bare, contents, candidates)
     except ModelError as error:
         return Diagnosis((), (), dict.fromkeys(names, str(error)), (str(error), *notes), missing)
     g, forward = traced.g, list(traced.g.nodes)
     outputs = [traced.scores(name) for name in traced.outputs]
     blocked = backward(g, forward, [(output, g.detach(output)) for output in outputs]).blocked
-    unsure = UNKNOWN_RANK in blocked.values() or needs.foreign_operators(contents.skeleton)
+    unsure = UNKNOWN_RANK in blocked.values() or needs.foreign_operators(contents.bare)
     if unsure and not contents.observed and (observed := observe_ranks(contents)):
         contents.observed = observed
         return diagnose(contents, candidates)
@@ -157,7 +157,7 @@ def _notes(contents: Contents, uses: Uses) -> tuple[str, ...]:
     if merged := [
         t.name
         for t in contents.tensors
-        if t.kind == "weight" and _looks_merged(t.initializer, uses) and t.array.ndim == 1
+        if t.kind == "weight" and _looks_merged(t.initializer, uses) and len(t.shape) == 1
     ]:
         notes.append(
             f"Several modules share each of {listing(merged)}, so each learns as one weight. Exporters "

@@ -1,23 +1,29 @@
 """An ONNX graph with the weights that it owns."""
 
+import contextlib
 import threading
 import warnings
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from ortlab import display, files
-from ortlab.errors import ModelError, listing
+from ortlab.errors import ModelError, UsageError, listing, whole_number
 from ortlab.events import Events
 from ortlab.graph import modes, reading, writing
 from ortlab.graph.signature import Array, Port, inputs_of, shape_text
 from ortlab.locking import FairLock, Uninterrupted
-from ortlab.model import custom_ops
-from ortlab.model.contents import Contents, Tensor
+from ortlab.model import adapters, custom_ops
+from ortlab.model.contents import Contents
 from ortlab.model.diagnosis import UNREACHED, Diagnosis, diagnose
+from ortlab.model.new_head import Graft
 from ortlab.model.parameter import Parameter, Parameters
 from ortlab.model.runnable import Runnable, make_runnable
+from ortlab.model.snapshot import Watcher
+from ortlab.model.tensor import Tensor
 from ortlab.runtime import needs
+
+MOST_CLASSES, MOST_RANK = 1_000_000, 4096
 
 
 def load(source: reading.Source) -> "Model":
@@ -39,20 +45,6 @@ def warn_of_blockers(model: "Model") -> None:
         )
 
 
-class Snapshot:
-    """A model's values at one moment. Each is copied only when it is about to change."""
-
-    def __init__(self, model: "Model") -> None:
-        self.values: dict[Tensor, Array] = {}
-        self._model = model
-        with model._lock:
-            model._snapshots.add(self)
-            model._preserved = None
-
-    def restore(self) -> None:
-        self._model._assign(self.values)
-
-
 class Model:
     """Made by `ortlab.load` or `ortlab.from_torch`. A `Session` trains it in place."""
 
@@ -63,14 +55,16 @@ class Model:
         self._lock = FairLock()  # Held while weights are read or written, so for a whole step.
         self._toggling = threading.RLock()  # A toggle does not wait for a step.
         self._revision = 0  # Counts the changes that make built graphs stale.
-        self._snapshots = weakref.WeakSet[Snapshot]()
+        self._watchers = weakref.WeakSet[Watcher]()
         self._preserved: object = None
+        self._runs = weakref.WeakSet[Any]()
+        self._head = frozenset[str]()  # The weights that `replace_head` made.
         self._diagnosis: Diagnosis | None = None
         self._runnable: Runnable | None = None
         self._trainable = frozenset(self.diagnose().learnable if trainable is None else trainable)
         # Frozen only for want of a gradient. They learn as soon as an extension gives them one.
         self._waiting = set(self.diagnose().stuck) if trainable is None else set()
-        if needs.foreign_operators(contents.skeleton):
+        if needs.foreign_operators(contents.bare):
             custom_ops.EVENTS.subscribe(self._extensions_changed)
 
     @property
@@ -86,12 +80,12 @@ class Model:
     @property
     def inputs(self) -> dict[str, tuple[int | str | None, ...] | None]:
         """Each input's name and declared shape."""
-        return {port.name: port.shape for port in map(Port.of, inputs_of(self._contents.skeleton.graph))}
+        return {port.name: port.shape for port in map(Port.of, inputs_of(self._contents.bare.graph))}
 
     @property
     def outputs(self) -> dict[str, tuple[int | str | None, ...] | None]:
         """Each output's name and declared shape."""
-        return {port.name: port.shape for port in map(Port.of, self._contents.skeleton.graph.output)}
+        return {port.name: port.shape for port in map(Port.of, self._contents.bare.graph.output)}
 
     def freeze(self, *patterns: str) -> "Model":
         """Stop the weights that match any glob from learning; with no pattern, all of them."""
@@ -137,13 +131,43 @@ class Model:
         with self._lock:
             twin = Model(self._contents.copy(), self._trainable)
         twin._diagnosis, twin._runnable, twin._waiting = self._diagnosis, self._runnable, set(self._waiting)
+        twin._head = self._head
         return twin
 
     def save(self, path: files.PathLike) -> None:
         """Write the graph as it was loaded, with the current weights, and with Dropout and BatchNorm
-        set for inference."""
+        set for inference. Adapters are merged into their weights."""
         with self._lock:
-            writing.write(modes.for_inference(self._contents.skeleton), self._contents.as_stored(), path)
+            skeleton, tensors = adapters.merged(self._contents)
+            writing.write(modes.for_inference(skeleton), tensors, path)
+
+    def replace_head(self, classes: int, *, output: str | None = None, seed: int = 0) -> "Model":
+        """Swap the last layer for a new, trainable one. An encoder that has none gets mean pooling, which
+        follows a text model's attention mask, and a layer `head` with the output `logits`."""
+        classes, seed = (
+            whole_number("classes", classes, most=MOST_CLASSES),
+            whole_number("seed", seed, least=0),
+        )
+        with self._operating():
+            graft = Graft(self._contents, classes, output, seed)
+            graft.commit()
+            self._head = frozenset(tensor.name for tensor in graft.added)
+            self._adopt(graft.contents, self._trainable | self._head)
+        return self
+
+    def add_lora(self, *patterns: str, rank: int = 8, seed: int = 0) -> "Model":
+        """Give the MatMul and Gemm weights that match any glob, or else all, a low-rank adapter.
+
+        No output changes at first. Only adapters learn afterwards, and a head from `replace_head`.
+        """
+        rank, seed = whole_number("rank", rank, most=MOST_RANK), whole_number("seed", seed, least=0)
+        with self._operating():
+            chosen = {each._tensor for pattern in patterns or ["*"] for each in self._adaptable(pattern)}
+            tensors = [tensor for tensor in self._contents.tensors if tensor in chosen]
+            contents = adapters.with_adapters(self._contents, tensors, rank, seed)
+            added = {tensor.name for tensor in contents.tensors if tensor.name not in self._parameters}
+            self._adopt(contents, added | self._trainable & (self._head | adapters.thin(contents)))
+        return self
 
     def __deepcopy__(self, memo: Any) -> "Model":
         return self.copy()
@@ -176,6 +200,41 @@ class Model:
             return able
         raise ModelError(f"'{first.name}' cannot learn: {stuck[first.name]}. See model.diagnose().")
 
+    def _adaptable(self, pattern: str) -> list[Parameter]:
+        matched, done = self._parameters._select(pattern), adapters.adapted(self._contents)
+        free = [each for each in matched if each.initializer not in done]
+        if not free:
+            raise UsageError(f"'{matched[0].name}' has an adapter already.")
+        chosen = [
+            each
+            for each in free
+            if each.kind == "weight"
+            and adapters.is_multiplied(self._contents, each._tensor)
+            and (each.name not in self._head or each.name == pattern)
+        ]
+        if not chosen:
+            raise UsageError(
+                f"The pattern '{pattern}' matches no MatMul or Gemm weight that lacks an adapter, only "
+                f"{listing(each.name for each in free)}."
+            )
+        return self._able(chosen)
+
+    @contextlib.contextmanager
+    def _operating(self) -> Iterator[None]:
+        if any(run.active for run in self._runs):
+            raise UsageError("The graph cannot change during a run. Stop the session first.")
+        with self._toggling, self._lock, Uninterrupted():
+            yield
+        self._events.emit("graph")
+        self._events.emit("trainable")
+
+    def _adopt(self, contents: Contents, trainable: Collection[str]) -> None:
+        self._contents, self._parameters = contents, Parameters(self, contents.tensors)
+        self._diagnosis = self._runnable = None
+        self._revision += 1
+        self._trainable = frozenset(self.diagnose().learnable).intersection(trainable)
+        self._waiting &= self._parameters.keys()
+
     def _extensions_changed(self, kind: str) -> None:
         with self._toggling, self._lock:
             self._contents.observed, self._diagnosis, self._runnable = {}, None, None
@@ -190,13 +249,16 @@ class Model:
             self._trainable = names
             self._events.emit("trainable")
 
-    def _preserve(self, tensors: Iterable[Tensor]) -> None:
+    def _watch(self, watcher: Watcher) -> None:
+        with self._lock:
+            self._watchers.add(watcher)
+            self._preserved = None
+
+    def _preserve(self, tensors: Collection[Tensor]) -> None:
         """Call before changing `tensors`. Given the same collection as last time, it costs nothing."""
         if tensors is not self._preserved:
-            for snapshot in self._snapshots:
-                snapshot.values.update(
-                    {each: each.array.copy() for each in tensors if each not in snapshot.values}
-                )
+            for watcher in self._watchers:
+                watcher.before_change(tensors)
             self._preserved = tensors
 
     def _assign(self, values: Mapping[Tensor, Array]) -> None:

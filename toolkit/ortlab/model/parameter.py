@@ -10,7 +10,7 @@ from ortlab.arrays import numbers
 from ortlab.errors import DataError, UnknownNameError, UsageError, suggestion
 from ortlab.graph.kinds import Kind
 from ortlab.graph.signature import Array
-from ortlab.model.contents import Tensor
+from ortlab.model.tensor import Tensor
 
 if TYPE_CHECKING:
     from ortlab.model.model import Model
@@ -35,11 +35,11 @@ class Parameter:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(self._tensor.array.shape)
+        return self._tensor.shape
 
     @property
     def size(self) -> int:
-        return int(self._tensor.array.size)
+        return self._tensor.size
 
     @property
     def kind(self) -> Kind:

@@ -10,7 +10,7 @@ from ortlab.errors import Error, ModelError
 from ortlab.graph import batch, modes, walking, writing
 from ortlab.graph.signature import Port, inputs_of
 from ortlab.lowering.rules import LOWERINGS
-from ortlab.model.contents import Contents, uses_in
+from ortlab.model.contents import Contents
 from ortlab.model.traced import Traced
 from ortlab.model.trials import trial_inputs
 from ortlab.runtime.bound import BoundGraph
@@ -44,7 +44,7 @@ def make_runnable(contents: Contents) -> Runnable:
         )
     except Error:
         return Runnable(contents.skeleton, size)
-    uses = uses_in(contents.skeleton)
+    uses = contents.uses
     for reshapes in (False, True):
         freed = batch.with_free_batch(contents.skeleton, size, uses, reshapes)
         try:
@@ -59,7 +59,7 @@ def make_runnable(contents: Contents) -> Runnable:
 def _has_unchecked_kernels(skeleton: ModelProto) -> bool:
     """Outside ONNX's own operators, a kernel may crash on a shape that its author did not expect."""
     local = {(function.domain, function.name) for function in skeleton.functions}
-    owners = (*walking.graphs(skeleton.graph), *skeleton.functions)
+    owners = walking.owners(skeleton)
     used = {(walking.domain_of(node), node.op_type) for owner in owners for node in owner.node} - local
     return any(domain not in ("", "ai.onnx.ml") and f"{domain}::{op}" not in LOWERINGS for domain, op in used)
 

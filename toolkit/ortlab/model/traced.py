@@ -9,11 +9,17 @@ from ortlab.lowering import emitting, tracing
 from ortlab.lowering.builder import Builder
 from ortlab.lowering.shapes import Type
 from ortlab.lowering.values import FLOAT, Origin, Value
-from ortlab.model.contents import Contents, Tensor
+from ortlab.model.contents import Contents
+from ortlab.model.tensor import Tensor
+
+Shapes = Mapping[str, Sequence[int | None]]
 
 
 class Traced:
-    """`learning` names the tensors and inputs that gradients must reach. Only their paths are lowered."""
+    """`learning` names the tensors and inputs that gradients must reach. Only their paths are lowered.
+
+    `shapes` replaces the declared shapes of inputs. None in it stands for the one symbol `batch`.
+    """
 
     def __init__(
         self,
@@ -21,20 +27,35 @@ class Traced:
         contents: Contents,
         learning: Collection[str] = (),
         fixed_noise: bool = False,
+        shapes: Shapes | None = None,
+        tuned: bool = False,
     ) -> None:
         g = self.g = Builder()
-        g.fixed_noise = fixed_noise
-        self.inputs = {
-            e.name: g.value(tracing.declared_type(e.type), e.name, e.name in learning)
-            for e in inputs_of(skeleton.graph)
-        }
+        g.fixed_noise, g.tuned, self.batch = fixed_noise, tuned, g.symbols.fresh()
+        self.inputs: dict[str, Value] = {}
+        for entry in inputs_of(skeleton.graph):
+            kind = tracing.declared_type(entry.type)
+            if shapes and entry.name in shapes:
+                kind = kind._replace(
+                    shape=tuple(self.batch if size is None else size for size in shapes[entry.name])
+                )
+            value = self.inputs[entry.name] = g.value(kind, entry.name, entry.name in learning)
+            if shapes and value.shape and value.shape[0] is self.batch and self.batch not in g.at_hand:
+                g.at_hand[self.batch] = g.dim(value, 0)
         self.weights: dict[Tensor, Value] = {}
         given = dict(self.inputs)
+        # Inspection does without the large integer tensors that have not been read.
+        self.unread = [
+            g.value(Type(contents.unread[tensor.name].data_type, tuple(tensor.dims)), tensor.name)
+            for tensor in skeleton.graph.initializer
+            if tensor.name in contents.unread and not tensor.HasField("raw_data")
+        ]
+        given.update({value.name: value for value in self.unread})
         for tensor in contents.tensors:
             if tensor.embedded and tensor.name not in learning:
                 value = g.constant(tensor.array.copy())
             else:
-                value = g.value(Type(FLOAT, tensor.array.shape), tensor.initializer, tensor.name in learning)
+                value = g.value(Type(FLOAT, tensor.shape), tensor.initializer, tensor.name in learning)
                 self.weights[tensor] = value
             given[tensor.initializer] = value
             for name, transposed in tensor.copies.items():
@@ -49,4 +70,5 @@ class Traced:
         return value.node.reads[0] if value.node and value.node.op == "ai.onnx.ml::ZipMap" else value
 
     def to_model(self, outputs: Mapping[str, Value], targets: Sequence[Value] = ()) -> ModelProto:
-        return emitting.to_model(self.g, [*self.inputs.values(), *targets, *self.weights.values()], outputs)
+        inputs = [*self.inputs.values(), *targets, *self.weights.values(), *self.unread]
+        return emitting.to_model(self.g, inputs, outputs)

@@ -37,9 +37,17 @@ def trial_inputs(skeleton: ModelProto, doubled: int | None = None) -> dict[str, 
     return feeds
 
 
+def shape_of(contents: Contents, name: str) -> tuple[int, ...]:
+    """The shape of one value, for made-up inputs."""
+    traced = Traced(modes.for_inference(contents.skeleton), contents)
+    graph = BoundGraph(traced.to_model({"ortlab~seen": traced.values[name]}), contents.fed())
+    return tuple(graph.run(trial_inputs(contents.bare))["ortlab~seen"].shape)
+
+
 def observe_ranks(contents: Contents) -> dict[str, tuple[int, int]]:
     """The type and rank of each output of an operator that ONNX does not know, as far as it runs."""
-    traced = Traced(modes.for_inference(contents.skeleton), contents)
+    foreign = needs.foreign_operators(contents.bare)
+    traced = Traced(modes.for_inference(contents.skeleton if foreign else contents.bare), contents)
     unknown = {
         name: value
         for name, value in traced.values.items()
@@ -49,13 +57,13 @@ def observe_ranks(contents: Contents) -> dict[str, tuple[int, int]]:
         return {}
     try:
         model = traced.to_model({f"ortlab~seen{at}": value for at, value in enumerate(unknown.values())})
-        graph = BoundGraph(model, contents.fed())
+        graph = BoundGraph(model, contents.fed() if foreign else {})
         # The runtime infers its own operators' ranks, and some of them crash on made-up shapes.
-        if not needs.foreign_operators(contents.skeleton):
+        if not foreign:
             return {
                 name: found for name, found in zip(unknown, graph.inferred_outputs(), strict=True) if found
             }
-        results = graph.run(trial_inputs(contents.skeleton))
+        results = graph.run(trial_inputs(contents.bare))
     except Error:
         return {}  # The diagnosis then names each node that lacks a rank.
     arrays = {

@@ -13,8 +13,8 @@ from ortlab.arrays import as_array
 from ortlab.errors import ModelError, UsageError, listing
 from ortlab.exporter import running
 from ortlab.graph import reading, walking
-from ortlab.graph.signature import to_float32
-from ortlab.model.contents import Contents, Tensor
+from ortlab.model.contents import Contents
+from ortlab.model.tensor import Tensor
 from ortlab.pytorch import structure
 
 _INSIDE, _COUNTER = "wrapped.", "num_batches_tracked"
@@ -130,21 +130,10 @@ def _contents(proto: onnx.ModelProto, module: torch.nn.Module) -> Contents:
     for _, names, tensor in groups:
         if not stored.keys() & names:  # Unused in this call, but a parameter all the same.
             proto.graph.initializer.append(numpy_helper.from_array(as_array(tensor, names[0]), names[0]))
-    skeleton, arrays = reading.read(proto)
+    skeleton, arrays, _ = reading.read(proto)
 
     def entry(name: str, initializer: str, kind: Any, reason: str, copies: list[str]) -> Tensor:
-        array = arrays.pop(initializer)
-        original = None if array.dtype.name == "float32" else array
-        return Tensor(
-            name,
-            initializer,
-            kind,
-            reason,
-            to_float32(array),
-            original,
-            dict.fromkeys(copies, False),
-            kind == "constant",
-        )
+        return Tensor(name, initializer, kind, reason, arrays.pop(initializer), dict.fromkeys(copies, False))
 
     tensors = []
     for kind, names, _ in groups:

@@ -135,7 +135,9 @@ def _as_past(outputs: Tensors) -> Tensors:
     }
 
 
-def _export(model: Any, function: Callable[[Any, Tensors], Tensors], inputs: Tensors) -> reading.Opened:
+def _export(
+    model: Any, function: Callable[[Any, Tensors], Tensors], inputs: Tensors
+) -> tuple[Any, dict[str, Any]]:
     free = tuple(
         dict.fromkeys((0, 2) if name.startswith(PAST) else (0, 1), torch.export.Dim.AUTO) for name in inputs
     )
@@ -148,4 +150,4 @@ def _export(model: Any, function: Callable[[Any, Tensors], Tensors], inputs: Ten
     running.rename(exported.model.graph, [*inputs, *function(model, inputs)], "")
     for node in exported.model.graph.all_nodes():
         node.metadata_props.clear()  # Source code and local paths.
-    return reading.read(exported.model_proto)
+    return reading.read(exported.model_proto)[:2]

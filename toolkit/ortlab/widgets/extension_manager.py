@@ -23,7 +23,7 @@ class ExtensionManager(View):
 
     def _changed(self, kind: str) -> None:
         libraries = custom_ops.registered()
-        missing = needs.missing_operators(self._model._contents.skeleton) if self._model else []
+        missing = needs.missing_operators(self._model._contents.bare) if self._model else []
         package = python_ops.PACKAGE
         self.state = {
             "libraries": [

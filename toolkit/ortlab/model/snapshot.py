@@ -1,0 +1,30 @@
+"""Keeps a model's values at one moment."""
+
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Protocol
+
+from ortlab.graph.signature import Array
+from ortlab.model.tensor import Tensor
+
+if TYPE_CHECKING:
+    from ortlab.model.model import Model
+
+
+class Watcher(Protocol):
+    def before_change(self, tensors: Collection[Tensor]) -> None:
+        """Called at least once before `tensors` first change after `Model._watch`."""
+
+
+class Snapshot:
+    """Each tensor is copied only when it is about to change."""
+
+    def __init__(self, model: "Model") -> None:
+        self.values: dict[Tensor, Array] = {}
+        self._model = model
+        model._watch(self)
+
+    def before_change(self, tensors: Collection[Tensor]) -> None:
+        self.values.update({each: each.array.copy() for each in tensors if each not in self.values})
+
+    def restore(self) -> None:
+        self._model._assign(self.values)
