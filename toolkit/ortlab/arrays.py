@@ -63,6 +63,11 @@ def numbers(given: Any, dtype: np.dtype[Any], what: str, finite: bool = True) ->
     return converted
 
 
+def surely_finite(array: Array) -> bool:
+    """A quick test for a C-ordered array. It is false for huge values too."""
+    return array.dtype.kind != "f" or math.isfinite(np.vdot(array, array))
+
+
 def texts(given: Any, what: str) -> Array:
     """An object array of `str`. The runtime would read None as 'None', and bytes as "b'...'"."""
     array = np.array(

@@ -1,5 +1,6 @@
 """Keeping a step whole in the face of other threads and of interrupts."""
 
+import _signal  # type: ignore[import-not-found]  # `signal` wraps it in enums, which doubles a small step.
 import signal
 import threading
 from types import FrameType
@@ -45,13 +46,13 @@ class Uninterrupted:
         self._previous: Any = None
         self._interrupted = False
         if threading.current_thread() is threading.main_thread():
-            self._previous = signal.signal(signal.SIGINT, self._note)
+            self._previous = _signal.signal(_signal.SIGINT, self._note)
 
     def _note(self, number: int, frame: FrameType | None) -> None:
         self._interrupted = True
 
     def __exit__(self, *_: object) -> None:
         if self._previous is not None:
-            signal.signal(signal.SIGINT, self._previous)
+            _signal.signal(_signal.SIGINT, self._previous)
         if self._interrupted:
             signal.raise_signal(signal.SIGINT)

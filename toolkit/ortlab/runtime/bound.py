@@ -16,6 +16,7 @@ from ortlab.runtime import api, python_ops
 HOST = api.native.OrtDevice(api.native.OrtDevice.cpu(), api.native.OrtDevice.default_memory(), 0)
 # The runtime has one Dropout seed for the whole process.
 _SEEDED = threading.Lock()
+_CHEAPER_TO_COPY = 2**14  # Bytes. Binding an input takes longer than copying this into one that is bound.
 
 
 def on_host(array: Array) -> tuple[Any, Any, list[int], int]:
@@ -46,6 +47,7 @@ class BoundGraph:
             self._guards.append(Uninterrupted())  # An interrupt inside the runtime's callback aborts.
         self._session = api.open_session(model, threads)
         self._binding = None
+        self._staged: dict[str, Array] = {}
         # Strings, sequences and maps cannot be bound.
         ports = [entry.type.tensor_type.elem_type for entry in (*model.graph.input, *model.graph.output)]
         if self._buffers and all(kind not in (0, TensorProto.STRING) for kind in ports):
@@ -58,7 +60,8 @@ class BoundGraph:
 
     def run(self, feeds: Mapping[str, Any], seed: int = 0) -> dict[str, Any]:
         """Fills the buffers, and returns the other outputs. `seed` decides all noise."""
-        return dict(zip(self._returned, map(_owned, self.run_unowned(feeds, seed)), strict=True))
+        results = self.run_unowned(feeds, seed)
+        return dict(zip(self._returned, map(_owned, results), strict=True)) if results else {}
 
     def inferred_outputs(self) -> list[tuple[int, int] | None]:
         """Each output's element type and rank, where the runtime knows them without running."""
@@ -93,7 +96,14 @@ class BoundGraph:
                 buffer[...] = result
             return list(results[: len(self._returned)])
         for name, array in feeds.items():
-            self._binding.bind_input(name, array)
+            staged = self._staged.get(name)
+            if staged is not None and staged.shape == array.shape and staged.dtype == array.dtype:
+                staged[...] = array
+            else:
+                self._staged.pop(name, None)
+                if array.nbytes <= _CHEAPER_TO_COPY:
+                    array = self._staged[name] = array.copy()
+                self._binding.bind_input(name, *on_host(array))
         self._session._sess.run_with_iobinding(self._binding, api.QUIET)
         return []
 

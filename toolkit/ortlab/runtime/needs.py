@@ -39,7 +39,7 @@ class Missing(NamedTuple):
 
 def foreign_operators(model: onnx.ModelProto) -> list[tuple[str, str]]:
     """The (domain, operator) pairs that the runtime does not have by itself."""
-    owners = (*walking.graphs(model.graph), *(body for f in model.functions for body in walking.graphs(f)))
+    owners = walking.owners(model)
     used = {(walking.domain_of(node), node.op_type) for owner in owners for node in owner.node}
     used -= {(function.domain, function.name) for function in model.functions}
     return sorted(

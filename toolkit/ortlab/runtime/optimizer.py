@@ -1,6 +1,7 @@
 """ORT's optimizer graph: writing one, reading one, and running it on our arrays."""
 
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -130,19 +131,36 @@ class OptimizerGraph:
         self.moments = [name for name in MOMENTS if name in self._inputs]
         self._outputs = [entry.name for entry in model.graph.output]
         self._session = api.open_session(model, threads=1)
+        self._helpers = ThreadPoolExecutor(thread_name_prefix="ortlab optimizer")  # They start on demand.
         self._rate, self._step = np.zeros(1, np.float32), np.zeros(1, np.int64)
 
-    def feeds(
-        self, weights: list[Array], gradients: list[Array], moments: Sequence[list[Array]]
-    ) -> dict[str, Any]:
-        everything = dict(
-            zip(_INPUTS[ADAMW], [self._rate, self._step, weights, gradients, *moments], strict=False)
-        )
+    def feeds(self, rows: Sequence[Sequence[Array]]) -> dict[str, Any]:
+        """Each row has a weight, its gradient and its moments."""
+        columns = [list(column) for column in zip(*rows, strict=True)]
+        everything = dict(zip(_INPUTS[ADAMW], [self._rate, self._step, *columns], strict=False))
         return {name: everything[name] for name in self._inputs}
 
-    def run(self, feeds: dict[str, Any], rate: float, step: int) -> None:
+    def run(self, shares: list[dict[str, Any]], rate: float, step: int) -> None:
+        """The kernel uses one thread, so each further share of the feeds gets its own."""
         self._rate[0], self._step[0] = rate, step
         try:
-            self._session._sess.run(self._outputs, feeds, api.QUIET)
+            if len(shares) == 1:
+                self._session._sess.run(self._outputs, shares[0], api.QUIET)
+            else:
+                self._run_together(shares)
         except api.FAILURES as error:
             raise ModelError(f"The optimizer graph failed: {api.explain(error)}") from error
+
+    def _run_together(self, shares: list[dict[str, Any]]) -> None:
+        own, helped, run = shares[:1], [], self._session._sess.run
+        for share in shares[1:]:
+            try:
+                helped.append(self._helpers.submit(run, self._outputs, share, api.QUIET))
+            except RuntimeError:  # Python is shutting down.
+                own.append(share)
+        try:
+            for share in own:
+                run(self._outputs, share, api.QUIET)
+        finally:
+            for future in helped:
+                future.result()

@@ -10,6 +10,7 @@ from ortlab.arrays import as_array
 from ortlab.errors import DataError, whole_number
 from ortlab.training.engine import Engine
 from ortlab.training.objective import Batch
+from ortlab.training.reuse import Reuse
 
 DEFAULT_BATCH = 32
 
@@ -37,6 +38,19 @@ class Arrays:
             self.rows // self.size if self._signature.only_batch else -(-self.rows // self.size)
         )
         self.identity: list[Any] = [self.rows, self.size, bool(shuffle)]
+        self._reuse: Reuse | None = None
+
+    def allow_reuse(self, budget: int) -> None:
+        """Let the frozen first part of the graph keep up to `budget` bytes of results."""
+        signature, feeds = self._signature, self._feeds
+        numeric = all(
+            name in signature.batched and feeds[name].ndim and feeds[name].dtype != object for name in feeds
+        )
+        if budget and numeric and self.rows > 3 and not signature.only_batch:
+            shapes = tuple((name, (None, *array.shape[1:])) for name, array in feeds.items())
+            self._reuse = Reuse(
+                shapes, budget, signature.take(feeds, np.linspace(0, self.rows - 1, 4).astype(int))
+            )
 
     def epoch(self, number: int, skip: int = 0) -> Iterator[Batch]:
         """The order depends only on the seed and the epoch, so that a saved session can go on with it."""
@@ -69,9 +83,10 @@ class Arrays:
             warnings.warn(f"{rule} It is used in place of batch_size={asked}.", stacklevel=5)
 
     def _take(self, rows: Any) -> Batch:
-        return self._engine.objective.batch(
+        batch = self._engine.objective.batch(
             self._signature.take(self._feeds, rows), _each(lambda part: part[rows], self._target)
         )
+        return batch._replace(reuse=self._reuse) if self._reuse else batch
 
     def _check_length(self, target: Any) -> None:
         if target.shape[:1] != (self.rows,):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from ortlab.errors import UsageError, real_number, suggestion, whole_number
-from ortlab.model.model import Snapshot
+from ortlab.model.snapshot import Snapshot
 
 if TYPE_CHECKING:
     from ortlab.training.session import Session

@@ -103,7 +103,7 @@ def check(engine: Engine, batch: Batch) -> GradientReport:
             _compare(lambda: plain.run(batch)[0], weight, gradient, direction) for direction in directions
         ]
         tensors[name] = max(found, key=lambda each: (not each.ok, each.measurable, each.error))
-    nodes = (node for graph in walking.graphs(model._contents.skeleton.graph) for node in graph.node)
+    nodes = (node for graph in walking.owners(model._contents.bare) for node in graph.node)
     return GradientReport(
         tensors, _forward_error(engine, model, batch), any(map(walking.stops_gradient, nodes))
     )

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,11 +12,14 @@ from ortlab.errors import DataError, DivergedError, ModelError
 from ortlab.graph.signature import Array
 from ortlab.inference.forward import Forward
 from ortlab.locking import Uninterrupted
-from ortlab.model.model import Model, Snapshot
+from ortlab.model.model import Model
+from ortlab.model.snapshot import Snapshot
 from ortlab.training.history import History
 from ortlab.training.objective import Batch, Objective
 from ortlab.training.optimizers import Optimizer
-from ortlab.training.programs import EvalProgram, LossGraph, TrainingProgram
+from ortlab.training.programs import EvalProgram, LossGraph, NothingToReuse, TrainingProgram
+from ortlab.training.reuse import Reuse
+from ortlab.training.routine import Routine
 from ortlab.training.schedules import rate_at
 from ortlab.training.updates import State, Updater
 
@@ -48,16 +51,58 @@ class Engine:
     ) -> None:
         self.model, self.optimizer = model, optimizer
         self.accumulate, self.seed, self.threads = accumulate, seed, threads
-        self.forward = Forward(model, threads)
-        self.objective = Objective(model, self.forward, loss)
+        self._loss, self._contents = loss, model._contents
+        self._forward = Forward(model, threads)
+        self._objective: Objective | None = Objective(model, self._forward, loss)
         self.first_values = Snapshot(model)
         self.progress = Progress()
         self.last_batch: Batch | None = None  # Without its data: `export_artifacts` needs its forms.
-        self._programs: dict[str, tuple[Any, Any]] = {}
+        self._programs: dict[tuple[bool, bool], tuple[Any, Any]] = {}
         self._updater: Updater | None = None
+        self._routine: Routine | None = None
+        self._prepacks = True
+
+    @property
+    def forward(self) -> Forward:
+        if self._contents is not self.model._contents:
+            self.follow_graph()
+        return self._forward
+
+    @property
+    def objective(self) -> Objective:
+        forward = self.forward
+        if self._objective is None:
+            self._objective = Objective(self.model, forward, self._loss)
+        return self._objective
+
+    def follow_graph(self) -> None:
+        """After `replace_head` or `add_lora`, drop what was built or gathered for the old graph."""
+        with self.model._lock:
+            if (contents := self.model._contents) is self._contents:
+                return
+            self._forward, self._objective = Forward(self.model, self.threads), None
+            self._programs, self._updater, self.last_batch = {}, None, None
+            progress = self.progress
+            for tensor in set(self._contents.tensors).difference(contents.tensors):
+                progress.state.slots.pop(tensor.name, None)
+                progress.pending.pop(tensor.name, None)
+                self.first_values.values.pop(tensor, None)
+            if progress.steps:
+                progress.history.marks.append((progress.steps, "new layers"))
+            self._contents = contents
 
     def batch(self, inputs: Any, target: Any) -> Batch:
-        return self.objective.batch(self.forward.signature.clean(inputs), target)
+        revision = self.model._revision
+        if self._routine and (batch := self._routine.batch(inputs, target, revision)):
+            return batch
+        objective = self.objective
+        batch = objective.batch(self.forward.signature.clean(inputs), target)
+        self._routine = (
+            Routine.of(batch, revision)
+            if objective.follows_shapes and not isinstance(target, Mapping)
+            else None
+        )
+        return batch
 
     def step(
         self,
@@ -75,7 +120,7 @@ class Engine:
                     else "Nothing is trainable"
                 )
                 raise ModelError(f"{why}. Use model.unfreeze(), or see model.diagnose().")
-            loss, parts, squares = self._run(program, batch)
+            loss, parts, norm = self._run(program, batch)
             progress, optimizer = self.progress, self.optimizer
             rate = rate_at(optimizer.lr, progress.state.updates)
             if cancelled():
@@ -87,7 +132,7 @@ class Engine:
                         name: new + progress.pending.get(name, 0) for name, new in program.gradients.items()
                     }
                 else:
-                    self._update(program, optimizer, rate, squares)
+                    self._update(program, optimizer, rate, norm)
                 for tensor, statistic in program.statistics.items():
                     tensor.array[...] = statistic
                 progress.steps += 1
@@ -115,54 +160,80 @@ class Engine:
             self.first_values.restore()
 
     def training_program(self, batch: Batch) -> TrainingProgram:
-        trainable = self.model._trainable
-
-        def build() -> TrainingProgram:
-            return TrainingProgram(
-                LossGraph(self.model, batch.terms, batch.forms, True, trainable), self.threads
-            )
-
-        program: TrainingProgram = self._cached("training", batch, trainable, build)
+        program: TrainingProgram = self._program(True, batch, batch.reuse)
         return program
 
     def eval_program(self, batch: Batch) -> EvalProgram:
-        def build() -> EvalProgram:
-            return EvalProgram(
-                LossGraph(self.model, batch.terms, batch.forms, False), batch.terms, self.threads
-            )
-
-        program: EvalProgram = self._cached("eval", batch, None, build)
+        program: EvalProgram = self._program(False, batch, batch.reuse)
         return program
 
-    def _cached(self, role: str, batch: Batch, detail: Any, build: Callable[[], Any]) -> Any:
-        key = (self.model._revision, id(batch.terms), batch.forms, detail)
-        if role not in self._programs or self._programs[role][0] != key:
-            self._programs.pop(role, None)  # Free its memory first.
-            self._programs[role] = key, build()
-            if role == "training" or self.last_batch is None:
+    def _program(self, training: bool, batch: Batch, reuse: Reuse | None) -> Any:
+        """One that reuses has a place of its own, so that a call from another cell does not displace it."""
+        model, role = self.model, (training, reuse is not None)
+        trainable = model._trainable
+        key = (model._revision, id(batch.terms), batch.forms, any(role) and trainable, reuse and reuse.key)
+        kept = self._programs.get(role)
+        if training and kept and kept[1] and kept[1].prepacked.stale:
+            # A frozen weight was assigned. That may happen in every step, so none is built in again.
+            self._prepacks, kept = self._prepacks and kept[0] != key, None
+        if kept is None or kept[0] != key:
+            # Free the memory of all that is stale first.
+            del kept
+            self._programs = {
+                other: entry
+                for other, entry in self._programs.items()
+                if other != role and entry[0][0] == key[0] and entry[0][3] in (False, trainable)
+            }
+            if training and self._updater is not None:
+                self._updater.release()
+            kept = self._programs[role] = key, self._build(training, batch, trainable, reuse)
+            if training or self.last_batch is None:
                 self.last_batch = Batch(
                     {}, batch.terms, tuple(each._replace(arrays=()) for each in batch.targets)
                 )
-        return self._programs[role][1]
+        return kept[1] or self._program(training, batch, None)
 
-    def _run(self, program: TrainingProgram, batch: Batch) -> tuple[float, list[float], list[float]]:
-        if not all(target.weight for target in batch.targets):
-            raise DataError("Every label in the target is ignored, so the batch has no loss.")
-        # Hashed, because the runtime's seed counts up: the next step would repeat this one's noise.
+    def _build(self, training: bool, batch: Batch, trainable: frozenset[str], reuse: Reuse | None) -> Any:
+        weights = (each.name for each in self.model._contents.tensors if each.kind == "weight")
+        if reuse and trainable.issuperset(weights):
+            return None
+        graph = LossGraph(
+            self.model,
+            batch.terms,
+            batch.forms,
+            training,
+            trainable if training else (),
+            reuse=reuse,
+            prepack=training and self._prepacks,
+        )
+        try:
+            return (
+                TrainingProgram(graph, self.threads)
+                if training
+                else EvalProgram(graph, batch.terms, self.threads)
+            )
+        except NothingToReuse:
+            return None
+
+    def _run(self, program: TrainingProgram, batch: Batch) -> tuple[float, list[float], float]:
+        for target in batch.targets:
+            if not target.weight:
+                raise DataError("Every label in the target is ignored, so the batch has no loss.")
+        loss, parts = program.run(batch, self._step_seed() if program.draws else 0)
+        if not math.isfinite(loss + (norm := program.norm())):
+            raise self._diverged(program, loss)
+        return loss, parts, norm
+
+    def _step_seed(self) -> int:
+        """Hashed, because the runtime's seed counts up: the next step would repeat this one's noise."""
         digest = hashlib.blake2b(b"%d %d" % (self.seed, self.progress.steps), digest_size=4).digest()
-        loss, parts, squares = program.run(batch, int.from_bytes(digest) >> 2)
-        if not math.isfinite(loss + sum(squares)):
-            raise self._diverged(program, loss, squares)
-        return loss, parts, squares[: len(program.gradients)]
+        return int.from_bytes(digest) >> 2
 
-    def _diverged(self, program: TrainingProgram, loss: float, squares: list[float]) -> DivergedError:
+    def _diverged(self, program: TrainingProgram, loss: float) -> DivergedError:
         what = f"the loss is {loss}"
         if math.isfinite(loss):
-            tensor = next(
-                each
-                for each, square in zip(program.changes, squares, strict=True)
-                if not math.isfinite(square)
-            )
+            arrays = [*program.gradients.values(), *program.statistics.values()]
+            tensor = program.changes[int(np.argmax([np.vdot(array, array) for array in arrays]))]
             what = (
                 f"the {'new value' if tensor in program.statistics else 'gradient'} of '{tensor.name}' is "
                 "NaN or overflows"
@@ -172,9 +243,7 @@ class Engine:
             "Lower the learning rate, set clip_norm, or scale the inputs; session.reset() starts afresh."
         )
 
-    def _update(
-        self, program: TrainingProgram, optimizer: Optimizer, rate: float, squares: list[float]
-    ) -> None:
+    def _update(self, program: TrainingProgram, optimizer: Optimizer, rate: float, norm: float) -> None:
         progress, updater = self.progress, self._updater
         if (
             updater is None
@@ -182,13 +251,15 @@ class Engine:
             or updater.gradients is not program.gradients
         ):
             self._mark(updater, optimizer, program)
-            updater = self._updater = Updater(optimizer, program.weights, program.gradients, progress.state)
+            updater = self._updater = Updater(
+                optimizer, program.weights, program.gradients, progress.state, self.threads
+            )
         if self.accumulate > 1:
             for name, gradient in program.gradients.items():
                 gradient += progress.pending.get(name, 0)
                 gradient /= self.accumulate
-            squares = [float(np.square(gradient).sum()) for gradient in program.gradients.values()]
-        updater.apply(rate, math.sqrt(sum(squares)))
+            norm = program.norm()
+        updater.apply(rate, norm)
         progress.pending = {}
 
     def _mark(self, before: Updater | None, optimizer: Optimizer, program: TrainingProgram) -> None:
@@ -197,5 +268,5 @@ class Engine:
             marks.append(
                 (step, type(optimizer).__name__ + ("" if callable(optimizer.lr) else f" {optimizer.lr:g}"))
             )
-        if before is not None and before.gradients.keys() != program.gradients.keys():
+        if before is not None and before.names != program.gradients.keys():
             marks.append((step, f"{len(program.gradients)} trainable"))

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from ortlab.errors import DataError, whole_number
+from ortlab.errors import DataError, real_number, whole_number
 from ortlab.locking import Uninterrupted
 from ortlab.training import evaluation
 from ortlab.training.batches import Arrays, as_source
@@ -30,6 +30,7 @@ class Loop:
         batch_size: int,
         shuffle: bool,
         callbacks: Any,
+        cache_mb: float,
     ) -> None:
         self._session, self._engine = session, session._engine
         self._epochs = whole_number("epochs", epochs, least=0)
@@ -44,11 +45,17 @@ class Loop:
             self._source.announce_limits(batch_size)
         validation = list(validation) if isinstance(validation, Iterator) else validation
         self._validation = None if validation is None else as_source(self._engine, validation, batch_size)
+        self._share_cache(int(real_number("cache_mb", cache_mb) * 2**20))
         cursor, count = self._engine.progress.cursor, self._source.count
         # An epoch that was broken off is finished first, and counts as one of `epochs`.
         self._resumes = bool(cursor.data) and cursor.data == self._source.identity
         self.first_step = self._engine.progress.steps
         self.steps = None if count is None else max(count * epochs - cursor.batches * self._resumes, 0)
+
+    def _share_cache(self, budget: int) -> None:
+        sources = [each for each in (self._source, self._validation) if isinstance(each, Arrays)]
+        for source in sources:
+            source.allow_reuse(budget * source.rows // sum(each.rows for each in sources))
 
     def run(self, control: Control) -> None:
         self._call("on_start")

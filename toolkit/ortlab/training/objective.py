@@ -17,6 +17,7 @@ from ortlab.runtime import blocks
 from ortlab.training.losses import classification, graphs, regression
 from ortlab.training.losses.base import Form, Loss, Sizes, Target
 from ortlab.training.losses.heads import Head, head_of
+from ortlab.training.reuse import Reuse
 
 NAMED: dict[str, type[Loss]] = {
     "cross_entropy": classification.CrossEntropy,
@@ -38,12 +39,15 @@ class Batch(NamedTuple):
     feeds: Feeds
     terms: tuple[Term, ...]
     targets: tuple[Target, ...]
+    reuse: Reuse | None = None
 
     @property
     def forms(self) -> tuple[Form, ...]:
-        return tuple(target.form for target in self.targets)
+        return tuple([target.form for target in self.targets])
 
     def named(self, target_names: list[str]) -> Feeds:
+        if len(target_names) == len(self.targets) == 1:
+            return {**self.feeds, target_names[0]: self.targets[0].arrays[0]}
         arrays = [array for target in self.targets for array in target.arrays]
         return {**self.feeds, **dict(zip(target_names, arrays, strict=True))}
 
@@ -86,6 +90,8 @@ class Objective:
             for labels, scores, ignored in traced.g.labels
             if labels.name in traced.inputs and scores.shape
         ]
+        # Whether the inputs' shapes alone decide which targets are valid.
+        self.follows_shapes = not self._labels
         scalar = [name for name, head in self.heads.items() if head.shape == ()]
         if isinstance(given, str) and given not in NAMED and given in self.heads:
             given = graphs.InGraph(given)
@@ -154,7 +160,7 @@ class Objective:
                 for name, h in self.heads.items()
             }
             if any(shape is None or None in shape for shape in found.values()):
-                outputs = self._forward.run(feeds)
+                outputs, self.follows_shapes = self._forward.run(feeds), False
                 found = {name: _shape_of(outputs[name]) for name in self.heads}
             if len(self._shapes) > 4096:
                 self._shapes.clear()

@@ -1,23 +1,28 @@
 """The training and evaluation graphs of a session."""
 
-from collections.abc import Collection, Sequence
+import math
+from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 from onnx import helper
 
+from ortlab import packing
 from ortlab.errors import ModelError, listing
 from ortlab.graph import modes
 from ortlab.graph.signature import Array
+from ortlab.lowering import emitting
 from ortlab.lowering.backward import backward
 from ortlab.lowering.shapes import Type
 from ortlab.lowering.values import FLOAT, Origin, Value
-from ortlab.model.contents import Tensor
 from ortlab.model.diagnosis import describe
 from ortlab.model.model import Model
+from ortlab.model.tensor import Tensor
 from ortlab.model.traced import Traced
 from ortlab.runtime.bound import BoundGraph
 from ortlab.training.losses.base import Form
 from ortlab.training.objective import Batch, Term
+from ortlab.training.prepacking import Prepacked
+from ortlab.training.reuse import Reuse, Reusing
 
 
 class LossGraph(Traced):
@@ -31,6 +36,9 @@ class LossGraph(Traced):
         training: bool,
         learning: Collection[str] = (),
         fixed_noise: bool = False,
+        reuse: Reuse | None = None,
+        on_device: bool = False,
+        prepack: bool = False,
     ) -> None:
         skeleton = model._to_run().skeleton
         super().__init__(
@@ -38,8 +46,16 @@ class LossGraph(Traced):
             model._contents,
             learning,
             fixed_noise,
+            reuse and dict(reuse.shapes),
+            tuned=not fixed_noise and not on_device,
         )
         g = self.g
+        g.trusts_labels = not on_device
+        self.model, self.reuse, moving = model, reuse, learning or model._trainable
+        self.frozen = [
+            t for t, value in self.weights.items() if t.name not in moving and value not in g.updates
+        ]
+        self.prepacked = Prepacked(model, self.frozen if prepack else ())
         g.phase, g.origin = "loss", Origin("loss", "loss")
         self.targets: list[Value] = []
         self.parts: list[Value] = []
@@ -80,29 +96,50 @@ class LossGraph(Traced):
             tensor: self.g.updates[value] for tensor, value in self.weights.items() if value in self.g.updates
         }
 
-    def bind(self, outputs: dict[str, Value], buffers: dict[str, Array], threads: int | None) -> BoundGraph:
-        arrays = {tensor.initializer: tensor.array for tensor in self.weights}
-        return BoundGraph(self.to_model(outputs, self.targets), arrays, buffers, threads)
+    def arrays(self) -> dict[str, Array]:
+        return {tensor.initializer: tensor.array for tensor in self.weights}
+
+    def bind(
+        self, outputs: dict[str, Value], buffers: dict[str, Array], threads: int | None
+    ) -> BoundGraph | Reusing:
+        def graph(given: Collection[Value] = ()) -> BoundGraph:
+            inputs = [*self.inputs.values(), *self.targets, *self.weights.values(), *given]
+            proto = emitting.to_model(self.g, inputs, outputs, {value.name for value in given})
+            built_in = self.prepacked.build_into(proto)
+            arrays = {name: array for name, array in self.arrays().items() if name not in built_in}
+            return BoundGraph(proto, arrays, buffers, threads)
+
+        if self.reuse is None:
+            return graph()
+        if (reusing := Reusing.of(self, list(outputs.values()), graph, self.reuse, threads)) is None:
+            raise NothingToReuse
+        return reusing
+
+
+class NothingToReuse(Exception):
+    """The graph was made for reuse, and the usual one serves as well."""
 
 
 class TrainingProgram:
     """Forward and backward in one run. It writes only to its own buffers, so a bad step can be dropped."""
 
     def __init__(self, graph: LossGraph, threads: int | None) -> None:
-        g, gradients, statistics = graph.g, graph.differentiate(), graph.statistics()
+        gradients, statistics = graph.differentiate(), graph.statistics()
         self._names = [value.name for value in graph.targets]
-        self.weights = {tensor.name: tensor.array for tensor in gradients}
-        self.gradients = {name: np.zeros_like(array) for name, array in self.weights.items()}
-        self.statistics = {tensor: np.zeros_like(tensor.array) for tensor in statistics}
         self.changes = [*gradients, *statistics]
-        with g.tracked(False):
-            squares = [
-                g.ReduceSumSquare(value, keepdims=0) for value in (*gradients.values(), *statistics.values())
-            ]
-        # The loss, its parts, and each result's sum of squares, which shows any NaN or infinity.
-        scalars = [graph.loss, *graph.parts, *squares]
+        self.weights = {tensor.name: tensor.array for tensor in gradients}
+        self.gradients = dict(zip(self.weights, _zeros(gradients), strict=True))
+        self.statistics = dict(zip(statistics, _zeros(statistics), strict=True))
+        self._flat_gradients, self._flat_statistics = (
+            [piece for (piece,) in packing.pieces([array] for array in arrays)]
+            for arrays in (self.gradients.values(), self.statistics.values())
+        )
+        scalars = (
+            [graph.loss, *graph.parts]
+            if len(graph.parts) > 1 or graph.loss is not graph.parts[0]
+            else [graph.loss]
+        )
         self._scalars = np.zeros(len(scalars), np.float32)
-        self._parts = len(graph.parts)
         values = [*scalars, *gradients.values(), *statistics.values()]
         arrays = [
             *(self._scalars[at : at + 1].reshape(()) for at in range(len(scalars))),
@@ -113,12 +150,28 @@ class TrainingProgram:
         self._bound = graph.bind(
             dict(zip(names, values, strict=True)), dict(zip(names, arrays, strict=True)), threads
         )
+        self.draws, self.prepacked = self._bound.draws, graph.prepacked
 
-    def run(self, batch: Batch, seed: int) -> tuple[float, list[float], list[float]]:
-        """The loss, its parts, and the sums of squares of `changes`' new gradients and statistics."""
+    def run(self, batch: Batch, seed: int) -> tuple[float, list[float]]:
+        """The loss and its parts."""
         self._bound.run(batch.named(self._names), seed)
-        loss, *rest = self._scalars.tolist()
-        return loss, rest[: self._parts], rest[self._parts :]
+        scalars = self._scalars.tolist()
+        return scalars[0], scalars[1:] or scalars
+
+    def norm(self) -> float:
+        """Of all gradients together. It is NaN or infinite if any gradient or statistic is."""
+        return math.sqrt(_squares(self._flat_gradients) + 0 * _squares(self._flat_statistics))
+
+
+def _zeros(tensors: Iterable[Tensor]) -> list[Array]:
+    return packing.packed([np.zeros(tensor.shape, np.float32) for tensor in tensors])
+
+
+def _squares(arrays: list[Array]) -> float:
+    total = 0.0
+    for array in arrays:
+        total += float(np.vdot(array, array))
+    return total
 
 
 class EvalProgram:

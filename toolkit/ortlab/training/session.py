@@ -117,11 +117,15 @@ class Session:
         *,
         callbacks: Any = None,
         progress: bool = True,
+        cache_mb: float = 1024,
     ) -> History:
-        """Train for `epochs` more epochs. One that was broken off on the same data is finished first."""
+        """Train for `epochs` more epochs. One that was broken off on the same data is finished first.
+
+        What a frozen first part of the graph gives for each sample of array data is kept, up to `cache_mb`.
+        """
         with self._starting:
             loop, control = self._prepare(
-                data, validation, epochs, batch_size, shuffle, callbacks, paused=False
+                data, validation, epochs, batch_size, shuffle, callbacks, cache_mb, paused=False
             )
 
         def shown() -> None:
@@ -141,10 +145,13 @@ class Session:
         *,
         callbacks: Any = None,
         paused: bool = False,
+        cache_mb: float = 1024,
     ) -> None:
         """`fit` in the background. `wait` raises any error that it meets."""
         with self._starting:
-            loop, control = self._prepare(data, validation, epochs, batch_size, shuffle, callbacks, paused)
+            loop, control = self._prepare(
+                data, validation, epochs, batch_size, shuffle, callbacks, cache_mb, paused
+            )
             control.start(functools.partial(loop.run, control))
 
     def pause(self, *, wait: bool = True) -> None:
@@ -222,12 +229,14 @@ class Session:
         batch_size: int,
         shuffle: bool,
         callbacks: Any,
+        cache_mb: float,
         paused: bool,
     ) -> tuple[Loop, Control]:
         if self._control is not None and self._control.active:
             raise UsageError(
                 f"The session has a run already, which is {self.status}. Stop it, or wait for it."
             )
-        self._loop = Loop(self, data, validation, epochs, batch_size, shuffle, callbacks)
+        self._loop = Loop(self, data, validation, epochs, batch_size, shuffle, callbacks, cache_mb)
         self._control = Control(functools.partial(self._events.emit, "status"), paused)
+        self.model._runs.add(self._control)
         return self._loop, self._control

@@ -1,6 +1,7 @@
 """Applies an optimizer to the weights, and keeps its state."""
 
 import copy
+import os
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -8,11 +9,19 @@ from typing import Any
 
 import numpy as np
 
+from ortlab import packing
 from ortlab.errors import DivergedError, UsageError
 from ortlab.exporter.running import import_torch
 from ortlab.graph.signature import Array
 from ortlab.runtime.optimizer import OptimizerGraph
 from ortlab.training.optimizers import Block, Optimizer, Torch
+
+_WORTH_A_THREAD = 2**19  # Weights.
+_MOST_THREADS = 8  # Beyond a few, memory sets the pace.
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @dataclass
@@ -29,10 +38,18 @@ class Updater:
     """One optimizer on one set of arrays. Making it carries `state` over, as far as that still holds."""
 
     def __init__(
-        self, optimizer: Optimizer, weights: Mapping[str, Array], gradients: Mapping[str, Array], state: State
+        self,
+        optimizer: Optimizer,
+        weights: Mapping[str, Array],
+        gradients: Mapping[str, Array],
+        state: State,
+        threads: int | None,
     ) -> None:
         self.optimizer, self.gradients = optimizer, gradients
-        self._weights, self._state = weights, state
+        self._weights, self._state, self.names = weights, state, set(weights)
+        self._threads = threads or _cores()
+        decay = getattr(optimizer, "weight_decay", 0)
+        self._safe_rate = -1 if isinstance(optimizer, Torch | Block) or decay > 10 else 1 / max(decay, 0.1)
         self._graph = None if isinstance(optimizer, Torch) else OptimizerGraph(optimizer._graph())
         kept = state.slots if state.kind == optimizer._kind else {}
         state.kind, state.slots = optimizer._kind, {name: kept[name] for name in weights if name in kept}
@@ -40,7 +57,13 @@ class Updater:
             for slot in state.slots.values():
                 slot["first_order_moments"] *= optimizer._moment_scale / state.moment_scale
         state.moment_scale = optimizer._moment_scale
+        self._groups: dict[int, list[dict[str, Any]]] = {}
+        self._torch: Any = None
         self._connect()
+
+    def release(self) -> None:
+        """Let go of the gradients, whose program is about to be replaced."""
+        self.gradients, self._groups, self._torch = {}, {}, None
 
     def apply(self, rate: float, norm: float) -> None:
         """Update the weights from `gradients`, whose joint norm is `norm`; or raise and change nothing."""
@@ -49,8 +72,7 @@ class Updater:
             for gradient in self.gradients.values():
                 gradient *= factor
         # A finite gradient and a sane rate cannot overflow our own formulas, so those need no backup.
-        decay = getattr(optimizer, "weight_decay", 0)
-        if not isinstance(optimizer, Torch | Block) and rate <= 10 and decay <= 10 and rate * decay <= 1:
+        if rate <= self._safe_rate:
             self._run(rate)
         else:
             self._run_or_undo(rate)
@@ -79,8 +101,8 @@ class Updater:
             self._torch.param_groups[0]["lr"] = rate
             self._torch.step()
             return
-        for joined, feeds in self._groups.items():
-            self._graph.run(feeds, rate, self._state.updates - joined + 1)
+        for joined, shares in self._groups.items():
+            self._graph.run(shares, rate, self._state.updates - joined + 1)
 
     def _connect(self) -> None:
         if self._graph is None:
@@ -93,16 +115,28 @@ class Updater:
             slot = slots.setdefault(name, {"joined": self._state.updates})
             slot.update({key: np.zeros_like(weight) for key in self._graph.moments if key not in slot})
             groups[slots[name]["joined"]].append(name)
+        for key in self._graph.moments:
+            own = [slots[name] for name in self._weights]
+            for slot, view in zip(own, packing.packed([slot[key] for slot in own]), strict=True):
+                slot[key] = view
         if isinstance(self.optimizer, Block):
             groups = defaultdict(list, {min(groups): list(self._weights)})
-        self._groups = {
-            joined: self._graph.feeds(
-                [self._weights[name] for name in names],
-                [self.gradients[name] for name in names],
-                [[slots[name][key] for name in names] for key in self._graph.moments],
-            )
-            for joined, names in groups.items()
-        }
+        self._groups = {joined: self._shares(self._graph, names) for joined, names in groups.items()}
+
+    def _shares(self, graph: OptimizerGraph, names: list[str]) -> list[dict[str, Any]]:
+        """The feeds for each thread. Our own formulas work number by number, so any cut will do."""
+        slots = self._state.slots
+        rows = [
+            [self._weights[name], self.gradients[name], *(slots[name][key] for key in graph.moments)]
+            for name in names
+        ]
+        if isinstance(self.optimizer, Block):
+            return [graph.feeds(rows)]
+        pieces = packing.pieces(rows)
+        count = max(
+            min(sum(piece[0].size for piece in pieces) // _WORTH_A_THREAD, self._threads, _MOST_THREADS), 1
+        )
+        return [graph.feeds(pieces[at::count]) for at in range(count)]
 
     def _connect_torch(self) -> None:
         torch, optimizer = import_torch(), self.optimizer

@@ -1,5 +1,6 @@
 """What every loss has in common."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -29,6 +30,8 @@ class Target(NamedTuple):
     arrays: tuple[Array, ...]
     form: Form
     weight: float
+    # Passes other arrays of this type and shape that need no conversion, and have this form and weight.
+    admits: Callable[[Array], bool] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

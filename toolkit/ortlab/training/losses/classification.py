@@ -1,5 +1,6 @@
 """Cross-entropy and binary cross-entropy, with torch's arguments and means."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 from ortlab.arrays import as_array, numbers
 from ortlab.errors import DataError, UsageError, listing, real_number, whole_number
 from ortlab.graph.signature import Array
-from ortlab.lowering.ops.likelihood import picked
+from ortlab.lowering.ops.likelihood import picked, small_cross_entropy
 from ortlab.lowering.tensors import along, narrow, reshape_like
 from ortlab.lowering.values import Value
 from ortlab.model.traced import Traced
@@ -54,6 +55,12 @@ def _indices(given: Array, head: Head) -> Array:
                 f"{listing(head.classes, 12)}."
             )
     return np.array([columns[label] for label in labels]).reshape(given.shape)
+
+
+def _all_below(classes: int, labels: Array) -> bool:
+    """Read as unsigned, a negative label is a large one."""
+    unsigned = labels.view(np.uint64)
+    return labels.size > 0 and bool(unsigned.item(unsigned.argmax()) < classes)
 
 
 def _without(shape: Sizes, axis: int) -> Sizes:
@@ -104,17 +111,15 @@ class CrossEntropy(Loss):
         axis = self._only(fitting, head, shape)
         labels = numbers(_indices(array, head), INT64, "The target").reshape(_without(shape, axis))
         counted = labels
-        if (
-            not labels.size
-            or labels.min() < 0
-            or labels.max() >= shape[axis]
-            or (self.ignore_index or -1) >= 0
-            or self.ignore_index == 0
-        ):
+        in_range = functools.partial(_all_below, shape[axis])
+        if not (plain := in_range(labels) and (self.ignore_index is None or self.ignore_index < 0)):
             counted = labels[labels != self.ignore_index]
             self._check_range(counted, shape[axis], head)
         weight = counted.size if self.weight is None else float(np.take(self.weight, counted).sum())
-        return Target((labels,), Form((len(shape),), (("labels", INT64, labels.ndim),), axis), weight)
+        form = Form((len(shape),), (("labels", INT64, labels.ndim),), axis)
+        return Target(
+            (labels,), form, weight, in_range if plain and self.weight is None and not head.classes else None
+        )
 
     def _axes(self, head: Head, rank: int) -> list[int]:
         chosen = head.softmax_axis if self.class_axis is None else self.class_axis
@@ -175,7 +180,18 @@ class CrossEntropy(Loss):
 
     def _build(self, traced: Traced, heads: list[Head], targets: list[Value], form: Form) -> Value:
         g, (labels,), smoothing, axis = traced.g, targets, self.label_smoothing, form.axis or 0
-        logs = g.LogSoftmax(logits(g, traced.scores(heads[0].name)), axis=axis)
+        scores = logits(g, traced.scores(heads[0].name))
+        plain = form.inputs[0][1] == INT64 and self.weight is None and not smoothing and axis == 1
+        # The runtime's kernel is the slower one for many classes.
+        if (
+            g.trusts_labels
+            and plain
+            and scores.shape
+            and len(scores.shape) == 2
+            and scores.shape[1] in range(129)
+        ):
+            return small_cross_entropy(g, scores, labels, self.ignore_index)
+        logs = g.LogSoftmax(scores, axis=axis)
         weights = None if self.weight is None else g.constant(np.array(self.weight))
         weighted = logs if weights is None else logs * along(g, weights, axis, form.ranks[0])
         classes = g.as_float(g.dim(logs, axis))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ortlab.arrays import numbers
+from ortlab.arrays import numbers, surely_finite
 from ortlab.errors import real_number
 from ortlab.lowering.builder import Builder
 from ortlab.lowering.tensors import reshape_like
@@ -19,7 +19,9 @@ class _Regression(Loss):
 
     def _prepare(self, given: Any, heads: list[Head], shapes: list[Sizes]) -> Target:
         array = shaped_like(numbers(given, FLOAT32, "The target"), shapes[0], heads[0].name)
-        return Target((array,), Form((array.ndim,), (("target", FLOAT32, array.ndim),)), array.size)
+        return Target(
+            (array,), Form((array.ndim,), (("target", FLOAT32, array.ndim),)), array.size, surely_finite
+        )
 
     def _build(self, traced: Traced, heads: list[Head], targets: list[Value], form: Form) -> Value:
         g, output = traced.g, traced.scores(heads[0].name)

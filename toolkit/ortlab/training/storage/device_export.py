@@ -25,12 +25,13 @@ def export(engine: Engine, folder: files.PathLike, ort_format: bool, nominal_che
     model, optimizer = engine.model, engine.optimizer
     optimizer_graph = for_device(optimizer._graph(optimizer.clip_norm))
     with model._lock:
+        engine.follow_graph()
         if engine.last_batch is not None:
             terms, forms = engine.last_batch.terms, engine.last_batch.forms
         else:
             terms = engine.objective.terms()
             forms = tuple(term.loss._usual_form(term.heads) for term in terms)
-        training = LossGraph(model, terms, forms, True, model._trainable)
+        training = LossGraph(model, terms, forms, True, model._trainable, on_device=True)
         gradients = training.differentiate()
         if not gradients:
             raise ModelError("The loss depends on no trainable weight, so there is nothing to export.")
@@ -50,12 +51,10 @@ def export(engine: Engine, folder: files.PathLike, ort_format: bool, nominal_che
                 loss = g.Where(g.Reshape(written, []), loss, loss)  # Only what an output needs is run.
         outputs = {name: loss} | {f"{tensor.initializer}_grad": value for tensor, value in gradients.items()}
         training_graph = training.to_model(outputs, training.targets)
-        artifacts.add_accumulators(
-            training_graph, {tensor.initializer: tensor.array.shape for tensor in gradients}
-        )
+        artifacts.add_accumulators(training_graph, {tensor.initializer: tensor.shape for tensor in gradients})
 
         # The model's outputs keep their names, which `export_model_for_inferencing` asks for.
-        evaluation = LossGraph(model, terms, forms, False)
+        evaluation = LossGraph(model, terms, forms, False, on_device=True)
         eval_graph = evaluation.to_model({name: evaluation.loss, **evaluation.outputs}, evaluation.targets)
         del eval_graph.graph.output[1:]
 

@@ -3,15 +3,15 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 from onnx import ModelProto, helper, numpy_helper
 
 from ortlab import files
 from ortlab.errors import Error, FileError, UsageError
 from ortlab.graph import reading
 from ortlab.graph.signature import Array, to_float32
-from ortlab.model.contents import Contents, Tensor
+from ortlab.model.contents import Contents
 from ortlab.model.model import Model
+from ortlab.model.tensor import Tensor
 from ortlab.runtime import artifacts, checkpoints
 from ortlab.runtime import optimizer as graphs
 from ortlab.training import optimizers
@@ -73,7 +73,7 @@ def _load(make: type["Session"], folder: Path, given: dict[str, Any]) -> "Sessio
         slots = {}
         for tensor in trainable:
             if len(moments := checkpoint.moments.get(tensor.initializer, [])) == len(graphs.MOMENTS):
-                shaped = [to_float32(moment).reshape(tensor.array.shape) for moment in moments]
+                shaped = [to_float32(moment).reshape(tensor.shape) for moment in moments]
                 slots[tensor.name] = {"joined": 0, **dict(zip(graphs.MOMENTS, shaped, strict=True))}
         session._engine.progress.state = State(
             optimizer._kind, optimizer._moment_scale, checkpoint.step, slots
@@ -91,10 +91,10 @@ def _own_contents(notes: Any, values: dict[str, Array]) -> Contents:
         )
         proto.ClearField("raw_data")
         dtype = helper.tensor_dtype_to_np_dtype(proto.data_type)
-        original = None if dtype == np.float32 else array.astype(dtype)
         tensors.append(
-            Tensor(name, initializer, kind, reason, to_float32(array), original, dict(copies), embedded)
+            Tensor(name, initializer, kind, reason, array.astype(dtype, copy=False), dict(copies), embedded)
         )
+        tensors[-1].array = to_float32(array)
     return Contents(skeleton, tensors)
 
 

@@ -12,8 +12,9 @@ from ortlab import files
 from ortlab.arrays import as_array
 from ortlab.errors import Error, ExtensionError, FileError, UsageError, listing
 from ortlab.graph import reading
-from ortlab.model.contents import Contents, Tensor
+from ortlab.model.contents import Contents
 from ortlab.model.model import Model
+from ortlab.model.tensor import Tensor
 from ortlab.runtime import needs
 from ortlab.training.engine import Cursor, Engine, Progress
 from ortlab.training.history import History
@@ -29,6 +30,7 @@ _ARGUMENTS = ("loss", "schedule", "optimizer", "metrics", "threads")
 def save(engine: Engine, metrics: Mapping[str, Any], path: files.PathLike) -> None:
     model = engine.model
     with model._lock:
+        engine.follow_graph()
         progress, state, first = engine.progress, engine.progress.state, engine.first_values.values
         history = progress.history
         # Lists of pairs, not objects: a name from a model must never be taken for one of our keys.
@@ -136,19 +138,22 @@ def _record(tensor: Tensor) -> dict[str, Any]:
     typed = (
         None if original is None else [helper.np_dtype_to_tensor_dtype(original.dtype), original.tobytes()]
     )
-    return vars(tensor) | {"original": typed, "copies": list(tensor.copies.items())}
+    plain = {
+        key: getattr(tensor, key) for key in ("name", "initializer", "kind", "reason", "array", "embedded")
+    }
+    return plain | {"original": typed, "copies": list(tensor.copies.items())}
 
 
 def _tensor(record: dict[str, Any]) -> Tensor:
-    fields = {field.name: record[field.name] for field in dataclasses.fields(Tensor)}
-    if record["array"].dtype != np.float32:
+    stored = array = record["array"]
+    if array.dtype != np.float32:
         raise ValueError(f"'{record['name']}' is not float32")
     if typed := record["original"]:
-        fields["original"] = np.frombuffer(typed[1], helper.tensor_dtype_to_np_dtype(typed[0])).reshape(
-            record["array"].shape
-        )
-    fields["copies"] = dict(record["copies"])
-    return Tensor(**fields)
+        stored = np.frombuffer(typed[1], helper.tensor_dtype_to_np_dtype(typed[0])).reshape(array.shape)
+    name, initializer, kind, reason = (record[key] for key in ("name", "initializer", "kind", "reason"))
+    tensor = Tensor(name, initializer, kind, reason, stored, dict(record["copies"]), record["embedded"])
+    tensor.array = array
+    return tensor
 
 
 def _storable(value: Any) -> Any:

@@ -1,0 +1,266 @@
+"""A full training step through the public API, beside torch, torch.compile and stock ONNX Runtime.
+
+python benchmarks/training.py [tiny mlp cnn transformer resnet minilm head toggle]
+
+Each way runs in a process of its own, so that its memory can be told, and the processes take turns.
+"""
+
+import contextlib
+import multiprocessing
+import os
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+THREADS, ROUNDS, TURN = 2, 15, 0.3
+WAYS = ("ortlab", "torch", "compiled", "stock")
+MINILM_FILE = ("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+HEAD_SAMPLES, HEAD_EPOCHS = 1024, 10
+
+
+def adapted_minilm():
+    from huggingface_hub import hf_hub_download
+
+    import ortlab
+
+    model = ortlab.load(hf_hub_download(*MINILM_FILE))
+    return model.replace_head(10).add_lora("*.query.weight", "*.value.weight")
+
+
+def prepare(name, folder):
+    """Writes the batch, the model for ortlab, and the artifacts that stock ONNX Runtime makes for itself."""
+    import onnx
+    import torch
+    import workloads
+
+    import ortlab
+
+    module, inputs, labels = workloads.make("resnet" if name == "head" else name)
+    if name == "head":
+        module.eval().requires_grad_(False).fc.requires_grad_(True)
+        inputs, labels = (torch.randn(HEAD_SAMPLES, 3, 64, 64),), torch.randint(10, (HEAD_SAMPLES,))
+    np.savez(folder / "batch.npz", *inputs, labels)
+    model = (
+        adapted_minilm() if name == "minilm" else ortlab.from_torch(module, *(each[:16] for each in inputs))
+    )
+    for own in model.trainable if name == "minilm" else ():
+        twin = module.get_parameter(own if own.startswith("head") else f"bert.{own}")
+        twin.data = torch.from_numpy(model.parameters[own].value)
+    torch.save(module.state_dict(), folder / "state.pt")
+    ortlab.Session(model).save(folder / "session")
+    if name == "head":
+        return
+    mode = (
+        torch.onnx.TrainingMode.TRAINING
+        if module.training and name != "minilm"
+        else torch.onnx.TrainingMode.EVAL
+    )
+    # From opset 17 on torch writes LayerNormalization, whose gradient stock ONNX Runtime fails to build.
+    torch.onnx.export(
+        module,
+        inputs,
+        folder / "stock.onnx",
+        dynamo=False,
+        opset_version=16,
+        training=mode,
+        do_constant_folding=False,
+    )
+    from onnxruntime.training import artifacts
+
+    graph = onnx.load(folder / "stock.onnx")
+    learning = {own for own, each in module.named_parameters() if each.requires_grad}
+    names = [tensor.name for tensor in graph.graph.initializer]
+    with contextlib.chdir(folder):
+        artifacts.generate_artifacts(
+            graph,
+            [own for own in names if own in learning],
+            [own for own in names if own not in learning],
+            artifacts.LossType.CrossEntropyLoss,
+            artifacts.OptimType.AdamW,
+        )
+        optimizer = onnx.load("optimizer_model.onnx")
+        optimizer.ir_version = 10
+        for entry in optimizer.opset_import:
+            entry.version = min(entry.version, 21)
+        onnx.save(optimizer, "optimizer_model.onnx")
+
+
+def ortlab_step(name, folder, inputs, labels):
+    import ortlab
+
+    session = ortlab.Session.load(folder / "session", threads=THREADS)
+    given = inputs[0] if len(inputs) == 1 else tuple(inputs)
+    if name == "head":
+        return lambda: session.fit((given, labels), batch_size=16, shuffle=False, progress=False).loss[-1]
+    return lambda: session.step(given, labels)
+
+
+def torch_step(name, folder, inputs, labels, compiled=False):
+    import torch
+    import workloads
+
+    torch.set_num_threads(THREADS)
+    module = workloads.make("resnet" if name == "head" else name)[0]
+    module.load_state_dict(torch.load(folder / "state.pt"))
+    if name == "head":
+        module.eval().requires_grad_(False).fc.requires_grad_(True)
+    optimizer = torch.optim.AdamW([each for each in module.parameters() if each.requires_grad], fused=True)
+    forward = torch.compile(module) if compiled else module
+    tensors = [torch.from_numpy(each) for each in (*inputs, labels)]
+    batches = list(zip(*(each.split(16) for each in tensors), strict=True)) if name == "head" else [tensors]
+
+    def step():
+        for *x, y in batches:
+            optimizer.zero_grad()
+            loss = torch.nn.functional.cross_entropy(forward(*x), y)
+            loss.backward()
+            optimizer.step()
+        return loss.item()
+
+    return step
+
+
+def stock_step(name, folder, inputs, labels):
+    import onnxruntime
+    from onnxruntime.training import api
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = THREADS, 3
+    state = api.CheckpointState.load_checkpoint(folder / "checkpoint")
+    module = api.Module(folder / "training_model.onnx", state, session_options=options)
+    optimizer = api.Optimizer(folder / "optimizer_model.onnx", module)
+
+    def step():
+        module.lazy_reset_grad()
+        loss = module(*inputs, labels)
+        optimizer.step()
+        return float(loss)
+
+    return step
+
+
+def peak_megabytes():
+    """Linux only. `getrusage` would also count what the parent held before this process began."""
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) / 1024 for line in lines if line.startswith("VmHWM"))
+
+
+def serve(way, name, folder, pipe):
+    *inputs, labels = np.load(folder / "batch.npz").values()
+    make = {"ortlab": ortlab_step, "stock": stock_step}.get(way, torch_step)
+    step = make(name, folder, inputs, labels, **({"compiled": True} if way == "compiled" else {}))
+    while seconds := pipe.recv():
+        times, losses, end = [], [], time.perf_counter() + seconds
+        while time.perf_counter() < end or not times:
+            started = time.perf_counter()
+            losses.append(step())
+            times.append(time.perf_counter() - started)
+        pipe.send((statistics.median(times), losses[0], peak_megabytes()))
+
+
+def quietly(function, *arguments):
+    """The exporter and stock ONNX Runtime print much, partly from C++."""
+    with (arguments[-1 if function is prepare else -2] / "log").open("a") as log:
+        os.dup2(log.fileno(), 1), os.dup2(log.fileno(), 2)
+        function(*arguments)
+
+
+@contextlib.contextmanager
+def contenders(name, ways):
+    """Gives `turn(way, seconds)`, which returns the median time, the first loss and the peak memory."""
+    context, pipes, processes = multiprocessing.get_context("spawn"), {}, []
+
+    def turn(way, seconds=1e-9):
+        time.sleep(0.1)  # The last one's threads stop spinning.
+        pipes[way].send(seconds)
+        return pipes[way].recv()
+
+    with tempfile.TemporaryDirectory() as place:
+        folder = Path(place)
+        try:
+            (making := context.Process(target=quietly, args=(prepare, name, folder))).start()
+            making.join()
+            for way in ways:
+                pipes[way], theirs = context.Pipe()
+                processes.append(context.Process(target=quietly, args=(serve, way, name, folder, theirs)))
+                processes[-1].start()
+                theirs.close()
+            yield turn
+        except (EOFError, OSError):
+            sys.exit((folder / "log").read_text()[-3000:])
+        finally:
+            for pipe in pipes.values():
+                pipe.close()
+            for process in processes:
+                process.join(30)
+                process.kill()
+
+
+def check(losses):
+    """The first loss shows the same model, and the second the same update. Stock AdamW has other defaults."""
+    for way, own in losses.items():
+        np.testing.assert_allclose(own[0], losses["torch"][0], rtol=1e-3, err_msg=way)
+        if way != "stock":  # Adam's first update is the gradient's sign, which magnifies rounding.
+            np.testing.assert_allclose(own[1], losses["torch"][1], rtol=1e-2, err_msg=way)
+
+
+def report_steps(name):
+    from workloads import WORK
+
+    with contenders(name, WAYS) as turn:
+        check({way: [turn(way)[1] for _ in range(2)] for way in WAYS})
+        rounds = [{way: turn(way, TURN) for way in WAYS} for _ in range(ROUNDS)]
+    times = {way: np.array([each[way][0] for each in rounds]) for way in WAYS}
+    best = min(("torch", "compiled"), key=lambda way: np.median(times[way]))
+    low, ratio, high = np.percentile(times[best] / times["ortlab"], [25, 50, 75])
+    cells = [f"{1000 * np.median(times[way]):.3g}" for way in WAYS]
+    cells += [
+        f"**{ratio:.2f}** ({low:.2f} to {high:.2f})",
+        f"{np.median(times['stock'] / times['ortlab']):.2f}",
+    ]
+    cells.append(" / ".join(f"{rounds[-1][way][2]:.0f}" for way in WAYS))
+    print(f"| {WORK[name][0]} | {' | '.join(cells)} |", flush=True)
+
+
+def report_head():
+    ways = ("ortlab", "torch")
+    with contenders("head", ways) as turn:
+        epochs = [{way: turn(way) for way in ways} for _ in range(HEAD_EPOCHS)]
+    check({way: [each[way][1] for each in epochs] for way in ways})
+    ours, theirs = (np.array([each[way][0] for each in epochs]) for way in ways)
+    memory = " / ".join(f"{epochs[-1][way][2]:.0f}" for way in ways)
+    print(
+        f"\nResNet-18, head only: {ours.sum():.2f} s against {theirs.sum():.2f} s, ratio "
+        f"{theirs.sum() / ours.sum():.1f}. First epoch {theirs[0] / ours[0]:.2f}, later ones "
+        f"{np.median(theirs[1:] / ours[1:]):.0f}. Peak MB {memory}."
+    )
+
+
+def report_toggle():
+    import ortlab
+
+    model, ids = adapted_minilm(), np.random.default_rng(0).integers(1000, 30000, (16, 64))
+    session, batch = ortlab.Session(model, threads=THREADS), ((ids, ids * 0 + 1, ids * 0), np.arange(16) % 10)
+    session.step(*batch)
+    times = []
+    for toggle in (
+        model.unfreeze,
+        lambda: model.freeze("embeddings.*"),
+        lambda: model.freeze("*.layer.[0-3].*"),
+    ):
+        started = time.perf_counter()
+        toggle()
+        session.fit(batch, batch_size=16, progress=False)
+        times.append(time.perf_counter() - started)
+    print(f"\nMiniLM, from a toggle to the end of the next step: {min(times):.2f} to {max(times):.2f} s.")
+
+
+if __name__ == "__main__":
+    print("| Work | ortlab | torch | compiled | stock | Faster torch ÷ ours | Stock ÷ ours | Peak MB |")
+    print("|---" * 8 + "|")
+    for chosen in sys.argv[1:] or "tiny mlp cnn transformer resnet minilm head toggle".split():
+        {"head": report_head, "toggle": report_toggle}.get(chosen, lambda own=chosen: report_steps(own))()
