@@ -27,7 +27,8 @@ def computed(monkeypatch):
 
 def backbone(middle="m = Tanh(h)", **more):
     text = f"""g (float[n, 16] x) => (float[n, 3] y) {{
-        a = MatMul(x, w0)  r = Relu(a)  h = MatMul(r, w1)  {middle}  f = MatMul(m, w2)  y = MatMul(f, head) }}"""
+        a = MatMul(x, w0)  r = Relu(a)  h = MatMul(r, w1)  {middle}
+        f = MatMul(m, w2)  y = MatMul(f, head) }}"""
     tensors = {
         "w0": normal(16, 400) / 4,
         "w1": normal(400, 400) / 20,

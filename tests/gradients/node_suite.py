@@ -16,13 +16,17 @@ NO_REFERENCE = {"Scatter", "BatchNormalization"}
 
 
 @functools.cache
-def cases():
+def collected():
     from onnx.backend.test.case.node import collect_testcases
 
     with warnings.catch_warnings(action="ignore"):
-        collected = collect_testcases(None)
+        return collect_testcases(None)
+
+
+@functools.cache
+def cases():
     found = defaultdict(list)
-    for case in collected:
+    for case in collected():
         inputs, outputs = case.data_sets[0]
         if (
             len(case.model.graph.node) == 1

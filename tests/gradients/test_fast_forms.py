@@ -106,10 +106,8 @@ def test_gelu_written_out():
 def test_a_wide_convolution_runs_in_stock_artifacts(tmp_path):
     from onnxruntime.training import api
 
-    text = (
-        "g (float[n, 2, h, w] x) => (float[n, 128] y) { c = Conv(x, k)  p = GlobalAveragePool(c)  y = "
-        "Flatten(p) }"
-    )
+    body = "c = Conv(x, k)  p = GlobalAveragePool(c)  y = Flatten(p)"
+    text = f"g (float[n, 2, h, w] x) => (float[n, 128] y) {{ {body} }}"
     session = ortlab.Session(ortlab.load(graph(text, k=normal(128, 2, 3, 3))))
     session.export_artifacts(tmp_path)
     module = api.Module(
@@ -172,7 +170,8 @@ def test_dropout_in_a_branch_of_a_function_is_off_for_inference(tmp_path):
         <domain: "local", opset_import: ["": 20]>
         F (v, c) => (r) {
             r = If(c) <then_branch = a () => (float[n, 4] p) {
-                ratio = Constant<value_float=0.5>()  on = Constant<value=bool {1}>()  p = Dropout(v, ratio, on) },
+                ratio = Constant<value_float=0.5>()  on = Constant<value=bool {1}>()
+                p = Dropout(v, ratio, on) },
               else_branch = b () => (float[n, 4] q) { q = Neg(v) }> }""",
         weight=normal(4),
     )

@@ -125,7 +125,7 @@ def with_weights_as_inputs(
         ir_version=RUNTIME_IR,
     )
     for at, node in enumerate(result.graph.node):  # For the runtime's errors.
-        node.name = f"{walking.label(node)}#{at}"
+        node.name, node.doc_string = f"{walking.label(node)}#{at}", "forward"
     for body in walking.graphs(result.graph):
         del body.value_info[:]
     for entry in result.opset_import:

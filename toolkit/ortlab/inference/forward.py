@@ -7,7 +7,7 @@ import numpy as np
 
 from ortlab.errors import DataError
 from ortlab.graph.signature import FLOATS, Port
-from ortlab.inference.feeds import Feeds, Signature
+from ortlab.model.feeds import Feeds, Signature
 from ortlab.model.model import Model
 from ortlab.model.runnable import inference_graph
 from ortlab.runtime.bound import BoundGraph

@@ -9,10 +9,10 @@ import numpy as np
 from ortlab.errors import DataError, ModelError, UsageError, listing
 from ortlab.graph import reading
 from ortlab.graph.signature import FLOATS
-from ortlab.inference.feeds import Signature
 from ortlab.inference.forward import in_batches
 from ortlab.inference.served import CARRIED, Served, serve_file, serve_model
 from ortlab.model.contents import Contents
+from ortlab.model.feeds import Signature
 from ortlab.model.model import Model
 from ortlab.runtime import api
 from ortlab.runtime.serving import parse_device

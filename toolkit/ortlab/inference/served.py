@@ -11,7 +11,7 @@ from ortlab.graph import batch, modes, reading, walking, writing
 from ortlab.graph.external import External
 from ortlab.graph.signature import Array, Port
 from ortlab.model.model import Model
-from ortlab.model.runnable import Runnable, inference_models
+from ortlab.model.runnable import Runnable, first_that_opens
 from ortlab.runtime import needs
 from ortlab.runtime.serving import Server
 
@@ -51,16 +51,15 @@ def serve_file(source: reading.Source, settings: tuple[Any, ...]) -> Served:
 
 def serve_model(model: Model, settings: tuple[Any, ...]) -> Served:
     """The weights are inputs, so that they are read where the model keeps them."""
-    runnable, failure = model._to_run(), None
-    for graph in map(_with_plain_ports, inference_models(runnable.skeleton, model._contents)):
-        try:
-            return _served(
-                Server(graph.SerializeToString(), graph, *settings), graph, runnable, model._contents.fed()
-            )
-        except ModelError as error:
-            failure = error
-    assert failure is not None
-    raise failure
+    runnable = model._to_run()
+
+    def serve(proto: ModelProto) -> Served:
+        graph = _with_plain_ports(proto)
+        return _served(
+            Server(graph.SerializeToString(), graph, *settings), graph, runnable, model._contents.fed()
+        )
+
+    return first_that_opens(runnable.skeleton, model._contents, serve)
 
 
 def _served(server: Server, graph: ModelProto, runnable: Runnable, weights: dict[str, Array]) -> Served:

@@ -2,11 +2,11 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from ortlab.lowering import rules
-from ortlab.lowering.builder import Builder
+from ortlab.lowering.builder import Builder, settings_of
 from ortlab.lowering.tensors import sum_to, zeros_like
 from ortlab.lowering.values import FLOAT, Node, Unsupported, Value
 
@@ -45,6 +45,46 @@ def backward(g: Builder, nodes: Sequence[Node], seeds: Iterable[tuple[Value, Val
         gradients = {value: _total(g, parts, value) for value, parts in arriving.items()}
     g.origin = origin
     return Pullback(gradients, blocked)
+
+
+def refusals(g: Builder, nodes: Sequence[Node], outputs: Iterable[Value]) -> dict[Node, str]:
+    """What `backward` would find blocked. Of nodes that are alike, only one is tried."""
+    reached, blocked = {output for output in outputs if output.active}, {}
+    tried: dict[Hashable, str] = {}
+    with g.tracked(False):
+        for node in reversed(list(nodes)):
+            present = tuple([output in reached for output in node.outputs])
+            if not any(present):
+                continue
+            reached.update(value for value in node.reads if value.active)
+            key = (
+                node
+                if node.rule or node.captures
+                else (node.op, node.refusal, present, settings_of(node.attributes), *map(_form, node.inputs))
+            )
+            if key not in tried:
+                try:
+                    _apply(g, node, [g.detach(out) if out in reached else None for out in node.outputs])
+                    tried[key] = ""
+                except Unsupported as refusal:
+                    tried[key] = str(refusal)
+            if tried[key]:
+                blocked[node] = tried[key]
+    return blocked
+
+
+def _form(value: Value | None) -> Hashable:
+    """All that a rule can refuse an input for."""
+    if value is None:
+        return None
+    sizes = [size if isinstance(size, int) else None for size in value.shape or ()]
+    return (
+        value.active,
+        value.dtype,
+        None if value.shape is None else tuple(sizes),
+        value.known is not None and value,
+        value.items is not None and value,
+    )
 
 
 def upstream(

@@ -112,7 +112,7 @@ class Builder:
         known = folding.fold(op, values, attributes, self.symbols)
         if known is not None and known.dtype != object:
             return [self.constant(known)]
-        settings = tuple((name, _hashable(value)) for name, value in attributes.items())
+        settings = settings_of(attributes)
         key = (op, count, settings, self.tracking, *values)
         if key in self._made:
             return self._made[key]
@@ -215,6 +215,10 @@ def _passes_gradient(op: str, sources: list[Value], dtype: int) -> bool:
 def _captures(attributes: dict[str, Any]) -> list[Value]:
     bodies = [body for body in attributes.values() if isinstance(body, Body)]
     return list(dict.fromkeys(value for body in bodies for value in body.captures)) if bodies else []
+
+
+def settings_of(attributes: dict[str, Any]) -> Hashable:
+    return tuple([(name, _hashable(value)) for name, value in attributes.items()])
 
 
 def _hashable(value: Any) -> Hashable:

@@ -95,6 +95,7 @@ class _Writer:
             op_type=op,
             domain=domain,
             name=f"{node.origin.name}#{self._count}",
+            doc_string=node.phase,
             input=[self._name(value) if value else "" for value in node.inputs],
             output=[self._name(value) for value in node.outputs],
         )

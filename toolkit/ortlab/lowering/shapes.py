@@ -35,6 +35,9 @@ class Inference:
             typed = inputs[:1] if node.op == "Pow" else inputs[1:] if node.op == "Where" else inputs
             dtype = BOOL if node.op in _TESTS else max((value.dtype for value in typed), default=0)
             return [Type(dtype, self.symbols.broadcast(value.shape for value in inputs))]
+        if node.op == "MatMul" and len(inputs) == 2 and min(len(value.shape or ()) for value in inputs) > 1:
+            a, b = (value.sizes for value in inputs)  # ONNX gives up on two free batch dimensions.
+            return [Type(inputs[0].dtype, (*(self.symbols.broadcast([a[:-2], b[:-2]]) or ()), a[-2], b[-1]))]
         if node.op == "Cast":
             return [Type(node.attributes["to"], inputs[0].shape)]
         if node.op in ("If", "Loop", "Scan"):

@@ -5,15 +5,20 @@ The graph says just that, so it holds wherever the weight is used, and merging i
 """
 
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 from onnx import ModelProto, NodeProto, helper
 
-from ortlab.errors import ModelError
+from ortlab.errors import ModelError, UsageError, listing
 from ortlab.graph import editing, modes, reading, walking
 from ortlab.graph.signature import Array
 from ortlab.model.contents import Contents
+from ortlab.model.parameter import Parameter
 from ortlab.model.tensor import Tensor
+
+if TYPE_CHECKING:
+    from ortlab.model.model import Model
 
 _MARK = "ortlab.adapter"  # On each added node. Its value is the name that the node's output stands in for.
 _PRODUCTS = ("MatMul", "Gemm", "FusedMatMul", "FusedGemm")
@@ -24,17 +29,34 @@ def _marked(skeleton: ModelProto) -> Iterator[tuple[NodeProto, str]]:
         yield from ((node, entry.value) for entry in node.metadata_props if entry.key == _MARK)
 
 
-def adapted(contents: Contents) -> set[str]:
-    """The initializers that have an adapter or are one."""
-    return {name for node, _ in _marked(contents.bare) for name in node.input}
-
-
 def thin(contents: Contents) -> set[str]:
     """The names of the adapters' own matrices."""
     return {name for node, _ in _marked(contents.bare) if node.op_type == "MatMul" for name in node.input}
 
 
-def is_multiplied(contents: Contents, tensor: Tensor) -> bool:
+def matching(model: "Model", pattern: str) -> list[Parameter]:
+    """The weights that match and can take an adapter. A new head takes one only by its exact name."""
+    contents, matched = model._contents, model.parameters._select(pattern)
+    done = {name for node, _ in _marked(contents.bare) for name in node.input}
+    free = [each for each in matched if each.initializer not in done]
+    if not free:
+        raise UsageError(f"'{matched[0].name}' has an adapter already.")
+    chosen = [
+        each
+        for each in free
+        if each.kind == "weight"
+        and _is_multiplied(contents, each._tensor)
+        and (each.name not in model._head or each.name == pattern)
+    ]
+    if not chosen:
+        raise UsageError(
+            f"The pattern '{pattern}' matches no MatMul or Gemm weight that lacks an adapter, only "
+            f"{listing(each.name for each in free)}."
+        )
+    return chosen
+
+
+def _is_multiplied(contents: Contents, tensor: Tensor) -> bool:
     uses = (use for name in (tensor.initializer, *tensor.copies) for use in contents.uses.of(name))
     return len(tensor.shape) == 2 and any(use.node.op in _PRODUCTS and use.slot < 2 for use in uses)
 

@@ -11,6 +11,7 @@ from ortlab.graph.reading import Opened
 from ortlab.graph.signature import Array, inputs_of
 from ortlab.graph.uses import Uses
 from ortlab.graph.writing import with_integers
+from ortlab.lowering.shapes import Type
 from ortlab.model.tensor import Tensor
 
 
@@ -23,6 +24,8 @@ class Contents:
         self.bare, self.tensors, self.unread = bare, tensors, unread or {}
         # The type and rank that a trial run showed for values whose operators ONNX does not know.
         self.observed: dict[str, tuple[int, int]] = {}
+        # What the last diagnosis proved of each value. A faulty graph has none.
+        self.types: Mapping[str, Type] = {}
         self._skeleton = None if unread else bare
         self._uses: Uses | None = None
         small = [each for each in tensors if each.size <= packing.SMALL and not each.unread]
@@ -67,6 +70,7 @@ class Contents:
     def copy(self) -> "Contents":
         twin = Contents(self.bare, [each.copy() for each in self.tensors], self.unread)
         twin.observed, twin._skeleton, twin._uses = self.observed, self._skeleton, self._uses
+        twin.types = self.types
         return twin
 
     def as_stored(self, changed: Mapping[Tensor, Array] | None = None) -> dict[str, Array]:

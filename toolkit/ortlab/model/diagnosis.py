@@ -10,7 +10,7 @@ from ortlab.errors import ModelError, listing
 from ortlab.graph import naming
 from ortlab.graph.kinds import slot_name
 from ortlab.graph.uses import Uses
-from ortlab.lowering.backward import QUANTIZED, backward, upstream
+from ortlab.lowering.backward import QUANTIZED, refusals, upstream
 from ortlab.lowering.values import UNKNOWN_RANK, Node
 from ortlab.model.contents import Contents
 from ortlab.model.traced import Traced
@@ -95,7 +95,8 @@ def diagnose(contents: Contents, candidates: Collection[str]) -> Diagnosis:
         return Diagnosis((), (), dict.fromkeys(names, str(error)), (str(error), *notes), missing)
     g, forward = traced.g, list(traced.g.nodes)
     outputs = [traced.scores(name) for name in traced.outputs]
-    blocked = backward(g, forward, [(output, g.detach(output)) for output in outputs]).blocked
+    blocked = refusals(g, forward, outputs)
+    contents.types = traced.types()
     unsure = UNKNOWN_RANK in blocked.values() or needs.foreign_operators(contents.bare)
     if unsure and not contents.observed and (observed := observe_ranks(contents)):
         contents.observed = observed

@@ -5,21 +5,23 @@ import threading
 import warnings
 import weakref
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
-from ortlab import display, files
+from ortlab import display, files, tables
 from ortlab.errors import ModelError, UsageError, listing, whole_number
 from ortlab.events import Events
 from ortlab.graph import modes, reading, writing
 from ortlab.graph.signature import Array, Port, inputs_of, shape_text
 from ortlab.locking import FairLock, Uninterrupted
-from ortlab.model import adapters, custom_ops
+from ortlab.model import adapters, custom_ops, inspection, presets
 from ortlab.model.contents import Contents
 from ortlab.model.diagnosis import UNREACHED, Diagnosis, diagnose
 from ortlab.model.new_head import Graft
 from ortlab.model.parameter import Parameter, Parameters
 from ortlab.model.runnable import Runnable, make_runnable
 from ortlab.model.snapshot import Watcher
+from ortlab.model.summary import Summary
+from ortlab.model.survey import Survey
 from ortlab.model.tensor import Tensor
 from ortlab.runtime import needs
 
@@ -45,6 +47,14 @@ def warn_of_blockers(model: "Model") -> None:
         )
 
 
+class Reading(NamedTuple):
+    """The norms of a weight's gradient, of its update, and of the weight before that."""
+
+    gradient: float
+    update: float
+    weight: float
+
+
 class Model:
     """Made by `ortlab.load` or `ortlab.from_torch`. A `Session` trains it in place."""
 
@@ -61,6 +71,9 @@ class Model:
         self._head = frozenset[str]()  # The weights that `replace_head` made.
         self._diagnosis: Diagnosis | None = None
         self._runnable: Runnable | None = None
+        self._surveyed: Survey | None = None
+        # A session takes readings while a view wants them.
+        self._readers, self._readings = weakref.WeakSet[object](), dict[str, Reading]()
         self._trainable = frozenset(self.diagnose().learnable if trainable is None else trainable)
         # Frozen only for want of a gradient. They learn as soon as an extension gives them one.
         self._waiting = set(self.diagnose().stuck) if trainable is None else set()
@@ -107,15 +120,31 @@ class Model:
                 }
                 self._set_trainable(self._trainable | weights)
                 return self
-            chosen = [each for pattern in patterns for each in self._able(self._parameters._select(pattern))]
-            for parameter in chosen:
-                if parameter._tensor.embedded:
-                    with self._lock:
-                        parameter._tensor.embedded = False
-                        self._diagnosis = None
-                        self._revision += 1
-            self._set_trainable(self._trainable | {each.name for each in chosen})
+            self._set_trainable(self._trainable | self._enabled(patterns))
         return self
+
+    def train_only(self, *patterns: str) -> "Model":
+        """Unfreeze these and freeze all others, at once, so that no step sees one without the other."""
+        with self._toggling:
+            self._set_trainable(self._enabled(patterns))
+            self._waiting = set()
+        return self
+
+    def preset(self, name: str, blocks: int = 1) -> "Model":
+        """Train only "all", "none", "head", "biases", "norms", or from the last `blocks` "blocks" on."""
+        return self.train_only(*presets.chosen_by(self, name, blocks))
+
+    def summary(self, inputs: Any = None, *, depth: int | None = None) -> Summary:
+        """Shapes, weights, multiply-adds and memory by module, for an example batch or else one sample."""
+        return Summary(self, inputs, depth)
+
+    def intermediates(self, inputs: Any, *names: str) -> dict[str, Any]:
+        """What the named tensors, nodes or modules give for a batch, as in inference. Names may be globs."""
+        return inspection.intermediates(self, inputs, names)
+
+    def profile(self, inputs: Any = None, *, runs: int = 10) -> inspection.Profile:
+        """Each node's time in inference, from the runtime's profiler. Without `inputs`, on made-up ones."""
+        return inspection.profile(self, inputs, runs)
 
     def diagnose(self) -> Diagnosis:
         """What blocks training, node by node, and which weights can still learn."""
@@ -162,7 +191,11 @@ class Model:
         """
         rank, seed = whole_number("rank", rank, most=MOST_RANK), whole_number("seed", seed, least=0)
         with self._operating():
-            chosen = {each._tensor for pattern in patterns or ["*"] for each in self._adaptable(pattern)}
+            chosen = {
+                each._tensor
+                for pattern in patterns or ["*"]
+                for each in self._able(adapters.matching(self, pattern))
+            }
             tensors = [tensor for tensor in self._contents.tensors if tensor in chosen]
             contents = adapters.with_adapters(self._contents, tensors, rank, seed)
             added = {tensor.name for tensor in contents.tensors if tensor.name not in self._parameters}
@@ -175,20 +208,31 @@ class Model:
     __copy__ = copy
 
     def __repr__(self) -> str:
-        sizes = {
-            name: each.size
-            for name, each in self._parameters.items()
-            if each.kind == "weight" or each.trainable
-        }
         inputs, outputs = (
             ", ".join(f"{name} {shape_text(shape)}" for name, shape in ports.items())
             for ports in (self.inputs, self.outputs)
         )
-        learning = sum(sizes[name] for name in self._trainable)
-        return f"Model({inputs} -> {outputs}; {sum(sizes.values()):,} weights, {learning:,} trainable)"
+        return f"Model({tables.shown(inputs)} -> {tables.shown(outputs)})\n\n{self.summary()!r}"
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
         return dict(display.presenter().model_bundle(self))
+
+    def _enabled(self, patterns: Iterable[str]) -> frozenset[str]:
+        """The names that match and can learn. A constant among them stops being part of the graph."""
+        chosen = [each for pattern in patterns for each in self._able(self._parameters._select(pattern))]
+        for parameter in chosen:
+            if parameter._tensor.embedded:
+                with self._lock:
+                    parameter._tensor.embedded = False
+                    self._diagnosis = self._surveyed = None
+                    self._revision += 1
+        return frozenset(each.name for each in chosen)
+
+    def _survey(self) -> Survey:
+        if (survey := self._surveyed) is None:
+            self.diagnose()  # It finds the shapes.
+            survey = self._surveyed = Survey(self._contents)
+        return survey
 
     def _able(self, parameters: list[Parameter]) -> list[Parameter]:
         """Those of `parameters` that can learn. Raises if none can."""
@@ -199,25 +243,6 @@ class Model:
         if able := [each for each in parameters if each.name not in stuck]:
             return able
         raise ModelError(f"'{first.name}' cannot learn: {stuck[first.name]}. See model.diagnose().")
-
-    def _adaptable(self, pattern: str) -> list[Parameter]:
-        matched, done = self._parameters._select(pattern), adapters.adapted(self._contents)
-        free = [each for each in matched if each.initializer not in done]
-        if not free:
-            raise UsageError(f"'{matched[0].name}' has an adapter already.")
-        chosen = [
-            each
-            for each in free
-            if each.kind == "weight"
-            and adapters.is_multiplied(self._contents, each._tensor)
-            and (each.name not in self._head or each.name == pattern)
-        ]
-        if not chosen:
-            raise UsageError(
-                f"The pattern '{pattern}' matches no MatMul or Gemm weight that lacks an adapter, only "
-                f"{listing(each.name for each in free)}."
-            )
-        return self._able(chosen)
 
     @contextlib.contextmanager
     def _operating(self) -> Iterator[None]:
@@ -230,14 +255,15 @@ class Model:
 
     def _adopt(self, contents: Contents, trainable: Collection[str]) -> None:
         self._contents, self._parameters = contents, Parameters(self, contents.tensors)
-        self._diagnosis = self._runnable = None
+        self._diagnosis = self._runnable = self._surveyed = None
         self._revision += 1
         self._trainable = frozenset(self.diagnose().learnable).intersection(trainable)
         self._waiting &= self._parameters.keys()
 
     def _extensions_changed(self, kind: str) -> None:
         with self._toggling, self._lock:
-            self._contents.observed, self._diagnosis, self._runnable = {}, None, None
+            self._contents.observed = {}
+            self._diagnosis = self._runnable = self._surveyed = None
             self._revision += 1
             freed = self._waiting.intersection(self.diagnose().learnable)
             self._waiting -= freed
@@ -270,6 +296,8 @@ class Model:
         self._events.emit("values")
 
     def _to_run(self) -> Runnable:
+        if (runnable := self._runnable) is not None:  # Without waiting for a step.
+            return runnable
         with self._lock:
             self.diagnose()  # It finds the ranks that only a run shows.
             if self._runnable is None:

@@ -1,7 +1,8 @@
 """The form of a model's graph that runs, and the batch sizes that it takes."""
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+import contextlib
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from onnx import ModelProto, helper
@@ -14,6 +15,8 @@ from ortlab.model.contents import Contents
 from ortlab.model.traced import Traced
 from ortlab.model.trials import trial_inputs
 from ortlab.runtime.bound import BoundGraph
+
+T = TypeVar("T")
 
 
 class Runnable(NamedTuple):
@@ -64,24 +67,29 @@ def _has_unchecked_kernels(skeleton: ModelProto) -> bool:
     return any(domain not in ("", "ai.onnx.ml") and f"{domain}::{op}" not in LOWERINGS for domain, op in used)
 
 
-def inference_graph(skeleton: ModelProto, contents: Contents, threads: int | None = None) -> BoundGraph:
-    failure = None
-    for model in inference_models(skeleton, contents):
-        try:
-            return BoundGraph(model, contents.fed(), threads=threads)
-        except ModelError as error:
-            failure = error
-    assert failure is not None
-    raise failure
+def inference_graph(
+    skeleton: ModelProto, contents: Contents, threads: int | None = None, profiled: bool = False
+) -> BoundGraph:
+    # The runtime renames the nodes of a function, so a profile needs the restated graph.
+    own = not (profiled and skeleton.functions)
+    return first_that_opens(
+        skeleton,
+        contents,
+        lambda model: BoundGraph(model, contents.fed(), threads=threads, profiled=profiled),
+        own,
+    )
 
 
-def inference_models(skeleton: ModelProto, contents: Contents) -> Iterator[ModelProto]:
-    """The user's own nodes, and then the same graph restated: some forms have a rule but no kernel."""
+def first_that_opens(
+    skeleton: ModelProto, contents: Contents, opened: Callable[[ModelProto], T], own: bool = True
+) -> T:
+    """The user's own nodes, or else the same graph restated: some forms have a rule but no kernel."""
     skeleton = modes.for_inference(skeleton)
-    if writing.runs_as_it_is(skeleton):
-        yield _own_graph(skeleton, contents)
+    if own and writing.runs_as_it_is(skeleton):
+        with contextlib.suppress(ModelError):  # A real fault comes up again.
+            return opened(_own_graph(skeleton, contents))
     traced = Traced(skeleton, contents)
-    yield traced.to_model(traced.outputs)
+    return opened(traced.to_model(traced.outputs))
 
 
 def _own_graph(skeleton: ModelProto, contents: Contents) -> ModelProto:

@@ -64,6 +64,9 @@ class Traced:
         self.values = tracing.trace(g, skeleton, given, contents.observed)
         self.outputs = {output.name: self.values[output.name] for output in skeleton.graph.output}
 
+    def types(self) -> dict[str, Type]:
+        return {name: Type(value.dtype, value.shape) for name, value in self.values.items()}
+
     def scores(self, output: str) -> Value:
         """An output as a tensor: scikit-learn's classifiers wrap theirs in a list of dicts."""
         value = self.outputs[output]

@@ -64,11 +64,12 @@ def options(model: ModelProto, threads: int | None = None, for_serving: bool = F
     return settings
 
 
-def open_session(model: ModelProto, threads: int | None = None) -> Any:
+def open_session(model: ModelProto, threads: int | None = None, profile_prefix: str | None = None) -> Any:
     try:
-        return ort.InferenceSession(
-            model.SerializeToString(), options(model, threads), ["CPUExecutionProvider"]
-        )
+        settings = options(model, threads)
+        if profile_prefix:
+            settings.enable_profiling, settings.profile_file_prefix = True, profile_prefix
+        return ort.InferenceSession(model.SerializeToString(), settings, ["CPUExecutionProvider"])
     except FAILURES as error:
         if missing := needs.missing_operators(model):
             raise ModelError(" ".join(map(str, missing[:3]))) from error

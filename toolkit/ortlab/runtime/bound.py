@@ -12,6 +12,7 @@ from ortlab.graph import walking
 from ortlab.graph.signature import Array
 from ortlab.locking import Uninterrupted
 from ortlab.runtime import api, python_ops
+from ortlab.runtime.profiling import Profiler, Timed
 
 HOST = api.native.OrtDevice(api.native.OrtDevice.cpu(), api.native.OrtDevice.default_memory(), 0)
 # The runtime has one Dropout seed for the whole process.
@@ -37,6 +38,7 @@ class BoundGraph:
         weights: Mapping[str, Array],
         buffers: Mapping[str, Array] | None = None,
         threads: int | None = None,
+        profiled: bool = False,
     ) -> None:
         self._weights, self._buffers = dict(weights), dict(buffers or {})
         self._returned = [output.name for output in model.graph.output if output.name not in self._buffers]
@@ -45,7 +47,8 @@ class BoundGraph:
         self._guards: list[Any] = [_SEEDED] * self.draws
         if any(op.startswith(python_ops.DISPATCHER) for op in ops):
             self._guards.append(Uninterrupted())  # An interrupt inside the runtime's callback aborts.
-        self._session = api.open_session(model, threads)
+        self._profiler = Profiler(model) if profiled else None
+        self._session = api.open_session(model, threads, self._profiler.prefix if self._profiler else None)
         self._binding = None
         self._staged: dict[str, Array] = {}
         # Strings, sequences and maps cannot be bound.
@@ -62,6 +65,11 @@ class BoundGraph:
         """Fills the buffers, and returns the other outputs. `seed` decides all noise."""
         results = self.run_unowned(feeds, seed)
         return dict(zip(self._returned, map(_owned, results), strict=True)) if results else {}
+
+    def timings(self) -> list[Timed]:
+        """For a `profiled` graph, once, after its runs."""
+        assert self._profiler is not None
+        return self._profiler.finish(self._session)
 
     def inferred_outputs(self) -> list[tuple[int, int] | None]:
         """Each output's element type and rank, where the runtime knows them without running."""

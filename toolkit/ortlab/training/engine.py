@@ -15,9 +15,11 @@ from ortlab.locking import Uninterrupted
 from ortlab.model.model import Model
 from ortlab.model.snapshot import Snapshot
 from ortlab.training.history import History
-from ortlab.training.objective import Batch, Objective
+from ortlab.training.losses.base import Form
+from ortlab.training.objective import Batch, Objective, Term
 from ortlab.training.optimizers import Optimizer
 from ortlab.training.programs import EvalProgram, LossGraph, NothingToReuse, TrainingProgram
+from ortlab.training.readings import Meter
 from ortlab.training.reuse import Reuse
 from ortlab.training.routine import Routine
 from ortlab.training.schedules import rate_at
@@ -61,6 +63,7 @@ class Engine:
         self._updater: Updater | None = None
         self._routine: Routine | None = None
         self._prepacks = True
+        self._meter = Meter(model)
 
     @property
     def forward(self) -> Forward:
@@ -90,6 +93,13 @@ class Engine:
             if progress.steps:
                 progress.history.marks.append((progress.steps, "new layers"))
             self._contents = contents
+
+    def usual_loss(self) -> tuple[tuple[Term, ...], tuple[Form, ...]]:
+        """The terms and forms of the last batch; or, before any, those that are usual for the loss."""
+        objective = self.objective
+        if self.last_batch is not None:
+            return self.last_batch.terms, self.last_batch.forms
+        return objective.terms(), tuple(term.loss._usual_form(term.heads) for term in objective.terms())
 
     def batch(self, inputs: Any, target: Any) -> Batch:
         revision = self.model._revision
@@ -140,7 +150,8 @@ class Engine:
                 progress.history.loss.append(loss)
                 if done is not None:
                     done(parts)
-            return loss
+        self._meter.announce()
+        return loss
 
     def gradients(self, batch: Batch) -> dict[str, Array]:
         with self.model._lock:
@@ -158,6 +169,8 @@ class Engine:
         with self.model._lock, Uninterrupted():
             self.progress, self._updater = Progress(), None
             self.first_values.restore()
+            self._meter.clear()
+        self._meter.announce()
 
     def training_program(self, batch: Batch) -> TrainingProgram:
         program: TrainingProgram = self._program(True, batch, batch.reuse)
@@ -259,7 +272,9 @@ class Engine:
                 gradient += progress.pending.get(name, 0)
                 gradient /= self.accumulate
             norm = program.norm()
+        self._meter.before(program.weights, program.gradients)
         updater.apply(rate, norm)
+        self._meter.after(program.weights)
         progress.pending = {}
 
     def _mark(self, before: Updater | None, optimizer: Optimizer, program: TrainingProgram) -> None:

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from ortlab.errors import DataError, ModelError, UsageError, listing, suggestion
 from ortlab.graph import modes
-from ortlab.inference.feeds import Feeds
 from ortlab.inference.forward import Forward
 from ortlab.lowering import dims
 from ortlab.lowering.values import FLOAT
+from ortlab.model.feeds import Feeds
 from ortlab.model.model import Model
 from ortlab.model.traced import Traced
 from ortlab.runtime import blocks

@@ -39,6 +39,7 @@ class LossGraph(Traced):
         reuse: Reuse | None = None,
         on_device: bool = False,
         prepack: bool = False,
+        profiled: bool = False,
     ) -> None:
         skeleton = model._to_run().skeleton
         super().__init__(
@@ -55,6 +56,7 @@ class LossGraph(Traced):
         self.frozen = [
             t for t, value in self.weights.items() if t.name not in moving and value not in g.updates
         ]
+        self._profiled = profiled
         self.prepacked = Prepacked(model, self.frozen if prepack else ())
         g.phase, g.origin = "loss", Origin("loss", "loss")
         self.targets: list[Value] = []
@@ -83,12 +85,17 @@ class LossGraph(Traced):
 
     def differentiate(self) -> dict[Tensor, Value]:
         """The gradient of each learning weight that the loss depends on."""
+        gradients = self.pull_back()
+        return {tensor: gradients[value] for tensor, value in self.weights.items() if value in gradients}
+
+    def pull_back(self) -> dict[Value, Value]:
         g, forward = self.g, list(self.g.nodes)
         g.phase = "backward"
         gradients, blocked = backward(g, forward, [(self.loss, g.tensor(1.0))])
         for blocker in describe(self, forward, blocked):
-            raise ModelError(f"{blocker} Freeze {listing(blocker.weights)}. {blocker.way_out}")
-        return {tensor: gradients[value] for tensor, value in self.weights.items() if value in gradients}
+            way_out = f" Freeze {listing(blocker.weights)}. {blocker.way_out}" if blocker.weights else ""
+            raise ModelError(f"{blocker}{way_out}")
+        return gradients
 
     def statistics(self) -> dict[Tensor, Value]:
         """The value after this batch of each BatchNorm statistic that changes."""
@@ -107,7 +114,7 @@ class LossGraph(Traced):
             proto = emitting.to_model(self.g, inputs, outputs, {value.name for value in given})
             built_in = self.prepacked.build_into(proto)
             arrays = {name: array for name, array in self.arrays().items() if name not in built_in}
-            return BoundGraph(proto, arrays, buffers, threads)
+            return BoundGraph(proto, arrays, buffers, threads, self._profiled)
 
         if self.reuse is None:
             return graph()
@@ -147,14 +154,14 @@ class TrainingProgram:
             *self.statistics.values(),
         ]
         names = [f"ortlab~result{at}" for at in range(len(values))]
-        self._bound = graph.bind(
+        self.bound = graph.bind(
             dict(zip(names, values, strict=True)), dict(zip(names, arrays, strict=True)), threads
         )
-        self.draws, self.prepacked = self._bound.draws, graph.prepacked
+        self.draws, self.prepacked = self.bound.draws, graph.prepacked
 
     def run(self, batch: Batch, seed: int) -> tuple[float, list[float]]:
         """The loss and its parts."""
-        self._bound.run(batch.named(self._names), seed)
+        self.bound.run(batch.named(self._names), seed)
         scalars = self._scalars.tolist()
         return scalars[0], scalars[1:] or scalars
 

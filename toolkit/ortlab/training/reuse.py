@@ -8,9 +8,9 @@ import numpy as np
 
 from ortlab.errors import DataError
 from ortlab.graph.signature import Array
-from ortlab.inference.feeds import Feeds
 from ortlab.lowering import costs, prefix
 from ortlab.lowering.values import Value
+from ortlab.model.feeds import Feeds
 from ortlab.model.tensor import Tensor
 from ortlab.runtime.bound import BoundGraph
 

@@ -9,9 +9,10 @@ from ortlab import files
 from ortlab.errors import UsageError, whole_number
 from ortlab.events import Events
 from ortlab.graph.signature import Array
+from ortlab.model.inspection import Profile
 from ortlab.model.model import Model
 from ortlab.runtime.api import thread_count
-from ortlab.training import checking, evaluation, progress_bar
+from ortlab.training import checking, evaluation, probes, progress_bar
 from ortlab.training.batches import as_source
 from ortlab.training.control import Control, Status
 from ortlab.training.engine import Engine
@@ -94,6 +95,14 @@ class Session:
     def gradients(self, inputs: Any, target: Any = None) -> dict[str, Array]:
         """The gradient that the next step would get, for each trainable parameter. Changes nothing."""
         return self._engine.gradients(self._engine.batch(inputs, target))
+
+    def input_gradients(self, inputs: Any, target: Any = None) -> dict[str, Array]:
+        """The loss' gradient for each float input, with Dropout and BatchNorm as in inference."""
+        return probes.input_gradients(self._engine, self._engine.batch(inputs, target))
+
+    def profile(self, inputs: Any, target: Any = None, *, runs: int = 10) -> Profile:
+        """Each node's time in the forward and the backward pass. Changes nothing."""
+        return probes.profile(self._engine, self._engine.batch(inputs, target), runs)
 
     def check_gradients(self, inputs: Any, target: Any = None) -> checking.GradientReport:
         """Compare each gradient with finite differences of the model's own graph. Use a small batch."""

@@ -25,12 +25,7 @@ def export(engine: Engine, folder: files.PathLike, ort_format: bool, nominal_che
     model, optimizer = engine.model, engine.optimizer
     optimizer_graph = for_device(optimizer._graph(optimizer.clip_norm))
     with model._lock:
-        engine.follow_graph()
-        if engine.last_batch is not None:
-            terms, forms = engine.last_batch.terms, engine.last_batch.forms
-        else:
-            terms = engine.objective.terms()
-            forms = tuple(term.loss._usual_form(term.heads) for term in terms)
+        terms, forms = engine.usual_loss()
         training = LossGraph(model, terms, forms, True, model._trainable, on_device=True)
         gradients = training.differentiate()
         if not gradients:

@@ -1,0 +1,49 @@
+"""Reads the runtime's profiler."""
+
+import json
+import shutil
+import statistics
+import tempfile
+import weakref
+from collections import defaultdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from onnx import ModelProto
+
+from ortlab.graph import walking
+
+
+class Timed(NamedTuple):
+    """`name` is that of the user's node."""
+
+    name: str
+    phase: str
+    milliseconds: float
+
+
+class Profiler:
+    def __init__(self, model: ModelProto) -> None:
+        folder = tempfile.mkdtemp(prefix="ortlab")
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        self.prefix = str(Path(folder) / "profile")
+        # Only the top graph counts: the time of a node with a body includes that of the nodes inside.
+        self._nodes = {
+            f"node{at}": (node.name.rpartition("#")[0], node.doc_string)
+            for at, node in enumerate(model.graph.node)
+            if "#" in node.name
+        }
+        # The runtime writes names into its JSON without escaping them.
+        for at, node in enumerate(node for graph in walking.graphs(model.graph) for node in graph.node):
+            node.name = f"node{at}"
+
+    def finish(self, session: Any) -> list[Timed]:
+        """Medians over all runs but the first, which allocates."""
+        durations = defaultdict(list)
+        for event in json.loads(Path(session.end_profiling()).read_text("utf-8")):
+            durations[event["name"]].append(event["dur"] / 1000)
+        return [
+            Timed(name, phase, statistics.median(times[1:] or times))
+            for key, (name, phase) in self._nodes.items()
+            if (times := durations.get(f"{key}_kernel_time"))
+        ]

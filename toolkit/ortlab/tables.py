@@ -1,0 +1,91 @@
+"""Rows of text as a plain table, as HTML, as a data frame and as CSV."""
+
+import csv
+import io
+from collections.abc import Mapping, Sequence
+from html import escape
+from typing import Any
+
+from ortlab import files
+from ortlab.errors import InstallationError
+
+Rows = Sequence[Sequence[str]]
+
+
+def shown(text: str, most: int = 200) -> str:
+    """XML and terminals cannot take control characters, and a box cannot hold any length."""
+    text = "".join(each if each.isprintable() else "\N{REPLACEMENT CHARACTER}" for each in text[:1000])
+    return text if len(text) <= most else f"{text[: most // 2]}…{text[-most // 2 + 1 :]}"
+
+
+def count_text(count: float) -> str:
+    units = ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k"))
+    return next(
+        (f"{count / size:.3g}{unit}" for size, unit in units if count >= size * 0.9995), f"{count:.3g}"
+    )
+
+
+def bytes_text(count: float) -> str:
+    units = ((1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (1e3, "kB"))
+    return next(
+        (f"{count / size:.3g} {unit}" for size, unit in units if count >= size * 0.9995), f"{count:.0f} B"
+    )
+
+
+def as_text(rows: Rows, left: int) -> str:
+    """The first row is the header. The first `left` columns hold words, and the others numbers."""
+    rows = [[shown(cell, 70) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = (
+        "  ".join(
+            cell.ljust(width) if at < left else cell.rjust(width)
+            for at, (cell, width) in enumerate(zip(row, widths, strict=True))
+        )
+        for row in rows
+    )
+    return "\n".join(line.rstrip() for line in lines)
+
+
+def as_html(rows: Rows, left: int, notes: Sequence[str] = ()) -> str:
+    def line(row: Sequence[str], tag: str) -> str:
+        cells = (
+            f'<{tag} style="text-align: {"left" if at < left else "right"}; white-space: '
+            f'pre">{escape(shown(cell, 90))}</{tag}>'
+            for at, cell in enumerate(row)
+        )
+        return f"<tr>{''.join(cells)}</tr>"
+
+    body = "".join(line(row, "td") for row in rows[1:])
+    foot = "<br>".join(escape(shown(note, 400)) for note in notes)
+    foot = (
+        foot and f'<tfoot><tr><td colspan="{len(rows[0])}" style="text-align: left">{foot}</td></tr></tfoot>'
+    )
+    # The class keeps MathJax from reading a name between dollar signs as a formula.
+    return (
+        '<table class="tex2jax_ignore '
+        f'mathjax_ignore"><thead>{line(rows[0], "th")}</thead><tbody>{body}</tbody>{foot}</table>'
+    )
+
+
+def as_frame(data: Any, columns: Sequence[str] | None = None) -> Any:
+    try:
+        import pandas
+    except ImportError as error:
+        raise InstallationError("A data frame needs pandas: pip install pandas") from error
+    return pandas.DataFrame(data, columns=columns)
+
+
+def write_csv(columns: Mapping[str, Sequence[Any]], path: files.PathLike) -> None:
+    """None is left empty. Text that a spreadsheet would run as a formula gets a quote in front."""
+
+    def cell(value: Any) -> Any:
+        return (
+            f"'{value}" if isinstance(value, str) and value.lstrip(" ")[:1] in tuple("=+-@\t\r\n") else value
+        )
+
+    with files.replacing(path) as file:
+        text = io.TextIOWrapper(file, "utf-8", "replace", newline="")
+        writer = csv.writer(text)
+        writer.writerow(map(cell, columns))
+        writer.writerows(map(cell, row) for row in zip(*columns.values(), strict=True))
+        text.detach()

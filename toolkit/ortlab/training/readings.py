@@ -1,0 +1,51 @@
+"""Gradient norms and update sizes for open views, taken now and then."""
+
+import math
+import time
+from collections.abc import Mapping
+
+import numpy as np
+
+from ortlab.graph.signature import Array
+from ortlab.model.model import Model, Reading
+
+_INTERVAL = 0.5  # Seconds.
+_SHARE = 0.02  # Of the time, at most.
+
+
+class Meter:
+    """`before` and `after` go around an update. Without a view they do nothing."""
+
+    def __init__(self, model: Model) -> None:
+        self._model, self._next = model, 0.0
+        self._taken: dict[str, tuple[float, Array]] = {}
+        self._cost, self._fresh = 0.0, False
+
+    def before(self, weights: Mapping[str, Array], gradients: Mapping[str, Array]) -> None:
+        if self._model._readers and (now := time.monotonic()) >= self._next:
+            self._taken = {name: (_norm(gradients[name]), weight.copy()) for name, weight in weights.items()}
+            self._cost = time.monotonic() - now
+
+    def after(self, weights: Mapping[str, Array]) -> None:
+        if not self._taken:
+            return
+        started, readings, (taken, self._taken) = time.monotonic(), {}, (self._taken, {})
+        for name, (gradient, old) in taken.items():
+            size = _norm(old)
+            old -= weights[name]
+            readings[name] = Reading(gradient, _norm(old), size)
+        self._model._readings, self._fresh = readings, True
+        self._next = started + max(_INTERVAL, (self._cost + time.monotonic() - started) / _SHARE)
+
+    def announce(self) -> None:
+        """Call without the model's lock."""
+        if self._fresh:
+            self._fresh = False
+            self._model._events.emit("readings")
+
+    def clear(self) -> None:
+        self._model._readings, self._fresh, self._next = {}, True, 0.0
+
+
+def _norm(array: Array) -> float:
+    return math.sqrt(min(float(np.vdot(array, array)), 1e300))
