@@ -65,6 +65,9 @@ class Lab:
     def __init__(self, folder, browser, url, token):
         self.folder, self._browser, self._url, self._token = folder, browser, url, token
 
+    def offline_page(self):
+        return self._browser.new_page(offline=True)
+
     @contextlib.contextmanager
     def notebook(self, source=None, **view):
         name = f"{secrets.token_hex(4)}.ipynb"

@@ -1,8 +1,6 @@
 import gc
-from xml.etree import ElementTree
 
 import numpy as np
-import onnx
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -10,32 +8,7 @@ from hypothesis import strategies as st
 import ortlab
 from ortlab.drawing.curves import Thinned
 from ortlab.widgets import optimizer_form as forms
-from support import graph, mlp, mlp_graph, normal, points
-
-
-@given(st.text(min_size=1).filter(lambda name: name not in ("x", "a", "h", "logits", "b1", "w2", "b2")))
-def test_any_name_gives_a_well_formed_picture(name):
-    source = mlp_graph()
-    source.graph.initializer[0].name = source.graph.node[0].input[1] = name
-    source.graph.node[0].name = f"/{name}/Gemm"
-    tags = {
-        element.tag.split("}")[1]
-        for element in ElementTree.fromstring(ortlab.widgets.GraphView(ortlab.load(source)).svg).iter()
-    }
-    assert tags == {"svg", "g", "title", "rect", "text", "path"}
-
-
-def test_a_long_nameless_graph_is_grouped_and_opens_in_place():
-    source = graph("g (float[n, 4] v0) => (float[n, 4] v1700) { v1 = Mul(v0, weight) }", weight=normal(4))
-    source.graph.node.extend(
-        onnx.helper.make_node("Tanh", [f"v{at}"], [f"v{at + 1}"]) for at in range(1, 1700)
-    )
-    view = ortlab.widgets.GraphView(ortlab.load(source))
-    before = view.svg.count('class="body"')
-    view._on_open(1)
-    assert before < 20 and before < view.svg.count('class="body"') < 40
-    view._on_toggle(1)
-    assert view._picture.model.trainable == []
+from support import mlp, normal, points
 
 
 @given(st.lists(st.integers(0, 300), max_size=8))

@@ -2,15 +2,18 @@
 
 import threading
 import unicodedata
-from collections.abc import Callable, Collection
+from collections import Counter
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import pygraphviz
 
-from ortlab.drawing.outline import Item, Outline
+from ortlab.graph.items import Item, Link
 
 _GRAPHVIZ = threading.Lock()  # The library keeps global state.
 _POINTS = 72  # To an inch.
+_MOST_LABELS, _MOST_ROUTED = 300, 1500  # Edges. Beyond these, layout would take seconds.
+_MOST_READERS, ECHO_LENGTH = 4, 20
 Point = tuple[float, float]
 
 
@@ -23,6 +26,9 @@ class Box(NamedTuple):
 
 
 class Edge(NamedTuple):
+    """All the `links` between two boxes. `curve` runs from the source to just short of `tip`."""
+
+    links: list[Link]
     curve: list[Point]
     tip: Point
     label: str
@@ -30,10 +36,13 @@ class Edge(NamedTuple):
 
 
 class Layout(NamedTuple):
+    """An echo repeats the title of a far source beside its reader, in place of a long edge."""
+
     width: float
     height: float
     frames: list[Box]
     boxes: list[Box]
+    echoes: list[Box]
     edges: list[Edge]
 
 
@@ -41,66 +50,123 @@ def text_width(text: str, size: float) -> float:
     return sum(1.0 if unicodedata.east_asian_width(each) in "WF" else 0.58 for each in text) * size
 
 
-def lay_out(outline: Outline, opened: Collection[int], size_of: Callable[[Item], Point]) -> Layout:
+def is_kept(link: Link) -> bool:
+    """Whether this is a value that the forward pass keeps for the backward pass."""
+    return link.target.phase == "backward" and link.source.phase in ("", "forward")
+
+
+def lay_out(
+    root: Item,
+    is_open: Callable[[Item], bool],
+    size_of: Callable[[Item], Point],
+    label_of: Callable[[list[Link]], str],
+) -> Layout:
+    """The backward pass runs upwards, to the right of the forward pass."""
     with _GRAPHVIZ:
-        graph = pygraphviz.AGraph(directed=True, ranksep=0.2, nodesep=0.25, newrank=True)
-        shown: dict[Item, Item] = {}
-        clusters: list[tuple[Item, Any]] = []
+        dot = _Dot(is_open, size_of)
+        try:
+            dot.add_scope(dot.graph, root)
+            dot.add_edges(label_of)
+            return dot.run()
+        finally:
+            dot.graph.close()
 
-        def add(parent: Any, scope: Item) -> None:
-            for item in scope.children:
-                if item.children and item.key in opened:
-                    cluster = parent.add_subgraph(
-                        name=f"cluster{item.key}",
-                        label=_space(text_width(item.title, 12) + 50, 14),
-                        margin=10,
-                    )
-                    clusters.append((item, cluster))
-                    add(cluster, item)
-                else:
-                    width, height = size_of(item)
-                    parent.add_node(
-                        item.key,
-                        shape="box",
-                        label="",
-                        fixedsize=True,
-                        width=width / _POINTS,
-                        height=height / _POINTS,
-                    )
-                    shown.update(dict.fromkeys(item.walk(), item))
 
-        add(graph, outline.root)
-        labels: dict[tuple[int, int], str] = {}
-        for source, target, label in outline.edges:
-            if shown[source] is not shown[target]:
-                labels.setdefault(
-                    (shown[source].key, shown[target].key), "" if source.role == "port" else label
-                )
-        for pair, label in labels.items():
-            graph.add_edge(
-                *pair, arrowsize=0.6, **({"label": _space(text_width(label, 10) + 10, 10)} if label else {})
+class _Dot:
+    def __init__(self, is_open: Callable[[Item], bool], size_of: Callable[[Item], Point]) -> None:
+        self.graph = pygraphviz.AGraph(directed=True, ranksep=0.16, nodesep=0.2, newrank=True, nslimit=20)
+        self._is_open, self._size_of = is_open, size_of
+        self._clusters: list[tuple[Item, Any]] = []
+        self._nodes: list[tuple[Item, Point]] = []
+        self._boxes: dict[Item, tuple[int, Any]] = {}  # Each one's number and cluster.
+        self._edges: list[tuple[list[Link], int, int, str | None]] = []  # A label of None: not routed.
+
+    def add_scope(self, parent: Any, scope: Item) -> None:
+        for item in scope.children:
+            if self._is_open(item):
+                label = _space(*self._size_of(item))
+                cluster = parent.add_subgraph(name=f"cluster{len(self._clusters)}", label=label, margin=10)
+                self._clusters.append((item, cluster))
+                self.add_scope(cluster, item)
+            else:
+                self._boxes[item] = self._add_node(parent, item, self._size_of(item)), parent
+
+    def _add_node(self, parent: Any, item: Item, size: Point) -> int:
+        parent.add_node(
+            len(self._nodes),
+            shape="box",
+            label="",
+            fixedsize=True,
+            width=size[0] / _POINTS,
+            height=size[1] / _POINTS,
+        )
+        self._nodes.append((item, size))
+        return len(self._nodes) - 1
+
+    def add_edges(self, label_of: Callable[[list[Link]], str]) -> None:
+        shown = {leaf: item for item in self._boxes for leaf in item.leaves()}
+        bundles: dict[tuple[Item, Item], list[Link]] = {}
+        for leaf, item in shown.items():
+            for link in leaf.incoming:
+                if shown[link.source] is not item:
+                    bundles.setdefault((shown[link.source], item), []).append(link)
+        readers = Counter(source for (source, _), links in bundles.items() if not is_kept(links[0]))
+        drawn = set[tuple[Item, str]]()
+        for (source, target), links in bundles.items():
+            start, (end, parent) = self._boxes[source][0], self._boxes[target]
+            if is_kept(links[0]) or len(self._edges) >= _MOST_ROUTED:
+                self._edges.append((links, start, end, None))
+                continue
+            again, backwards = (source, links[0].value) in drawn, target.phase == "backward"
+            drawn.add((source, links[0].value))
+            if again and readers[source] > _MOST_READERS:
+                start = self._add_node(parent, source, (text_width(source.title[:ECHO_LENGTH], 10) + 12, 14))
+            label = label_of(links) if len(bundles) <= _MOST_LABELS and not again else ""
+            form: dict[str, Any] = {"dir": "back"} if backwards else {}
+            form |= {"label": _space(text_width(label, 10) + 10, 10)} if label else {}
+            self.graph.add_edge(
+                *(start, end)[:: -1 if backwards else 1], arrowsize=0.6, weight=2 if label else 1, **form
             )
+            self._edges.append((links, start, end, label))
+
+    def run(self) -> Layout:
+        graph = self.graph
         graph.layout("dot")
         _, _, width, height = _numbers(graph.graph_attr["bb"])
+        corners = [(item, _numbers(cluster.graph_attr["bb"])) for item, cluster in self._clusters]
+        lefts = {item.phase: left for item, (left, *_) in corners if item.role == "phase"}
+        mirrored = lefts.get("backward", width) < lefts.get("forward", 0)
 
         def point(text: str) -> Point:
-            x, y = _numbers(text)
-            return x, height - y
+            x, y = _numbers(text.lstrip("es,"))
+            return width - x if mirrored else x, height - y
 
-        frames, boxes, edges = [], [], []
-        for item, cluster in clusters:
-            left, bottom, right, top = _numbers(cluster.graph_attr["bb"])
-            frames.append(Box(item, left, height - top, right - left, top - bottom))
-        for item in dict.fromkeys(shown.values()):
-            (x, y), (wide, tall) = point(graph.get_node(item.key).attr["pos"]), size_of(item)
+        frames = [
+            Box(item, width - right if mirrored else left, height - top, right - left, top - bottom)
+            for item, (left, bottom, right, top) in corners
+        ]
+        boxes, edges = [], []
+        for number, (item, (wide, tall)) in enumerate(self._nodes):
+            x, y = point(graph.get_node(number).attr["pos"])
             boxes.append(Box(item, x - wide / 2, y - tall / 2, wide, tall))
-        for pair, label in labels.items():
-            placed = graph.get_edge(*pair).attr
-            if placed["pos"]:  # Graphviz leaves out an edge that it cannot route.
-                tip, *curve = (point(each.removeprefix("e,")) for each in placed["pos"].split())
-                edges.append(Edge(curve, tip, label, point(placed["lp"]) if label else None))
-        graph.close()
-    return Layout(width, height, frames, boxes, edges)
+        for links, start, end, label in self._edges:
+            backwards = links[0].target.phase == "backward"
+            placed = None if label is None else graph.get_edge(*(start, end)[:: -1 if backwards else 1]).attr
+            if placed is None or not placed["pos"]:  # Graphviz leaves out an edge that it cannot route.
+                edges.append(_sideways(links, boxes[start], boxes[end]))
+                continue
+            tip, *curve = map(point, placed["pos"].split())
+            at = point(placed["lp"]) if label and placed["lp"] else None
+            edges.append(Edge(links, curve[::-1] if backwards else curve, tip, label or "", at))
+        return Layout(width, height, frames, boxes[: len(self._boxes)], boxes[len(self._boxes) :], edges)
+
+
+def _sideways(links: list[Link], source: Box, target: Box) -> Edge:
+    rightwards = target.x + target.width / 2 >= source.x + source.width / 2
+    start = source.x + source.width * rightwards, source.y + source.height / 2
+    tip = target.x + target.width * (not rightwards), target.y + target.height / 2
+    middle, end = (start[0] + tip[0]) / 2, (tip[0] + (-6 if rightwards else 6), tip[1])
+    return Edge(links, [start, (middle, start[1]), (middle, tip[1]), end], tip, "", None)
 
 
 def _space(width: float, height: float) -> str:

@@ -19,6 +19,7 @@ class ExtensionManager(View):
     def __init__(self, model: Model | None = None) -> None:
         self._model = None if model is None else expect(model, Model, "ExtensionManager")
         super().__init__(custom_ops.EVENTS)
+        self._attach()
         self._changed("extensions")
 
     def _changed(self, kind: str) -> None:

@@ -10,7 +10,8 @@ from ortlab.drawing import curves
 from ortlab.errors import UsageError, listing
 from ortlab.training.history import History
 from ortlab.training.session import Session
-from ortlab.widgets.view import Throttle, View, expect, script
+from ortlab.widgets.throttle import Throttle
+from ortlab.widgets.view import View, expect, script
 
 
 class LossPlot(View):
@@ -24,6 +25,7 @@ class LossPlot(View):
         self._history, self._thinned = session.history if session else History(), curves.Thinned()
         self._throttle = Throttle(self._refresh)
         super().__init__(*([session._events] if session else []))
+        self._attach()
         self._undo.append(self._throttle.cancel)
         self._throttle.now()
 

@@ -25,6 +25,7 @@ class OptimizerPicker(View):
     def __init__(self, session: Session) -> None:
         self._session = expect(session, Session, "OptimizerPicker")
         super().__init__(session._events)
+        self._attach()
         self._changed("optimizer")
 
     def _changed(self, kind: str) -> None:

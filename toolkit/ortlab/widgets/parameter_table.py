@@ -1,46 +1,72 @@
-"""A model's parameters, with a tick for each."""
+"""A model's parameters as a tree, with a tick for each."""
 
 from typing import Any
 
 import traitlets
 
-from ortlab.drawing import summary
+from ortlab import tables
 from ortlab.graph.signature import shape_text
 from ortlab.model.model import Model
-from ortlab.widgets.view import View, expect, script
+from ortlab.training.session import Session
+from ortlab.widgets.view import ModelView, script, style
+
+_MOST_STILL = 16
 
 
-class ParameterTable(View):
-    """All and None act on the rows that the filter leaves."""
+class ParameterTable(ModelView):
+    """Takes a model or a session. All and None act on the rows that the filter leaves."""
 
     _esm = script("parameter_table")
+    _css = style("parameter_table")
     rows: Any = traitlets.List().tag(sync=True)
     trainable: Any = traitlets.List().tag(sync=True)
     totals = traitlets.Unicode().tag(sync=True)
+    _readings: Any = traitlets.List().tag(sync=True)
 
-    def __init__(self, model: Model) -> None:
-        self._model = expect(model, Model, "ParameterTable")
-        super().__init__(self._model._events)
+    def __init__(self, model: Model | Session) -> None:
+        super().__init__(model, "ParameterTable")
+        self._want_readings(True)
+        self._attach()
         self._changed("trainable")
 
     def _changed(self, kind: str) -> None:
-        if kind != "trainable":
-            return
+        model = self._model
         with self.hold_sync():
-            self.rows = [
-                {
-                    "name": each.name,
-                    "shape": shape_text(each.shape),
-                    "size": each.size,
-                    "locked": "" if each.kind == "constant" else each.reason,
-                }
-                for each in summary.listed(self._model)
-            ]
-            self.trainable, self.totals = self._model.trainable, summary.totals(self._model)
+            if kind == "trainable":
+                listed = [each for each in model.parameters.values() if not each._tensor.embedded]
+                self.rows = [
+                    {
+                        "name": each.name,
+                        "shape": shape_text(each.shape),
+                        "size": each.size,
+                        "locked": "" if each.kind == "constant" else each.reason,
+                        "buffer": each.kind == "buffer",
+                    }
+                    for each in listed
+                ]
+                weights = [each for each in listed if each.kind != "buffer"]
+                learning, whole = (
+                    sum(each.size for each in part)
+                    for part in (filter(lambda each: each.trainable, weights), weights)
+                )
+                self.trainable, self.totals = model.trainable, f"{learning:,} of {whole:,} weights learn"
+            if kind in ("trainable", "readings"):
+                readings = model._readings
+                self._readings = [readings.get(row["name"]) for row in self.rows] if readings else []
 
-    def _on_set(self, names: list[str], learn: bool) -> None:
-        if names:  # No names would mean all.
-            (self._model.unfreeze if learn else self._model.freeze)(*names)
+    def _on_preset(self, name: str, blocks: int) -> None:
+        self._model.preset(name, blocks)
 
     def _still(self) -> dict[str, Any]:
-        return {"text/html": summary.table_html(self._model)}
+        trainable, more = set(self.trainable), len(self.rows) - _MOST_STILL
+        rows = [
+            [
+                row["name"],
+                "learns" if row["name"] in trainable else row["locked"] or "frozen",
+                row["shape"],
+                f"{row['size']:,}",
+            ]
+            for row in self.rows[:_MOST_STILL]
+        ]
+        notes = [f"and {more:,} more"] * (more > 0) + [self.totals]
+        return {"text/html": tables.as_html([["Parameter", "State", "Shape", "Size"], *rows], 2, notes)}

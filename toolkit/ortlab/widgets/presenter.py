@@ -6,8 +6,9 @@ from typing import Any
 
 from IPython.display import display
 
-from ortlab.drawing import summary
 from ortlab.drawing.curves import history_figure, timing_figure
+from ortlab.drawing.explorer import Explorer
+from ortlab.drawing.graph_picture import GraphPicture
 from ortlab.model.model import Model
 from ortlab.training.session import Session
 from ortlab.widgets.loss_plot import LossPlot
@@ -16,7 +17,12 @@ __all__ = ["history_figure", "live_curve", "model_bundle", "timing_figure"]
 
 
 def model_bundle(model: Model) -> dict[str, Any]:
-    return {"text/plain": repr(model), "text/html": summary.model_html(model)}
+    picture, table = GraphPicture(Explorer(model)).html(), model.summary()._repr_html_()
+    cells = (f'<td style="vertical-align: top; background: none">{each}</td>' for each in (picture, table))
+    return {
+        "text/plain": repr(model),
+        "text/html": f'<table><tr style="background: none">{"".join(cells)}</tr></table>',
+    }
 
 
 @contextlib.contextmanager

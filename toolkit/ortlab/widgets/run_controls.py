@@ -6,7 +6,8 @@ import traitlets
 
 from ortlab.errors import whole_number
 from ortlab.training.session import Session
-from ortlab.widgets.view import Throttle, View, script
+from ortlab.widgets.throttle import Throttle
+from ortlab.widgets.view import View, script
 
 
 class RunControls(View):
@@ -19,6 +20,7 @@ class RunControls(View):
         self._session, self._data, self._settings = session, data, settings
         self._throttle = Throttle(self._refresh)
         super().__init__(session._events)
+        self._attach()
         self._undo.append(self._throttle.cancel)
         self._throttle.now()
 

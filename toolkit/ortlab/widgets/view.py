@@ -1,7 +1,5 @@
 """What all widgets share."""
 
-import threading
-import time
 from collections.abc import Callable
 from importlib.resources import files
 from typing import Any, TypeVar
@@ -11,15 +9,21 @@ import traitlets
 
 from ortlab.errors import Error, UsageError
 from ortlab.events import Events
+from ortlab.model.model import Model
+from ortlab.training.session import Session
+from ortlab.widgets import lifetime
 
 T = TypeVar("T")
 _STATIC = files("ortlab.widgets").joinpath("static")
-STYLE = _STATIC.joinpath("widgets.css").read_text("utf-8")
 
 
-def script(name: str) -> str:
-    """anywidget loads one module with no address of its own, so the shared helpers are put in front."""
-    return "\n".join(_STATIC.joinpath(f"{each}.js").read_text("utf-8") for each in ("dom", name))
+def script(*names: str) -> str:
+    """anywidget loads one module with no address of its own, so the parts are joined."""
+    return "\n".join(_STATIC.joinpath(f"{each}.js").read_text("utf-8") for each in ("dom", *names))
+
+
+def style(*names: str) -> str:
+    return "\n".join(_STATIC.joinpath(f"{each}.css").read_text("utf-8") for each in ("widgets", *names))
 
 
 def expect(given: Any, kind: type[T], widget: str) -> T:
@@ -33,14 +37,22 @@ def expect(given: Any, kind: type[T], widget: str) -> T:
 class View(anywidget.AnyWidget):
     """The page sends `{"action": name, ...}`, which calls the method `_on_<name>`."""
 
-    _css = STYLE
+    _css = style()
     error = traitlets.Unicode().tag(sync=True)
 
     def __init__(self, *sources: Events) -> None:
+        """Call `_attach` when `_changed` can cope, since another thread may call it at once."""
+        self._sources = list(sources)
         self._undo: list[Callable[[], None]] = []
         super().__init__()
         self.on_msg(self._received)
-        self._undo += [source.subscribe(self._changed) for source in sources]
+
+    def _attach(self) -> None:
+        self._undo += [source.subscribe(self._changed) for source in self._sources]
+
+    def _detach(self) -> None:
+        while getattr(self, "_undo", None):
+            self._undo.pop()()
 
     def _changed(self, kind: str) -> None:
         raise NotImplementedError
@@ -56,16 +68,23 @@ class View(anywidget.AnyWidget):
         except Error as error:
             self.error = str(error)
 
+    def _sleep(self) -> None:
+        self._detach()
+        lifetime.disconnect(self)
+
+    def _wake(self) -> None:
+        if lifetime.reconnect(self):
+            self._attach()
+            for kind in ("trainable", "optimizer"):  # Between them, these bring every view up to date.
+                self._changed(kind)
+
     def _repr_mimebundle_(self, **options: Any) -> Any:
+        lifetime.shown(self)
         data, metadata = super()._repr_mimebundle_(**options) or ({}, {})
         return data | self._still() | {"text/plain": repr(self)}, metadata
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
-
-    def _detach(self) -> None:
-        while getattr(self, "_undo", None):
-            self._undo.pop()()
 
     def close(self) -> None:
         self._detach()
@@ -73,31 +92,23 @@ class View(anywidget.AnyWidget):
             super().close()
 
 
-class Throttle:
-    """Calls a function at most every `interval` seconds, and once more after the last request."""
+class ModelView(View):
+    """A view of a model, or of a session's."""
 
-    def __init__(self, function: Callable[[], None], interval: float = 0.2) -> None:
-        self._function, self._interval = function, interval
-        self._last, self._lock = -interval, threading.RLock()
-        self._timer: threading.Timer | None = None
+    def __init__(self, given: Model | Session, widget: str) -> None:
+        self._model = given.model if isinstance(given, Session) else expect(given, Model, widget)
+        self._reads = False
+        super().__init__(self._model._events)
 
-    def request(self) -> None:
-        with self._lock:
-            if time.monotonic() - self._last >= self._interval:
-                self.now()
-            elif self._timer is None:
-                self._timer = threading.Timer(self._interval, self.now)
-                self._timer.daemon = True
-                self._timer.start()
+    def _want_readings(self, wanted: bool) -> None:
+        self._reads = wanted
+        (self._model._readers.add if wanted else self._model._readers.discard)(self)
 
-    def now(self) -> None:
-        with self._lock:
-            self.cancel()
-            self._function()
-            self._last = time.monotonic()
+    def _attach(self) -> None:
+        super()._attach()
+        self._want_readings(self._reads)
+        self._undo.append(lambda: self._model._readers.discard(self))
 
-    def cancel(self) -> None:
-        with self._lock:
-            if self._timer is not None:
-                self._timer.cancel()
-            self._timer = None
+    def _on_set(self, names: list[str], learn: bool) -> None:
+        if names:  # No names would mean all.
+            (self._model.unfreeze if learn else self._model.freeze)(*names)

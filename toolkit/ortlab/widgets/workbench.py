@@ -43,7 +43,7 @@ class Workbench(ipywidgets.VBox):  # type: ignore[misc]
             "shuffle": shuffle,
             "callbacks": callbacks,
         }
-        self.graph, self.table = GraphView(session.model), ParameterTable(session.model)
+        self.graph, self.table = GraphView(session), ParameterTable(session.model)
         self.picker, self.plot = OptimizerPicker(session), LossPlot(session)
         controls = RunControls(session, data, settings)
         side = ipywidgets.VBox([self.table, self.picker]).add_class("ortlab-column")

@@ -1,6 +1,6 @@
 // Shared by every widget. Text only ever enters the page as text nodes and attribute values.
 
-const SVG_TAGS = new Set(["svg", "g", "path", "line", "circle", "text", "title"]);
+const SVG_TAGS = new Set(["svg", "g", "path", "line", "rect", "circle", "text", "title"]);
 
 function h(tag, attributes = {}, ...children) {
   const element = SVG_TAGS.has(tag)
@@ -10,7 +10,7 @@ function h(tag, attributes = {}, ...children) {
     if (name.startsWith("on")) element.addEventListener(name.slice(2), value);
     else if (value !== false) element.setAttribute(name, value === true ? "" : value);
   }
-  element.append(...children.flat());
+  element.append(...children.flat(3));
   return element;
 }
 
@@ -18,6 +18,14 @@ function short(number) {
   const size = Math.abs(number);
   if (size && (size < 1e-3 || size >= 1e6)) return Number(number.toPrecision(3)).toExponential();
   return String(Number(number.toPrecision(size >= 1000 ? 6 : 3)));
+}
+
+const breakable = (name) => name.split(/(?<=[./])/).flatMap((part) => [part, h("wbr")]);
+
+function download(name, content, type) {
+  const href = URL.createObjectURL(new Blob([content], { type }));
+  h("a", { href, download: name }).click();
+  setTimeout(() => URL.revokeObjectURL(href), 10_000);
 }
 
 // `build` gets { get, send, watch, onMessage, onCleanup } and returns the widget's elements.

@@ -1,0 +1,113 @@
+"""Which form of a graph is shown, and which of its scopes are open."""
+
+from collections.abc import Iterable
+
+from ortlab.drawing.training_outline import training_outline
+from ortlab.graph import walking
+from ortlab.graph.items import Item, Link, reached
+from ortlab.lowering import rules
+from ortlab.model.model import Model
+from ortlab.model.survey import Described, describe_all
+from ortlab.training.session import Session
+
+_FIRST_BOXES, _FIRST_BOXES_A_PHASE = 14, 9
+MOST_BOXES = 250  # Beyond this the scopes that were opened first close again, so that layout stays quick.
+
+
+class Explorer:
+    """Scopes are remembered by name, and keys are never used twice, so both outlast a change of form."""
+
+    def __init__(self, model: Model, session: Session | None = None) -> None:
+        self.model, self.session = model, session
+        self._keys: dict[str, int] = {}
+        self._names: list[str] = []
+        self._chosen: dict[str, bool] = {}  # What the user opened or closed, latest last.
+        self.show(training=False, shape_nodes=False)
+
+    def show(self, training: bool, shape_nodes: bool) -> None:
+        survey = self.model._survey()
+        if training:
+            self.outline, values = training_outline(self.model, self.session, shape_nodes)
+            self.values = describe_all(self.model._contents, values)
+            self._at_first = {
+                each
+                for top in self.outline.root.children
+                if top.phase in ("forward", "backward")
+                for each in (top, *self.outline.levels(_FIRST_BOXES_A_PHASE, within=top))
+            }
+        else:
+            self.outline = survey.make_outline(shape_nodes=True) if shape_nodes else survey.outline
+            self.values = survey.values
+            self._at_first = set(self.outline.levels(_FIRST_BOXES))
+        self.training, self.shape_nodes = training, shape_nodes
+
+    def key(self, item: Item) -> int:
+        if item.name not in self._keys:
+            self._keys[item.name] = len(self._names)
+            self._names.append(item.name)
+        return self._keys[item.name]
+
+    def item(self, key: int) -> Item:
+        return self.outline.find(self._names[key])
+
+    def is_open(self, item: Item) -> bool:
+        return bool(item.children) and self._chosen.get(item.name, item in self._at_first)
+
+    def set_open(self, items: Iterable[Item], opened: bool) -> None:
+        names = {item.name: opened for item in items if item.children}
+        self._chosen = {name: state for name, state in self._chosen.items() if name not in names} | names
+        for name in [name for name, state in self._chosen.items() if state and name not in names]:
+            if len(self.visible()) <= MOST_BOXES:
+                break
+            self._chosen[name] = False
+
+    def visible(self) -> list[Item]:
+        """Boxes and open scopes, outer ones first."""
+        found = list(self.outline.root.children)
+        for item in found:
+            found += item.children if self.is_open(item) else ()
+        return found
+
+    def search(self, text: str) -> list[Item]:
+        """The items with `text` in a name, an operator, a tensor or a weight. Exact matches come first."""
+        wanted = text.strip().casefold()
+
+        def words(item: Item) -> list[str]:
+            own = [] if item.children else [*item.weights, *item.outputs]
+            return [word.casefold() for word in (item.name, item.op, *item.paths, *own)]
+
+        found = [
+            (wanted not in own, item)
+            for item in self.outline.items[1:]
+            if wanted and wanted in "\n".join(own := words(item))
+        ]
+        return [item for _, item in sorted(found, key=lambda pair: pair[0])]
+
+    def able(self, item: Item) -> list[str]:
+        stuck = self.model.diagnose().stuck
+        return [name for name in item.weights if name not in stuck]
+
+    def state(self, item: Item) -> str:
+        if not item.weights:
+            return ""
+        if not (able := self.able(item)):
+            return "blocked"
+        learning = len(self.model._trainable.intersection(able))
+        return "trainable" if learning == len(able) else "mixed" if learning else "frozen"
+
+    def gradient_path(self) -> set[Link]:
+        """The links between a weight that learns and an output, along which a gradient flows back."""
+        if self.training:
+            return set()
+        trainable, leaves = self.model._trainable, list(self.outline.root.leaves())
+
+        def carries(link: Link) -> bool:
+            source, dtype = link.source, self.values.get(link.value, Described("", None)).dtype
+            stops = source.op in rules.FLAT or (
+                source.node is not None and walking.stops_gradient(source.node)
+            )
+            return not stops and (not dtype or "float" in dtype)
+
+        after = reached([leaf for leaf in leaves if not trainable.isdisjoint(leaf.weights)], True, carries)
+        before = reached([leaf for leaf in leaves if leaf.role == "output"], False, carries)
+        return {link for leaf in after for link in leaf.outgoing if link.target in before and carries(link)}

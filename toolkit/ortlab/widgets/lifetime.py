@@ -1,0 +1,59 @@
+"""Lets go of a widget when the cell that showed it runs again.
+
+ipywidgets keeps every widget for good, and with it the session and the model. Here one that no cell shows
+any longer is put to sleep, so that it can be freed. If the user still has it, showing it wakes it.
+"""
+
+import weakref
+from typing import Any
+
+import ipywidgets
+from IPython.core.getipython import get_ipython
+from ipywidgets.widgets.widget import _instances
+
+_CELLS: weakref.WeakKeyDictionary[Any, set[str | None]] = weakref.WeakKeyDictionary()
+_ASLEEP = weakref.WeakSet[Any]()
+
+
+def shown(widget: Any) -> None:
+    """Call when `widget` is about to be displayed."""
+    widget._wake()
+    shell: Any = get_ipython()
+    if not hasattr(shell, "kernel"):
+        return
+    if _before_cell not in shell.events.callbacks["pre_run_cell"]:
+        shell.events.register("pre_run_cell", _before_cell)
+    _CELLS.setdefault(widget, set()).add(shell.kernel.get_parent().get("metadata", {}).get("cellId"))
+
+
+def _before_cell(info: Any) -> None:
+    rerun = [widget for widget, cells in _CELLS.items() if info.cell_id and info.cell_id in cells]
+    for widget in rerun:
+        _CELLS[widget].remove(info.cell_id)
+        if not is_needed(widget):
+            widget._sleep()
+
+
+def is_needed(widget: Any) -> bool:
+    """Whether a cell shows it, or an open container holds it."""
+    others = list(_instances.values())
+    return bool(_CELLS.get(widget)) or any(widget in getattr(other, "children", ()) for other in others)
+
+
+def disconnect(widget: Any) -> None:
+    if widget.comm is not None:
+        _ASLEEP.add(widget)
+        for each in (widget, widget.layout):
+            ipywidgets.Widget.close(each)
+        del widget._repr_mimebundle_  # `close` hides the method behind None.
+
+
+def reconnect(widget: Any) -> bool:
+    """Whether it was asleep."""
+    if widget not in _ASLEEP:
+        return False
+    _ASLEEP.remove(widget)
+    for each in (widget.layout, widget):
+        each._model_id = None
+        each.open()
+    return True
