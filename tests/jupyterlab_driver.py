@@ -50,6 +50,15 @@ class Notebook:
         cells = self.page.locator(".jp-Notebook .jp-Cell")
         return cells.nth(cells.count() - 1).locator(".jp-OutputArea")
 
+    def rerun(self, index):
+        self.page.evaluate(
+            """async (index) => {
+                jupyterapp.shell.currentWidget.content.activeCellIndex = index;
+                await jupyterapp.commands.execute("notebook:run-cell");
+            }""",
+            index,
+        )
+
     def value(self, expression):
         output = self.run(f"print({expression})")
         expect(output).not_to_be_empty()

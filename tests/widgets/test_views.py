@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import ortlab
 from ortlab.drawing.curves import Thinned
+from ortlab.training.spelling import code_of
 from ortlab.widgets import optimizer_form as forms
 from support import mlp, normal, points
 
@@ -33,7 +34,7 @@ def test_the_form_and_its_python_give_the_optimizer_back(kind, schedule):
     form = forms.form_of(optimizer)
     assert (form["kind"], form["schedule"]) == (kind, schedule)
     assert all(forms.with_field(optimizer, name, text) == optimizer for name, text in form["fields"])
-    assert eval(forms.code_of(optimizer)) == optimizer
+    assert eval(code_of(optimizer)) == optimizer
 
 
 def test_a_closed_workbench_no_longer_listens():
@@ -52,15 +53,3 @@ def test_wrong_arguments_are_refused_before_any_click():
     with pytest.raises(ortlab.DataError, match="unequal lengths"):
         ortlab.widgets.Workbench(ortlab.Session(mlp()), (points(9)[0], points(8)[1]))
     gc.collect()
-
-
-def test_a_plot_serves_a_loop_of_ones_own():
-    plot = ortlab.widgets.LossPlot()
-    for step in range(4):
-        plot.log(loss=np.float32(1 / (step + 1)))
-    plot.log(val_loss=0.5, val_accuracy=0.75)
-    plot._throttle.now()
-    assert plot.data["loss"][-1] == [4, 0.25, 0.25, 0.25]
-    assert dict(plot.data["validation"]) == {"loss": [[4, 0.5]], "accuracy": [[4, 0.75]]}
-    with pytest.raises(ortlab.DataError, match="NaN"):
-        plot.log(loss=float("nan"))

@@ -16,7 +16,9 @@ from ortlab.errors import (
 from ortlab.installation import doctor
 
 if TYPE_CHECKING:
-    from ortlab import extensions, losses, optim, schedules, widgets
+    from ortlab import extensions, losses, optim, schedules, toys, widgets
+    from ortlab.experiments.rates import find_lr
+    from ortlab.experiments.sweeps import sweep
     from ortlab.inference.generator import Generator
     from ortlab.inference.predictor import Predictor
     from ortlab.inference.timing import time_binding
@@ -50,18 +52,23 @@ __all__ = [
     "doctor",
     "export_generator",
     "extensions",
+    "find_lr",
     "from_torch",
     "load",
     "losses",
     "optim",
     "schedules",
+    "sweep",
     "time_binding",
     "to_torch",
+    "toys",
     "widgets",
 ]
 
 # Imported on first use, so that `import ortlab` is quick, and `doctor` works when the runtime does not.
 _HOMES = {
+    "find_lr": "experiments.rates",
+    "sweep": "experiments.sweeps",
     "export_generator": "pytorch.language_models",
     "time_binding": "inference.timing",
     "Predictor": "inference.predictor",

@@ -1,6 +1,7 @@
-"""Training curves and timing charts."""
+"""A history as a bounded number of points, however long it grows."""
 
-import io
+import bisect
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +9,9 @@ import numpy as np
 
 from ortlab.graph.signature import Array
 from ortlab.training.history import History
+
+MOST_MEASURES = 8
+Window = tuple[int, int]
 
 
 class Thinned:
@@ -37,54 +41,82 @@ def _summary(values: Sequence[float], width: int) -> Array:
     return np.stack([rows.min(1), rows.mean(1), rows.max(1)], 1)
 
 
-def validation_series(history: History) -> dict[str, list[list[float]]]:
-    """[step, value] pairs for each validation result."""
-    series: dict[str, list[list[float]]] = {}
-    for epoch in history.epochs[:: len(history.epochs) // 400 + 1] + history.epochs[-1:]:
-        for name, value in epoch.items():
-            if name.startswith("val_") and np.isfinite(value):
-                points = series.setdefault(name.removeprefix("val_"), [])
-                points += [[epoch["step"], value]] * (not points or points[-1][0] != epoch["step"])
-    return series
+class Series:
+    """Values at `steps`; or, without those, one for each step."""
+
+    def __init__(self, values: list[float], steps: list[int] | None, most: int) -> None:
+        self.values, self.steps, self._most = values, steps, most
+        self._span: tuple[int, int | None] = (0, None)
+        self._thinned, self._part = Thinned(most), list[float]()
+
+    def rows(self, window: Window | None = None) -> Array:
+        """Within a window, the points are finer."""
+        start, end = 0, None
+        if window and self.steps is None:
+            start, end = max(window[0] - 1, 0), window[1]
+        elif window and self.steps is not None:  # With a point on each side, so that lines leave the window.
+            start, end = (
+                max(bisect.bisect_left(self.steps, window[0]) - 1, 0),
+                bisect.bisect_right(self.steps, window[1]) + 1,
+            )
+        if (start, end) != self._span:
+            self._span, self._thinned, self._part = (start, end), Thinned(self._most), []
+        if window:
+            self._part += self.values[start + len(self._part) : end]
+        rows = self._thinned.of(self._part if window else self.values)
+        rows[:, 0] = (
+            rows[:, 0] + start
+            if self.steps is None
+            else [self.steps[start + int(at) - 1] for at in rows[:, 0]]
+        )
+        return rows
 
 
-def _figure(width: float, height: float) -> Any:
-    from matplotlib.figure import Figure
+class Curves:
+    """Follows one history. `series` is by measure, and then by "training" or "validation"."""
 
-    class Shown(Figure):
-        """A figure that a notebook shows although pyplot does not know it."""
+    def __init__(self, history: History, most: int = 400) -> None:
+        self.history, self._most, self._read = history, most, 0
+        self.series = {"loss": {"training": Series(history.loss, None, most)}}
+        self._rate = Series(history.lr, None, most)
 
-        def _repr_png_(self) -> bytes:
-            self.savefig(file := io.BytesIO(), format="png", metadata={"Software": None})
-            return file.getvalue()
+    def rows(self, window: Window | None = None) -> dict[str, dict[str, Array]]:
+        """The rate comes last, under "lr"."""
+        for epoch in self.history.epochs[self._read :]:
+            self._read += 1
+            for key, value in epoch.items():
+                name, kind = key.removeprefix("val_"), "validation" if key.startswith("val_") else "training"
+                if key in ("epoch", "step", "loss") or not math.isfinite(value):
+                    continue
+                if name in self.series or len(self.series) < MOST_MEASURES:
+                    own = self.series.setdefault(name, {}).setdefault(kind, Series([], [], self._most))
+                    assert own.steps is not None
+                    own.values.append(value)
+                    own.steps.append(int(epoch["step"]))
+        found = {
+            name: {kind: each.rows(window) for kind, each in kinds.items()}
+            for name, kinds in self.series.items()
+        }
+        return found | ({"lr": {"training": self._rate.rows(window)}} if self.history.lr else {})
 
-    return Shown(figsize=(width, height), layout="constrained", dpi=90)
+
+def across_seeds(runs: list[dict[str, dict[str, Array]]]) -> dict[str, dict[str, Array]]:
+    """The mean of the runs' means, between their lowest and highest, at each step that any has."""
+    joined: dict[str, dict[str, Any]] = {}
+    for name, kind in {(measure, own): None for run in runs for measure in run for own in run[measure]}:
+        tables = [run[name][kind] for run in runs if len(run.get(name, {}).get(kind, ()))]
+        if tables:
+            steps = max(tables, key=lambda rows: rows[-1, 0])[:, 0]
+            values = np.array([np.interp(steps, rows[:, 0], rows[:, 2], right=np.nan) for rows in tables])
+            spread = [function(values, 0) for function in (np.nanmin, np.nanmean, np.nanmax)]
+            joined.setdefault(name, {})[kind] = np.column_stack([steps, *spread])
+    return joined
 
 
-def timing_figure(milliseconds: dict[str, float]) -> Any:
-    figure = _figure(6.5, 1.7)
-    panel = figure.subplots()
-    panel.bar_label(panel.barh(list(milliseconds)[::-1], list(milliseconds.values())[::-1]), fmt=" {:.3g}")
-    panel.set_xlabel("milliseconds a call")
-    panel.spines[["top", "right"]].set_visible(False)
-    return figure
-
-
-def history_figure(history: History) -> Any:
-    series = validation_series(history)
-    names = ["loss", *(name for name in series if name != "loss")]
-    figure = _figure(min(4.2 * len(names) + 1, 11), 2.9)
-    panels = figure.subplots(1, len(names), squeeze=False, sharex=True)[0]
-    steps, lowest, mean, highest = Thinned(2000).of(history.loss).T
-    panels[0].fill_between(steps, lowest, highest, color="C0", alpha=0.25, linewidth=0)
-    panels[0].plot(steps, mean, color="C0", linewidth=1, label="training")
-    for name, panel in zip(names, panels, strict=True):
-        if name in series:
-            panel.plot(*np.transpose(series[name]), "o-", color="C1", markersize=3, label="validation")
-        for step, _ in history.marks[-50:]:
-            panel.axvline(step, color="gray", linestyle=":", linewidth=1)
-        panel.set_title(name, parse_math=False)
-        panel.set_xlabel("step")
-        panel.spines[["top", "right"]].set_visible(False)
-    panels[0].legend(frameon=False)
-    return figure
+def smoothed(values: Array, keep: float) -> Array:
+    """An exponential mean, corrected for starting at zero."""
+    total, weight, found = 0.0, 0.0, []
+    for value in values:
+        total, weight = keep * total + value, keep * weight + 1
+        found.append(total / weight)
+    return np.array(found)

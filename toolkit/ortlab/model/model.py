@@ -1,22 +1,20 @@
 """An ONNX graph with the weights that it owns."""
 
-import contextlib
 import threading
 import warnings
 import weakref
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from ortlab import display, files, tables
-from ortlab.errors import ModelError, UsageError, listing, whole_number
+from ortlab.errors import ModelError, listing
 from ortlab.events import Events
 from ortlab.graph import modes, reading, writing
 from ortlab.graph.signature import Array, Port, inputs_of, shape_text
 from ortlab.locking import FairLock, Uninterrupted
-from ortlab.model import adapters, custom_ops, inspection, presets
+from ortlab.model import adapters, custom_ops, inspection, presets, surgery
 from ortlab.model.contents import Contents
 from ortlab.model.diagnosis import UNREACHED, Diagnosis, diagnose
-from ortlab.model.new_head import Graft
 from ortlab.model.parameter import Parameter, Parameters
 from ortlab.model.runnable import Runnable, make_runnable
 from ortlab.model.snapshot import Watcher
@@ -24,8 +22,6 @@ from ortlab.model.summary import Summary
 from ortlab.model.survey import Survey
 from ortlab.model.tensor import Tensor
 from ortlab.runtime import needs
-
-MOST_CLASSES, MOST_RANK = 1_000_000, 4096
 
 
 def load(source: reading.Source) -> "Model":
@@ -67,6 +63,7 @@ class Model:
         self._revision = 0  # Counts the changes that make built graphs stale.
         self._watchers = weakref.WeakSet[Watcher]()
         self._preserved: object = None
+        self._operations: list[tuple[str, frozenset[str]]] = []  # Each call, and what learned before it.
         self._runs = weakref.WeakSet[Any]()
         self._head = frozenset[str]()  # The weights that `replace_head` made.
         self._diagnosis: Diagnosis | None = None
@@ -173,15 +170,7 @@ class Model:
     def replace_head(self, classes: int, *, output: str | None = None, seed: int = 0) -> "Model":
         """Swap the last layer for a new, trainable one. An encoder that has none gets mean pooling, which
         follows a text model's attention mask, and a layer `head` with the output `logits`."""
-        classes, seed = (
-            whole_number("classes", classes, most=MOST_CLASSES),
-            whole_number("seed", seed, least=0),
-        )
-        with self._operating():
-            graft = Graft(self._contents, classes, output, seed)
-            graft.commit()
-            self._head = frozenset(tensor.name for tensor in graft.added)
-            self._adopt(graft.contents, self._trainable | self._head)
+        surgery.replace_head(self, classes, output, seed)
         return self
 
     def add_lora(self, *patterns: str, rank: int = 8, seed: int = 0) -> "Model":
@@ -189,17 +178,7 @@ class Model:
 
         No output changes at first. Only adapters learn afterwards, and a head from `replace_head`.
         """
-        rank, seed = whole_number("rank", rank, most=MOST_RANK), whole_number("seed", seed, least=0)
-        with self._operating():
-            chosen = {
-                each._tensor
-                for pattern in patterns or ["*"]
-                for each in self._able(adapters.matching(self, pattern))
-            }
-            tensors = [tensor for tensor in self._contents.tensors if tensor in chosen]
-            contents = adapters.with_adapters(self._contents, tensors, rank, seed)
-            added = {tensor.name for tensor in contents.tensors if tensor.name not in self._parameters}
-            self._adopt(contents, added | self._trainable & (self._head | adapters.thin(contents)))
+        surgery.add_lora(self, patterns, rank, seed)
         return self
 
     def __deepcopy__(self, memo: Any) -> "Model":
@@ -244,22 +223,6 @@ class Model:
             return able
         raise ModelError(f"'{first.name}' cannot learn: {stuck[first.name]}. See model.diagnose().")
 
-    @contextlib.contextmanager
-    def _operating(self) -> Iterator[None]:
-        if any(run.active for run in self._runs):
-            raise UsageError("The graph cannot change during a run. Stop the session first.")
-        with self._toggling, self._lock, Uninterrupted():
-            yield
-        self._events.emit("graph")
-        self._events.emit("trainable")
-
-    def _adopt(self, contents: Contents, trainable: Collection[str]) -> None:
-        self._contents, self._parameters = contents, Parameters(self, contents.tensors)
-        self._diagnosis = self._runnable = self._surveyed = None
-        self._revision += 1
-        self._trainable = frozenset(self.diagnose().learnable).intersection(trainable)
-        self._waiting &= self._parameters.keys()
-
     def _extensions_changed(self, kind: str) -> None:
         with self._toggling, self._lock:
             self._contents.observed = {}
@@ -288,12 +251,15 @@ class Model:
             self._preserved = tensors
 
     def _assign(self, values: Mapping[Tensor, Array]) -> None:
+        self._write(values)
+        self._events.emit("values")
+
+    def _write(self, values: Mapping[Tensor, Array]) -> None:
         with self._lock, Uninterrupted():
             self._preserve(list(values))
             for tensor, array in values.items():
                 tensor.array[...] = array
                 self._revision += tensor.embedded
-        self._events.emit("values")
 
     def _to_run(self) -> Runnable:
         if (runnable := self._runnable) is not None:  # Without waiting for a step.

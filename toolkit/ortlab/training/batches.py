@@ -30,10 +30,10 @@ class Arrays:
         self.rows = self._signature.rows(self._feeds)
         self.size = self._signature.only_batch or whole_number("batch_size", batch_size)
         _each(self._check_length, self._target)
-        first = self._signature.take(
+        self.example = self._signature.take(
             self._feeds, np.arange(min(self.size, self._signature.only_batch or self.rows)) % self.rows
         )
-        engine.objective.batch(first, self._target, self.rows)
+        engine.objective.batch(self.example, self._target, self.rows)
         self.count: int | None = (
             self.rows // self.size if self._signature.only_batch else -(-self.rows // self.size)
         )

@@ -64,6 +64,7 @@ class Engine:
         self._routine: Routine | None = None
         self._prepacks = True
         self._meter = Meter(model)
+        self.used = optimizer, model._trainable  # In the last step.
 
     @property
     def forward(self) -> Forward:
@@ -146,6 +147,7 @@ class Engine:
                 for tensor, statistic in program.statistics.items():
                     tensor.array[...] = statistic
                 progress.steps += 1
+                self.used = optimizer, program.trainable
                 progress.history.lr.append(rate)
                 progress.history.loss.append(loss)
                 if done is not None:
@@ -168,8 +170,9 @@ class Engine:
     def reset(self) -> None:
         with self.model._lock, Uninterrupted():
             self.progress, self._updater = Progress(), None
-            self.first_values.restore()
+            self.model._write(self.first_values.values)
             self._meter.clear()
+        self.model._events.emit("values")  # Not under the lock, which a listener may want.
         self._meter.announce()
 
     def training_program(self, batch: Batch) -> TrainingProgram:

@@ -1,9 +1,11 @@
 """What happened in a session."""
 
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ortlab import display
+from ortlab import display, files, tables
 
 
 @dataclass(repr=False)
@@ -22,6 +24,30 @@ class History:
     def plot(self) -> Any:
         """The curves as a matplotlib figure."""
         return display.presenter().history_figure(self)
+
+    def to_frame(self) -> Any:
+        """A pandas DataFrame with a row for each step. An epoch's results stand at its last step."""
+        return tables.as_frame(self._columns())
+
+    def to_csv(self, path: files.PathLike) -> None:
+        """Write the same table."""
+        tables.write_csv(self._columns(), path)
+
+    def _columns(self) -> dict[str, Sequence[Any]]:
+        epochs, marks = list(self.epochs), list(self.marks)  # A run may be adding to them.
+        first = int(not any(epoch["step"] == 0 for epoch in epochs))
+        losses = [None] * (1 - first) + self.loss
+        count = len(losses)
+        rates = ([None] * (1 - first) + self.lr + [None] * count)[:count]
+        sparse: dict[str, list[Any]] = defaultdict(lambda: [None] * count)
+        for epoch in epochs:
+            for name, value in epoch.items():
+                if name != "step":
+                    sparse["epoch_loss" if name == "loss" else name][int(epoch["step"]) - first] = value
+        for step, text in marks:  # A change shows at the first step that had it.
+            if (at := step + 1 - first) < count:
+                sparse["change"][at] = "; ".join(filter(None, [sparse["change"][at], text]))
+        return {"step": range(first, first + count), "loss": losses, "lr": rates, **sparse}
 
     def __repr__(self) -> str:
         last = self.epochs[-1] if self.epochs else {}

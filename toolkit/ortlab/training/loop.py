@@ -3,6 +3,7 @@
 import functools
 import warnings
 from collections.abc import Iterator
+from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 from ortlab.errors import DataError, real_number, whole_number
@@ -33,7 +34,16 @@ class Loop:
         cache_mb: float,
     ) -> None:
         self._session, self._engine = session, session._engine
-        self._epochs = whole_number("epochs", epochs, least=0)
+        self.arguments = {
+            "data": data,
+            "validation": validation,
+            "epochs": whole_number("epochs", epochs, least=0),
+            "batch_size": int(batch_size) if isinstance(batch_size, Integral) else batch_size,
+            "shuffle": bool(shuffle),
+            "callbacks": callbacks,
+            "cache_mb": real_number("cache_mb", cache_mb),
+        }
+        self._epochs = self.arguments["epochs"]
         self._callbacks = as_callbacks(callbacks)
         if isinstance(data, Iterator) and epochs > 1:
             raise DataError(
@@ -45,7 +55,7 @@ class Loop:
             self._source.announce_limits(batch_size)
         validation = list(validation) if isinstance(validation, Iterator) else validation
         self._validation = None if validation is None else as_source(self._engine, validation, batch_size)
-        self._share_cache(int(real_number("cache_mb", cache_mb) * 2**20))
+        self._share_cache(int(cache_mb * 2**20))
         cursor, count = self._engine.progress.cursor, self._source.count
         # An epoch that was broken off is finished first, and counts as one of `epochs`.
         self._resumes = bool(cursor.data) and cursor.data == self._source.identity

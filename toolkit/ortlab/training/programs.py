@@ -56,7 +56,7 @@ class LossGraph(Traced):
         self.frozen = [
             t for t, value in self.weights.items() if t.name not in moving and value not in g.updates
         ]
-        self._profiled = profiled
+        self._profiled, self.learning = profiled, frozenset(learning)
         self.prepacked = Prepacked(model, self.frozen if prepack else ())
         g.phase, g.origin = "loss", Origin("loss", "loss")
         self.targets: list[Value] = []
@@ -157,7 +157,7 @@ class TrainingProgram:
         self.bound = graph.bind(
             dict(zip(names, values, strict=True)), dict(zip(names, arrays, strict=True)), threads
         )
-        self.draws, self.prepacked = self.bound.draws, graph.prepacked
+        self.draws, self.prepacked, self.trainable = self.bound.draws, graph.prepacked, graph.learning
 
     def run(self, batch: Batch, seed: int) -> tuple[float, list[float]]:
         """The loss and its parts."""

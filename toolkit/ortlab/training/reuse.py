@@ -128,6 +128,7 @@ class Reusing:
 def _close(a: Array, b: Array) -> bool:
     if a.shape != b.shape or a.dtype.kind != "f":
         return np.array_equal(a, b)
+    a, b = a.astype(np.float64), b.astype(np.float64)  # Masks hold the lowest float.
     sizes = np.abs(a[np.isfinite(a)])
     typical = float(np.median(sizes[sizes > 0])) if sizes.any() else 0.0
     return bool(np.allclose(a, b, rtol=1e-4, atol=1e-4 * min(typical, 1e3)))

@@ -1,73 +1,188 @@
 """Training curves, live."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import traitlets
 
 from ortlab.arrays import numbers
-from ortlab.drawing import curves
-from ortlab.errors import UsageError, listing
+from ortlab.drawing import curves, figures
+from ortlab.errors import UsageError, whole_number
+from ortlab.experiments.results import Sweep
+from ortlab.graph.signature import Array
+from ortlab.tables import shown
 from ortlab.training.history import History
 from ortlab.training.session import Session
 from ortlab.widgets.throttle import Throttle
-from ortlab.widgets.view import View, expect, script
+from ortlab.widgets.view import View, script, style
+
+MOST_RUNS = 30
+_POINTS = 400  # In a curve, and in all curves of a panel four times that.
+
+
+class _Run:
+    """A session, or the histories of several seeds."""
+
+    def __init__(self, given: Session | list[History]) -> None:
+        self.given, self._curves, self._most = given, list[curves.Curves](), 0
+
+    @property
+    def histories(self) -> list[History]:
+        return [self.given.history] if isinstance(self.given, Session) else self.given
+
+    def rows(self, window: curves.Window | None, most: int) -> dict[str, dict[str, Array]]:
+        histories = self.histories
+        if most != self._most or [id(each.history) for each in self._curves] != list(map(id, histories)):
+            self._curves, self._most = [curves.Curves(history, most) for history in histories], most
+        rows = [each.rows(window) for each in self._curves]
+        return rows[0] if len(rows) == 1 else curves.across_seeds(rows)
 
 
 class LossPlot(View):
-    """The loss of each step and each validation result. It sends a few hundred points at most."""
+    """Takes a session, a history, a sweep, or a dict of runs by name; or nothing, for a loop of your own.
 
-    _esm = script("loss_plot")
+    A list of histories is one run, with a band over its seeds. Each curve is sent as a few hundred points.
+    """
+
+    _esm = script("chart", "loss_plot")
+    _css = style("loss_plot")
     data: Any = traitlets.Dict().tag(sync=True)
+    smoothing = traitlets.Float(0.8, min=0, max=0.99).tag(sync=True)
+    log_scale = traitlets.Bool(False).tag(sync=True)
 
-    def __init__(self, session: Session | None = None) -> None:
-        self._session = None if session is None else expect(session, Session, "LossPlot")
-        self._history, self._thinned = session.history if session else History(), curves.Thinned()
+    def __init__(self, session: Session | History | Sweep | Mapping[str, Any] | None = None) -> None:
+        self._own = History() if session is None else None
+        self._runs: dict[str, _Run] = {}
+        self._window: curves.Window | None = None
         self._throttle = Throttle(self._refresh)
-        super().__init__(*([session._events] if session else []))
+        super().__init__()
+        given = session.histories if isinstance(session, Sweep) else self._own or session
+        for name, run in given.items() if isinstance(given, Mapping) else [("this run", given)]:
+            self._add(run, name)
         self._attach()
-        self._undo.append(self._throttle.cancel)
         self._throttle.now()
 
     @property
     def history(self) -> History:
-        return self._session.history if self._session else self._history
+        """That of the first run."""
+        return next((history for run in self._runs.values() for history in run.histories), History())
 
-    def log(self, loss: Any = None, **validation: Any) -> None:
-        """For a loop of your own: add a step's `loss`, or results such as `val_accuracy` at this step."""
-        if self._session is not None:
+    def add(self, run: Session | History | list[History], name: str | None = None) -> "LossPlot":
+        """Lay another run over those shown."""
+        self._add(run, name or f"run {len(self._runs) + 1}")
+        self._detach()
+        self._attach()
+        self._throttle.now()
+        return self
+
+    def zoom(self, first: int | None = None, last: int | None = None) -> "LossPlot":
+        """Show these steps only, in finer detail; with no arguments, all again."""
+        start = whole_number("first", first or 0, least=0)
+        self._window = (
+            None
+            if first is last is None
+            else (start, whole_number("last", 2**53 if last is None else last, least=start + 1))
+        )
+        self._throttle.now()
+        return self
+
+    def log(self, loss: Any = None, *, lr: Any = None, **results: Any) -> None:
+        """For your own loop: add a step's `loss` and `lr`, or results such as `val_accuracy`."""
+        if (history := self._own) is None:
             raise UsageError("This plot follows a session. For a loop of your own, make one with LossPlot().")
-        if unknown := [name for name in validation if not name.startswith("val_")]:
-            raise UsageError(f"log takes loss, and names that start with val_; not {listing(unknown)}.")
-        history, results = self._history, {name: _number(name, value) for name, value in validation.items()}
+        if results.keys() & {"step", "epoch"}:
+            raise UsageError("log counts steps and epochs itself: each loss is a step.")
+        results = {name: _number(name, value) for name, value in results.items()}
+        rate, loss = (
+            None if value is None else _number(name, value) for name, value in (("lr", lr), ("loss", loss))
+        )
         if loss is not None:
-            history.loss.append(_number("loss", loss))
+            history.loss.append(loss)
+        if rate is not None or history.lr:  # A rate holds until the next is given.
+            history.lr += [history.lr[-1] if history.lr else rate or 0.0] * (
+                len(history.loss) - len(history.lr)
+            )
+            if rate is not None and history.lr:
+                history.lr[-1] = rate
         if results:
             history.epochs.append({"epoch": len(history.epochs) + 1, "step": len(history.loss), **results})
         self._throttle.request()
 
+    def _add(self, run: Any, name: str) -> None:
+        run = [run] if isinstance(run, History) else run
+        if not isinstance(run, Session) and not (
+            isinstance(run, list) and all(isinstance(each, History) for each in run)
+        ):
+            raise UsageError(f"LossPlot takes an ortlab.Session, History or sweep, not {type(run).__name__}.")
+        if len(self._runs) >= MOST_RUNS:
+            raise UsageError(f"A plot shows at most {MOST_RUNS} runs.")
+        self._runs = self._runs | {str(name): _Run(run)}
+        self._sources = list(
+            {
+                id(each.given): each.given._events
+                for each in self._runs.values()
+                if isinstance(each.given, Session)
+            }.values()
+        )
+
+    def _attach(self) -> None:
+        super()._attach()
+        self._undo.append(self._throttle.cancel)
+
     def _changed(self, kind: str) -> None:
+        self._window = None if kind == "reset" else self._window
         (self._throttle.request if kind in ("step", "epoch") else self._throttle.now)()
 
+    def _on_zoom(self, first: int | None, last: int | None) -> None:
+        self.zoom(first, last)
+
     def _refresh(self) -> None:
-        history = self.history
-        if history is not self._history:
-            self._history, self._thinned = history, curves.Thinned()
-        loop = (
-            self._session._loop if self._session and self._session.status in ("running", "paused") else None
+        runs, window = self._runs, self._window
+        most, first = (
+            min(_POINTS, 4 * _POINTS // max(len(runs), 1)),
+            next(iter(runs.values()), _Run([])).given,
         )
+        loop = first._loop if isinstance(first, Session) and first.status in ("running", "paused") else None
+        marks = [mark for mark in self.history.marks if not window or window[0] <= mark[0] <= window[1]]
         self.data = {
             "until": loop.first_step + loop.steps if loop and loop.steps else None,
-            "loss": self._thinned.of(history.loss).tolist(),
-            "validation": list(curves.validation_series(history).items()),
-            "marks": history.marks[-20:],
+            "steps": max(
+                (len(history.loss) for run in runs.values() for history in run.histories), default=0
+            ),
+            "window": window,
+            "marks": [[step, shown(text, 60)] for step, text in marks[-20:]],
+            "runs": [
+                {
+                    "name": shown(name, 60),
+                    # As float64 bytes: rows of step, lowest, mean and highest.
+                    "curves": [
+                        [shown(measure, 60), kind, rows.tobytes()]
+                        for measure, kinds in run.rows(window, most).items()
+                        for kind, rows in kinds.items()
+                    ],
+                }
+                for name, run in runs.items()
+            ],
         }
 
     def _still(self) -> dict[str, Any]:
-        return {"image/png": self._history.plot()._repr_png_()} if self._history.loss else {}
+        runs = {
+            name: run.histories
+            for name, run in self._runs.items()
+            if any(each.loss for each in run.histories)
+        }
+        histories = [history for each in runs.values() for history in each]
+        if not histories:
+            return {}
+        return {
+            "image/png": (figures.sweep_figure(runs) if histories[1:] else histories[0].plot())._repr_png_()
+        }
 
 
 def _number(name: str, value: Any) -> float:
+    if type(value) is float and value - value == 0:
+        return value
     array = numbers(value, np.dtype(np.float64), f"The {name}")
     if array.size != 1:
         raise UsageError(f"{name} must be one number, but has shape {list(array.shape)}.")

@@ -6,12 +6,9 @@ from typing import Any
 from ortlab.errors import UsageError
 from ortlab.training import schedules
 from ortlab.training.optimizers import BUILT_IN, Optimizer
+from ortlab.training.spelling import SCHEDULES
 
 CONSTANT, CUSTOM = "constant", "from Python"
-SCHEDULES = {
-    kind.__name__: kind
-    for kind in (schedules.Warmup, schedules.Linear, schedules.Cosine, schedules.Step, schedules.OneCycle)
-}
 _FIRST_GUESS = {"steps": 1000, "step_size": 100}  # For fields with no default.
 
 
@@ -57,20 +54,6 @@ def with_field(optimizer: Optimizer, name: str, text: str) -> Optimizer:
     if dataclasses.is_dataclass(rate) and not isinstance(rate, type) and name in vars(rate):
         return optimizer.replace(lr=dataclasses.replace(rate, **{name: value}))
     return optimizer.replace(**{name: value})
-
-
-def code_of(value: Any) -> str:
-    """The Python that makes an optimizer, with the defaults left out."""
-    if type(value) not in (*BUILT_IN.values(), *SCHEDULES.values()):
-        return str(getattr(value, "__name__", None) or repr(value))
-    fields = sorted(dataclasses.fields(value), key=lambda field: field.name == "clip_norm")
-    given = [
-        f"{f.name}={code_of(getattr(value, f.name))}"
-        for f in fields
-        if f.name == "lr" or getattr(value, f.name) != f.default
-    ]
-    module = "optim" if isinstance(value, Optimizer) else "schedules"
-    return f"ortlab.{module}.{type(value).__name__}({', '.join(given)})"
 
 
 def _settings(kind: type[Optimizer]) -> list[str]:

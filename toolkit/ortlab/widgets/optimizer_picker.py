@@ -9,6 +9,7 @@ import traitlets
 from ortlab.errors import Error
 from ortlab.training.schedules import Schedule, rate_at
 from ortlab.training.session import Session
+from ortlab.training.spelling import code_of
 from ortlab.widgets import optimizer_form as forms
 from ortlab.widgets.view import View, expect, script
 
@@ -34,7 +35,7 @@ class OptimizerPicker(View):
         optimizer = self._session.optimizer
         with self.hold_sync():
             self.form, self.faults = forms.form_of(optimizer), {}
-            self.code = f"session.optimizer = {forms.code_of(optimizer)}"
+            self.code = f"session.optimizer = {code_of(optimizer)}"
             self.preview = (
                 self._rates(optimizer.lr)
                 if isinstance(optimizer.lr, Schedule) or callable(optimizer.lr)

@@ -1,19 +1,27 @@
 """The far side of `ortlab.display`: how models, histories and runs show themselves."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from IPython.display import display
 
-from ortlab.drawing.curves import history_figure, timing_figure
 from ortlab.drawing.explorer import Explorer
+from ortlab.drawing.figures import history_figure, rate_figure, sweep_figure, timing_figure
 from ortlab.drawing.graph_picture import GraphPicture
 from ortlab.model.model import Model
 from ortlab.training.session import Session
 from ortlab.widgets.loss_plot import LossPlot
 
-__all__ = ["history_figure", "live_curve", "model_bundle", "timing_figure"]
+__all__ = [
+    "counter",
+    "history_figure",
+    "live_curve",
+    "model_bundle",
+    "rate_figure",
+    "sweep_figure",
+    "timing_figure",
+]
 
 
 def model_bundle(model: Model) -> dict[str, Any]:
@@ -36,3 +44,21 @@ def live_curve(session: Session) -> Iterator[None]:
         plot._throttle.now()
         plot._detach()
         handle.update(plot)
+
+
+@contextlib.contextmanager
+def counter(total: int, noun: str) -> Iterator[Callable[[], None]]:
+    """A line of progress, and the function that advances it."""
+    done = 0
+
+    def bundle() -> dict[str, str]:
+        text = f"{done} of {total} {noun}"
+        return {"text/plain": text, "text/html": f'<progress value="{done}" max="{total}"></progress> {text}'}
+
+    def advance() -> None:
+        nonlocal done
+        done += 1
+        handle.update(bundle(), raw=True)
+
+    handle = display(bundle(), raw=True, display_id=True)  # type: ignore[no-untyped-call]
+    yield advance

@@ -3,20 +3,27 @@
 from typing import Any
 
 import ipywidgets
+import numpy as np
 
-from ortlab.errors import whole_number
-from ortlab.training.batches import as_source
+from ortlab.arrays import as_array
+from ortlab.errors import DataError, whole_number
+from ortlab.training.batches import Arrays, as_source
 from ortlab.training.session import Session
+from ortlab.widgets.code_view import CodeView
 from ortlab.widgets.extension_manager import ExtensionManager
+from ortlab.widgets.fine_tuner import FineTuner, has_head
 from ortlab.widgets.graph_view import GraphView
 from ortlab.widgets.loss_plot import LossPlot
 from ortlab.widgets.optimizer_picker import OptimizerPicker
+from ortlab.widgets.panel import Panel
 from ortlab.widgets.parameter_table import ParameterTable
 from ortlab.widgets.run_controls import RunControls
 from ortlab.widgets.view import expect
 
+_TABS = ("Graph", "Fine-tune", "Extensions", "Code")
 
-class Workbench(ipywidgets.VBox):  # type: ignore[misc]
+
+class Workbench(Panel):
     """Choose what learns and how, press Start, and watch. The arguments are those of `session.start`."""
 
     def __init__(
@@ -30,51 +37,52 @@ class Workbench(ipywidgets.VBox):  # type: ignore[misc]
         *,
         callbacks: Any = None,
     ) -> None:
-        self._parts: list[Any] = []
-        expect(session, Session, "Workbench")
-        incomplete = bool(session.model.diagnose().missing)
-        for given in (data, validation):  # Better now than at the click, if the model can run already.
-            if not incomplete and (given is data or given is not None):
-                as_source(session._engine, given, batch_size)
-        settings = {
-            "validation": validation,
-            "epochs": whole_number("epochs", epochs),
-            "batch_size": batch_size,
-            "shuffle": shuffle,
-            "callbacks": callbacks,
-        }
-        self.graph, self.table = GraphView(session), ParameterTable(session.model)
+        model = expect(session, Session, "Workbench").model
+        named = {"data": data, "validation": validation, "callbacks": callbacks}
+        settings = {"epochs": whole_number("epochs", epochs), "batch_size": batch_size, "shuffle": shuffle}
+        tab, example, classes = "Extensions", None, _classes_in(data)
+        if not model.diagnose().missing:  # Better now than at the click, if the model can run already.
+            try:
+                sources = [
+                    as_source(session._engine, each, batch_size)
+                    for each in (data, validation)
+                    if each is data or each is not None
+                ]
+                tab, example = "Graph", sources[0].example if isinstance(sources[0], Arrays) else None
+            except DataError:  # An encoder's output fits no labels until it has a head.
+                if has_head(model) or not classes:
+                    raise
+                tab = "Fine-tune"
+                session._engine.forward.signature.clean(data[0], any_length=True)
+        self.graph, self.table = GraphView(session, inputs=example), ParameterTable(model)
         self.picker, self.plot = OptimizerPicker(session), LossPlot(session)
-        controls = RunControls(session, data, settings)
-        side = ipywidgets.VBox([self.table, self.picker]).add_class("ortlab-column")
-        self.extensions = ExtensionManager(session.model)
+        self.extensions = ExtensionManager(model)
+        self._code = CodeView(session, named, ["model = session.model"])
         tabs = ipywidgets.Tab(
-            [self.graph, self.extensions], titles=("Graph", "Extensions"), selected_index=int(incomplete)
+            [self.graph, FineTuner(model, classes or 2), self.extensions, self._code],
+            titles=_TABS,
+            selected_index=_TABS.index(tab),
         )
+        side = ipywidgets.VBox([self.table, self.picker]).add_class("ortlab-column")
         columns = ipywidgets.Box([tabs.add_class("ortlab-tabs"), side]).add_class("ortlab-columns")
-        self._parts += [
-            self.graph,
-            self.table,
-            self.picker,
-            self.plot,
-            self.extensions,
-            controls,
-            tabs,
-            side,
-            columns,
-        ]
-        super().__init__([controls, self.plot, columns])
+        super().__init__([RunControls(session, named | settings), self.plot, columns])
         self.add_class("ortlab-workbench")
 
-    def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
-        return {**super()._repr_mimebundle_(**options), **(self.plot._still() or self.graph._still())}
+    @property
+    def code(self) -> str:
+        """The Python that repeats what happened here, given `session`, `data` and `validation`."""
+        return self._code.code
 
-    def __repr__(self) -> str:
-        return "Workbench()"
+    def _still(self) -> dict[str, Any]:
+        return self.plot._still() or self.graph._still()
 
-    def close(self) -> None:
-        """Stop following the session. A run goes on."""
-        while self._parts:
-            self._parts.pop().close()
-        if "comm" in self._trait_values:
-            super().close()
+
+def _classes_in(data: Any) -> int:
+    """How many classes the labels suggest, or 0."""
+    try:
+        labels = (
+            as_array(data[1], "The target") if isinstance(data, tuple) and len(data) == 2 else np.zeros(0)
+        )
+    except DataError:
+        return 0
+    return max(int(labels.max()) + 1, 0) if labels.size and labels.dtype.kind in "iu" else 0

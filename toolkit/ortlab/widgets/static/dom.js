@@ -28,13 +28,14 @@ function download(name, content, type) {
   setTimeout(() => URL.revokeObjectURL(href), 10_000);
 }
 
-// `build` gets { get, send, watch, onMessage, onCleanup } and returns the widget's elements.
+// `build` gets { get, set, send, watch, onMessage, onCleanup } and returns the widget's elements.
 function widget(className, build) {
   return {
     render({ model, el }) {
       const cleanups = [];
       const tools = {
         get: (name) => model.get(name),
+        set: (name, value) => (model.set(name, value), model.save_changes()),
         send: (action, details = {}) => model.send({ action, ...details }),
         onCleanup: (cleanup) => cleanups.push(cleanup),
         onMessage(listener) {

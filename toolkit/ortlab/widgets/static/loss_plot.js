@@ -1,88 +1,116 @@
-const HEIGHT = 180;
-const MARGIN = { left: 46, right: 14, top: 8, bottom: 22 };
+const COLOURS = ["var(--accent)", "var(--second)", "#2e9d5b", "#d3445f", "#9c63d6", "#a1786a", "#d96cb5", "#8a8a8a", "#a8a523", "#17a9bb"];
 
-function linearTicks(low, high, wanted) {
-  const rough = (high - low) / wanted;
-  const power = 10 ** Math.floor(Math.log10(rough));
-  const gap = power * [1, 2, 5, 10].find((factor) => factor * power >= rough * 0.999);
-  const first = Math.ceil(low / gap - 1e-9);
-  return Array.from({ length: Math.floor(high / gap + 1e-9) - first + 1 }, (_, at) => (first + at) * gap);
+function rowsOf(view) {
+  const flat = new Float64Array(view.buffer.slice(view.byteOffset, view.byteOffset + view.byteLength));
+  return Array.from({ length: flat.length / 4 }, (_, at) => [...flat.subarray(4 * at, 4 * at + 4)]);
 }
 
-// An exponential mean, corrected for starting at zero.
-function smoothed(points, keep) {
-  let [sum, weight] = [0, 0];
-  return points.map(([step, value]) => [step, (sum = keep * sum + value) / (weight = keep * weight + 1)]);
-}
+export default widget("ortlab-plot", ({ get, set, send, watch, onCleanup }) => {
+  const log = h("input", { type: "checkbox", onchange: () => set("log_scale", log.checked) });
+  const smoothing = h("input", { type: "range", min: 0, max: 0.99, step: 0.01, oninput: () => set("smoothing", Number(smoothing.value)) });
+  const whole = h("button", { onclick: () => send("zoom", { first: null, last: null }) }, "Show all");
+  const [legend, progress] = [h("span", { class: "legend" }), h("span", { class: "note end" })];
+  const [panels, cursor, tip] = [h("div", { class: "panels" }), h("div", { class: "cursor", hidden: true }), h("div", { class: "tip", role: "tooltip", hidden: true })];
+  const key = (colour, text, dashed) => h("span", { class: "key", style: `--colour: ${colour}; --style: ${dashed ? "dotted" : "solid"}` }, text);
+  let [charts, drawnAt, pointer, dragFrom, waiting] = [[], 0, null, null, false];
 
-function chart({ width, lastStep, buckets = [], validation = [], marks, log }) {
-  const values = [...buckets.flatMap(([, low, , high]) => [low, high]), ...validation.map(([, value]) => value)];
-  const usable = values.filter((value) => !log || value > 0).map(log ? Math.log10 : Number);
-  let [low, high] = usable.length ? [Math.min(...usable), Math.max(...usable)] : [0, 1];
-  const room = (high - low) * 0.06 || Math.abs(high) * 0.05 || 0.5;
-  [low, high] = [!log && low >= 0 ? Math.max(low - room, 0) : low - room, high + room];
-  const [right, bottom] = [width - MARGIN.right, HEIGHT - MARGIN.bottom];
-  const x = (step) => MARGIN.left + ((right - MARGIN.left) * step) / lastStep;
-  const level = (scaled) => bottom - ((bottom - MARGIN.top) * (scaled - low)) / (high - low);
-  const y = (value) => (log && value <= 0 ? bottom : level(log ? Math.log10(value) : value));
-  const path = (points) => points.map(([step, value], at) => `${at ? "L" : "M"}${x(step).toFixed(1)} ${y(value).toFixed(1)}`).join("");
-
-  const decades = linearTicks(low, high, Math.min(4, high - low));
-  const levels = !log ? linearTicks(low, high, 5)
-    : high - low >= 2 ? decades.map((power) => 10 ** power)
-    : linearTicks(low, high, 4).map((power) => Number((10 ** power).toPrecision(2)));
-  const means = buckets.map(([step, , mean]) => [step, mean]);
-  const band = [...buckets.map(([step, least]) => [step, least]), ...buckets.map(([step, , , most]) => [step, most]).reverse()];
-  return h("svg", { width, height: HEIGHT },
-    levels.map((value) => h("g", {},
-      h("line", { class: "grid", x1: MARGIN.left, x2: right, y1: y(value), y2: y(value) }),
-      h("text", { x: MARGIN.left - 6, y: y(value) + 3, "text-anchor": "end" }, short(value)),
-    )),
-    linearTicks(0, lastStep, Math.max(2, width / 70)).filter(Number.isInteger)
-      .map((step) => h("text", { x: x(step), y: HEIGHT - 6, "text-anchor": "middle" }, step.toLocaleString("en"))),
-    marks.map(([step, what]) => h("line", { class: "mark", x1: x(step), x2: x(step), y1: MARGIN.top, y2: bottom }, h("title", {}, what))),
-    h("path", { class: "raw", d: path(band) }),
-    h("path", { class: "training", d: path(smoothed(means, Math.min(0.85, means.length / 100))) + (means.length ? "h0" : "") }),
-    h("path", { class: "validation", d: path(validation) }),
-    validation.length > 40 ? [] : validation.map(([step, value]) =>
-      h("circle", { cx: x(step), cy: y(value), r: 3 }, h("title", {}, `${short(value)} at step ${step}`))),
-    values.length ? [] : h("text", { class: "empty", x: width / 2, y: HEIGHT / 2 - 10, "text-anchor": "middle" }, "No steps yet"),
-  );
-}
-
-export default widget("ortlab-plot", ({ get, watch, onCleanup }) => {
-  const log = h("input", { type: "checkbox", onchange: draw });
-  const [legend, panels] = [h("span", { class: "note" }), h("div", { class: "panels" })];
-  const progress = h("span", { class: "note end" });
-  const key = (kind, text) => h("span", { class: `key ${kind}` }, text);
-
-  let drawnAt = 0;
-
-  function draw() {
-    drawnAt = panels.clientWidth;
-    const { loss, validation, marks, until } = get("data");
-    const series = new Map([["loss", []], ...validation]);
-    const lastStep = loss.at(-1)?.[0] ?? 0;
-    const across = Math.max(1, Math.min(series.size, Math.floor(panels.clientWidth / 280)));
-    const width = Math.max(Math.floor(panels.clientWidth / across), 240);
-    panels.dataset.steps = lastStep;
-    panels.replaceChildren(...[...series].map(([name, points]) => {
-      const buckets = name === "loss" ? loss : [];
-      return h("figure", {},
-        h("figcaption", {}, name,
-          buckets.length ? key("training", short(buckets.at(-1)[2])) : "",
-          points.length ? key("validation", short(points.at(-1)[1])) : ""),
-        chart({ width, lastStep: Math.max(lastStep, 10), buckets, validation: points, marks, log: log.checked && name === "loss" }),
-      );
+  function measures(runs) {
+    const found = new Map([["loss", []]]);
+    runs.forEach(({ name: run, curves }, at) => curves.forEach(([measure, kind, bytes]) => {
+      const rows = rowsOf(bytes);
+      const means = rows.map(([, , mean]) => mean);
+      const noisy = kind === "training" && measure !== "lr";
+      const line = noisy ? smoothed(means, Math.min(get("smoothing"), means.length / 20)) : means;
+      const colour = COLOURS[runs.length > 1 ? at % COLOURS.length : Number(kind === "validation")];
+      if (!found.has(measure)) found.set(measure, []);
+      found.get(measure).push({ run, kind, rows, line, colour, dashed: runs.length > 1 && kind === "validation" });
     }));
-    const [done, all] = [lastStep, until].map((count) => count?.toLocaleString("en"));
-    progress.textContent = until ? `step ${done} of ${all}` : "";
-    legend.replaceChildren(key("training", "training"), validation.length ? key("validation", "validation") : "");
+    // The rate comes last, and gets a panel only once it has changed.
+    const rates = found.get("lr") ?? [];
+    found.delete("lr");
+    if (rates.some(({ rows }) => rows.some(([, low, , high]) => low !== rows[0][1] || high !== rows[0][1]))) found.set("lr", rates);
+    return [found, rates];
   }
 
-  const observer = new ResizeObserver(() => drawnAt !== panels.clientWidth && requestAnimationFrame(draw));
+  function draw() {
+    waiting = false;
+    drawnAt = panels.clientWidth;
+    const { runs, steps, marks, until, window: zoomed } = get("data");
+    const [found, rates] = measures(runs);
+    const most = Math.max(1, Math.min(found.size, Math.floor(drawnAt / 270)));
+    const across = Math.ceil(found.size / Math.ceil(found.size / most));
+    const width = Math.max(Math.floor(drawnAt / across), 240);
+    const range = zoomed ? [zoomed[0], Math.max(Math.min(zoomed[1], steps), zoomed[0] + 1)] : [0, Math.max(steps, 10)];
+    charts = [...found].map(([name, curves]) => ({ name, ...chart({ width, range, curves, marks, labelled: name === "loss", log: get("log_scale") && ["loss", "lr"].includes(name) }) }));
+    panels.dataset.steps = steps;
+    panels.replaceChildren(...charts.map(({ name, curves, svg }) => h("figure", {},
+      h("figcaption", {}, name === "lr" ? "learning rate" : name,
+        runs.length > 1 ? [] : curves.filter(({ rows }) => rows.length).map(({ colour, line }) => key(colour, short(line.at(-1))))),
+      svg)));
+    const rate = runs.length === 1 && !found.has("lr") && rates[0]?.rows.length ? `lr ${short(rates[0].rows[0][1])}` : "";
+    progress.textContent = [rate, until && `step ${steps.toLocaleString("en")} of ${until.toLocaleString("en")}`].filter(Boolean).join(" · ");
+    const validated = runs.some(({ curves }) => curves.some(([, kind]) => kind === "validation"));
+    legend.replaceChildren(...(runs.length > 1 ? runs.map(({ name }, at) => key(COLOURS[at % COLOURS.length], name)) : [key(COLOURS[0], "training")]),
+      validated ? key(runs.length > 1 ? "var(--faint)" : COLOURS[1], "validation", runs.length > 1) : "");
+    [log.checked, smoothing.value, whole.hidden] = [get("log_scale"), get("smoothing"), !zoomed];
+    hover();
+  }
+
+  const under = ({ clientX, clientY }) => charts.find(({ svg }) => {
+    const { left, right, top, bottom } = svg.getBoundingClientRect();
+    return clientX >= left && clientX <= right && clientY >= top && clientY <= bottom;
+  });
+
+  function hover() {
+    const own = pointer && (dragFrom ? charts.find(({ name }) => name === dragFrom.name) : under(pointer));
+    const curves = own?.curves.filter(({ rows }) => rows.length) ?? [];
+    cursor.hidden = tip.hidden = !curves.length;
+    if (!curves.length) return;
+    const [box, frame] = [own.svg.getBoundingClientRect(), area.getBoundingClientRect()];
+    const step = own.stepAt(pointer.clientX - box.left);
+    const nearest = (rows) => rows.reduce((best, row, at) => (Math.abs(row[0] - step) < Math.abs(rows[best][0] - step) ? at : best), 0);
+    const ends = [step, dragFrom?.step ?? step].map((each) => own.x(each) + box.left - frame.left).sort((a, b) => a - b);
+    cursor.style.cssText = `left: ${ends[0]}px; width: ${ends[1] - ends[0]}px; top: ${box.top - frame.top + MARGIN.top}px; height: ${HEIGHT - MARGIN.top - MARGIN.bottom}px`;
+    const near = get("data").marks.filter(([at]) => Math.abs(own.x(at) - own.x(step)) < 5);
+    tip.replaceChildren(...curves.slice(0, 12).map(({ run, kind, rows, colour, dashed }) => {
+      const [at, low, mean, high] = rows[nearest(rows)];
+      const label = get("data").runs.length > 1 ? `${run}${kind === "validation" ? ", validation" : ""}` : kind;
+      return h("div", {}, key(colour, `${label} `, dashed), h("b", {}, short(mean)), low < high ? ` (${short(low)} to ${short(high)})` : "", ` at step ${at.toLocaleString("en")}`);
+    }), ...near.map(([at, what]) => h("div", {}, `${what} from step ${at.toLocaleString("en")}`)));
+    const left = pointer.clientX - frame.left;
+    tip.style.cssText = `top: ${box.top - frame.top}px; ${left < frame.width / 2 ? `left: ${left + 12}px` : `right: ${frame.width - left + 12}px`}`;
+  }
+
+  const area = h("div", { class: "area",
+    onpointermove: (event) => ((pointer = event), hover()),
+    onpointerleave: () => ((pointer = null), hover()),
+    onpointerdown(event) {
+      const own = !event.button && under(event);
+      if (!own) return;
+      dragFrom = { name: own.name, clientX: event.clientX, step: own.stepAt(event.clientX - own.svg.getBoundingClientRect().left) };
+      area.setPointerCapture(event.pointerId);
+    },
+    onpointerup(event) {
+      const own = dragFrom && Math.abs(event.clientX - dragFrom.clientX) > 6 && charts.find(({ name }) => name === dragFrom.name);
+      if (own) {
+        const ends = [dragFrom.step, own.stepAt(event.clientX - own.svg.getBoundingClientRect().left)];
+        send("zoom", { first: Math.floor(Math.min(...ends)), last: Math.floor(Math.max(...ends)) + 1 });
+      }
+      dragFrom = null;
+      hover();
+    },
+    ondblclick: () => whole.click(),
+  }, panels, cursor, tip);
+
+  // One drawing for each frame at most, and none while the page is hidden.
+  const redraw = () => waiting || ((waiting = true), requestAnimationFrame(draw));
+  const observer = new ResizeObserver(() => drawnAt !== panels.clientWidth && redraw());
   observer.observe(panels);
   onCleanup(() => observer.disconnect());
-  watch(["data"], draw);
-  return [h("header", {}, h("h4", {}, "Curves by step"), legend, progress, h("label", {}, log, "log scale")), panels];
+  watch(["data", "smoothing", "log_scale"], redraw);
+  return [
+    h("header", {}, h("h4", { title: "Drag across a panel to zoom" }, "Curves by step"), legend, progress, whole,
+      h("label", {}, "smoothing", smoothing), h("label", {}, log, "log scale")),
+    area,
+  ];
 });

@@ -1,0 +1,120 @@
+"""All that a sweep's trials share, in a form that can go to another process or machine."""
+
+import copy
+import hashlib
+import importlib.util
+import tempfile
+import time
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from onnx import ModelProto
+
+from ortlab import files
+from ortlab.model import custom_ops
+from ortlab.model.contents import Contents
+from ortlab.model.model import Model
+from ortlab.model.tensor import Tensor
+from ortlab.runtime import libraries, needs, python_ops
+from ortlab.training.history import History
+from ortlab.training.optimizers import Optimizer
+from ortlab.training.session import Session
+
+
+class Setting(NamedTuple):
+    optimizer: Optimizer
+    trainable: tuple[str, ...]
+    seed: int
+
+
+class Outcome(NamedTuple):
+    """A trial that failed keeps the history of the steps that it took."""
+
+    history: History
+    error: str | None
+    seconds: float
+
+
+class Extensions:
+    """What a graph needs of the extensions that are registered here. A library goes as its file's bytes."""
+
+    def __init__(self, graph: ModelProto) -> None:
+        used = set(needs.foreign_operators(graph))
+        self._forwards = {key: function for key, function in python_ops.FORWARDS.items() if key in used}
+        self._backwards = {key: function for key, function in python_ops.BACKWARDS.items() if key in used}
+        self._libraries = [
+            (each, None if _is_package(each.name) else Path(each.path).read_bytes())
+            for each in needs.libraries_for(graph)
+        ]
+
+    def register(self) -> None:
+        for library, content in self._libraries:
+            if all(each.operators != library.operators for each in libraries.REGISTERED.values()):
+                custom_ops.register(
+                    library.name if content is None else _local_copy(Path(library.path).name, content)
+                )
+        for key, forward in self._forwards.items():
+            backward = self._backwards.get(key)
+            if python_ops.FORWARDS.get(key) is not forward or python_ops.BACKWARDS.get(key) is not backward:
+                custom_ops.define(key[1], forward, backward)
+        for (domain, name), backward in self._backwards.items():
+            if python_ops.BACKWARDS.get((domain, name)) is not backward:
+                custom_ops.define_gradient(name, backward, domain=domain)
+
+
+def _is_package(name: str) -> bool:
+    return name.isidentifier() and importlib.util.find_spec(name) is not None
+
+
+@cache
+def _own_folder() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="ortlab", ignore_cleanup_errors=True)
+
+
+def _local_copy(name: str, content: bytes) -> Path:
+    path = Path(_own_folder().name) / hashlib.sha256(content).hexdigest()[:16] / name
+    files.make_folder(path.parent)
+    with files.replacing(path) as file:
+        file.write(content)
+    return path
+
+
+@dataclass(repr=False)
+class Job:
+    """`session` and `fit` hold the other arguments of those calls."""
+
+    graph: bytes
+    tensors: list[Tensor]
+    extensions: Extensions
+    session: dict[str, Any]
+    fit: dict[str, Any]
+
+    @classmethod
+    def of(cls, model: Model, session: dict[str, Any], fit: dict[str, Any]) -> "Job":
+        """`model` must be a copy, since its tensors are taken as they are."""
+        contents = model._contents
+        contents.fed()  # Reads what is unread.
+        return cls(
+            contents.skeleton.SerializeToString(), contents.tensors, Extensions(contents.bare), session, fit
+        )
+
+
+def run_trial(job: Job, setting: Setting) -> Outcome:
+    started, history, failure = time.perf_counter(), History(), None
+    try:
+        job.extensions.register()
+        contents = Contents(ModelProto.FromString(job.graph), [tensor.copy() for tensor in job.tensors])
+        session = Session(
+            Model(contents, setting.trainable), optimizer=setting.optimizer, seed=setting.seed, **job.session
+        )
+        history = session.history
+        session.fit(**job.fit | {"callbacks": copy.deepcopy(job.fit["callbacks"])}, progress=False)
+    except Exception as error:
+        failure = described(error)
+    return Outcome(history, failure, time.perf_counter() - started)
+
+
+def described(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"

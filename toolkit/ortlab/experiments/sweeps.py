@@ -1,0 +1,148 @@
+"""Trains a grid of optimizers, trainable sets and seeds."""
+
+import contextlib
+import itertools
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ortlab import display
+from ortlab.errors import DataError, UsageError, listing, whole_number
+from ortlab.experiments import executors
+from ortlab.experiments.job import Job, Outcome, Setting
+from ortlab.experiments.results import Sweep, Trial
+from ortlab.model.model import Model
+from ortlab.model.presets import PRESETS
+from ortlab.training.history import History
+from ortlab.training.loop import Loop
+from ortlab.training.optimizers import Optimizer, as_optimizer
+from ortlab.training.session import Session
+from ortlab.training.spelling import code_of
+
+MOST_TRIALS = 10_000
+
+
+def sweep(
+    model: Model,
+    data: Any,
+    validation: Any = None,
+    *,
+    optimizers: Any = "AdamW",
+    trainable: Any = None,
+    seeds: Any = 1,
+    loss: Any = None,
+    metrics: Any = None,
+    epochs: int = 1,
+    batch_size: int = 32,
+    callbacks: Any = None,
+    threads: int | None = None,
+    executor: Any = None,
+    progress: bool = True,
+) -> Sweep:
+    """Train a copy of `model` for each combination. Every copy starts from the model's present weights.
+
+    `optimizers` and `trainable` are lists, or dicts by a name of your choice. A trainable set is a preset, a
+    glob or a list of globs. `seeds` is a list or a count. A trial that fails is reported, and the rest go on.
+    """
+    if not isinstance(model, Model):
+        raise UsageError(f"sweep takes an ortlab.Model, not {type(model).__name__}.")
+    if any(isinstance(each, Iterator) for each in (data, validation)):
+        raise DataError("An iterator gives its batches once, so it cannot serve several trials. Pass a list.")
+    base = model.copy()
+    axes = _optimizers(optimizers), _trainable_sets(base, trainable), _seeds(seeds)
+    if not 0 < (count := len(axes[0]) * len(axes[1]) * len(axes[2])) <= MOST_TRIALS:
+        raise UsageError(f"A sweep has 1 to {MOST_TRIALS:,} trials, not {count:,}.")
+    shared = {"loss": loss, "metrics": metrics, "threads": threads}
+    # A fault that every trial would meet is raised here.
+    Loop(
+        Session(base, loss, None, metrics, threads=threads),
+        data,
+        validation,
+        epochs,
+        batch_size,
+        True,
+        callbacks,
+        0,
+    )
+    job = Job.of(
+        base,
+        shared,
+        {
+            "data": data,
+            "validation": validation,
+            "epochs": epochs,
+            "batch_size": batch_size,
+            "callbacks": callbacks,
+        },
+    )
+    grid = list(itertools.product(*axes))
+    settings = [Setting(axes[0][optimizer], axes[1][names], seed) for optimizer, names, seed in grid]
+    found = [Outcome(History(), "The sweep was interrupted.", 0.0)] * count
+    running = executors.outcomes(job, settings, executor)
+    with (
+        contextlib.closing(running),
+        contextlib.suppress(KeyboardInterrupt),
+        _counting(count, progress) as advance,
+    ):
+        for at, outcome in running:
+            found[at] = outcome
+            advance()
+    result = Sweep([Trial(*names, *outcome) for names, outcome in zip(grid, found, strict=True)])
+    if result.failed:
+        warnings.warn(
+            f"{len(result.failed)} of {count} trials failed. The first: {result.failed[0].error}",
+            stacklevel=2,
+        )
+    return result
+
+
+def _optimizers(given: Any) -> dict[str, Optimizer]:
+    if isinstance(given, Mapping):
+        return {str(name): as_optimizer(each) for name, each in given.items()}
+    found = [as_optimizer(each) for each in (given if isinstance(given, list | tuple) else [given])]
+    names = [code_of(each).replace("ortlab.optim.", "").replace("ortlab.schedules.", "") for each in found]
+    return dict(zip(_distinct(names, "optimizers"), found, strict=True))
+
+
+def _trainable_sets(model: Model, given: Any) -> dict[str, tuple[str, ...]]:
+    if given is None:
+        return {"as set": tuple(model.trainable)}
+    if not isinstance(given, Mapping):
+        sets = given if isinstance(given, list | tuple) else [given]
+        names = [", ".join(map(str, each)) if isinstance(each, list | tuple) else str(each) for each in sets]
+        given = dict(zip(_distinct(names, "trainable"), sets, strict=True))
+
+    def names_of(choice: Any) -> tuple[str, ...]:
+        if isinstance(choice, str) and choice in PRESETS and choice not in model.parameters:
+            return tuple(model.preset(choice).trainable)
+        return tuple(model.train_only(*(choice if isinstance(choice, list | tuple) else [choice])).trainable)
+
+    return {str(name): names_of(choice) for name, choice in given.items()}
+
+
+def _seeds(given: Any) -> list[int]:
+    if not hasattr(given, "__len__"):
+        return list(range(whole_number("seeds", given, most=MOST_TRIALS)))
+    return _distinct(
+        [whole_number("A seed", seed, least=0) for seed in itertools.islice(given, MOST_TRIALS + 1)], "seeds"
+    )
+
+
+def _distinct(names: list[Any], what: str) -> list[Any]:
+    if len(set(names)) < len(names):
+        raise UsageError(
+            f"Two of the {what} are the same: {listing(names)}. A dict gives them names of their own."
+        )
+    return names
+
+
+@contextlib.contextmanager
+def _counting(count: int, shown: bool) -> Iterator[Any]:
+    if shown and display.in_notebook():
+        with display.presenter().counter(count, "trials") as advance:
+            yield advance
+        return
+    from tqdm import tqdm
+
+    with tqdm(total=count, unit="trial", disable=None if shown else True) as bar:
+        yield bar.update

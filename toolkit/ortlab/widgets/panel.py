@@ -1,0 +1,48 @@
+"""A widget made of views."""
+
+from typing import Any
+
+import ipywidgets
+
+from ortlab.widgets import lifetime
+from ortlab.widgets.view import View
+
+
+class Panel(ipywidgets.VBox):  # type: ignore[misc]
+    def _still(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def _parts(self) -> list[Any]:
+        """Outer ones first."""
+        found = list(self._trait_values.get("children", ()))
+        for part in found:
+            found += getattr(part, "children", ())
+        return found
+
+    def _sleep(self) -> None:
+        lifetime.disconnect(self)
+        for part in self._parts():
+            if not lifetime.is_needed(part):
+                part._sleep() if isinstance(part, View) else lifetime.disconnect(part)
+
+    def _wake(self) -> None:
+        for part in reversed(self._parts()):
+            part._wake() if isinstance(part, View) else lifetime.reconnect(part)
+        lifetime.reconnect(self)
+
+    def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
+        lifetime.shown(self)
+        return {**super()._repr_mimebundle_(**options), **self._still()}
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}()"
+
+    def close(self) -> None:
+        """Stop following the session. A run goes on."""
+        for part in self._parts():
+            part.close()
+        if "comm" in self._trait_values:
+            super().close()
+
+    def __del__(self) -> None:
+        """A part that the user has kept, or shows elsewhere, outlives the whole."""

@@ -1,0 +1,62 @@
+// One panel of curves. A curve has `rows` of [step, lowest, mean, highest], a `colour` and a `kind`.
+
+const HEIGHT = 170;
+const MARGIN = { left: 48, right: 14, top: 8, bottom: 22 };
+
+function linearTicks(low, high, wanted) {
+  const rough = (high - low) / wanted;
+  const power = 10 ** Math.floor(Math.log10(rough));
+  const gap = power * [1, 2, 5, 10].find((factor) => factor * power >= rough * 0.999);
+  const first = Math.ceil(low / gap - 1e-9);
+  return Array.from({ length: Math.min(Math.floor(high / gap + 1e-9) - first + 1, 20) || 0 }, (_, at) => (first + at) * gap);
+}
+
+// An exponential mean, corrected for starting at zero.
+function smoothed(values, keep) {
+  let [sum, weight] = [0, 0];
+  return values.map((value) => (sum = keep * sum + value) / (weight = keep * weight + 1));
+}
+
+function stepText(step, span) {
+  const [size, unit] = [[1e6, "M"], [1e3, "k"]].find(([each]) => step >= each && span >= Math.max(each, 1e4) / 2) ?? [1, ""];
+  return (step / size).toLocaleString("en") + unit;
+}
+
+function chart({ width, range: [first, last], curves, marks, log, labelled }) {
+  const values = curves.flatMap(({ rows }) => rows.flatMap(([, low, , high]) => [low, high]));
+  const usable = values.filter((value) => !log || value > 0).map((value) => (log ? Math.log10(value) : value));
+  let [low, high] = usable.length ? [Math.min(...usable), Math.max(...usable)] : [0, 1];
+  const room = (high - low > Math.abs(high) * 1e-6 && (high - low) * 0.06) || Math.abs(high) * 0.1 || 0.5;
+  [low, high] = [!log && low >= 0 ? Math.max(low - room, 0) : low - room, high + room];
+  const [right, bottom] = [width - MARGIN.right, HEIGHT - MARGIN.bottom];
+  const x = (step) => MARGIN.left + ((right - MARGIN.left) * (step - first)) / (last - first);
+  const level = (scaled) => bottom - ((bottom - MARGIN.top) * (scaled - low)) / (high - low);
+  const y = (value) => (log && value <= 0 ? bottom : level(log ? Math.log10(value) : value));
+  const path = (points) => points.map(([step, value], at) => `${at ? "L" : "M"}${x(step).toFixed(1)} ${y(value).toFixed(1)}`).join("");
+  const levels = !log ? linearTicks(low, high, 5)
+    : high - low >= 2 ? linearTicks(low, high, Math.min(4, high - low)).map((power) => 10 ** power)
+    : linearTicks(low, high, 4).map((power) => Number((10 ** power).toPrecision(2)));
+
+  const drawn = ({ rows, line, colour, kind, dashed }) => h("g", { style: `color: ${colour}` },
+    h("path", { class: "raw", d: path([...rows.map(([step, least]) => [step, least]), ...rows.map(([step, , , most]) => [step, most]).reverse()]) }),
+    h("path", { class: kind, "stroke-dasharray": dashed && "5 3", d: path(rows.map(([step], at) => [step, line[at]])) + (rows.length ? "h0" : "") }),
+    kind !== "validation" || rows.length > 40 ? [] : rows.map(([step, , mean]) => h("circle", { cx: x(step), cy: y(mean), r: 2.8 })));
+  let free = 0;
+  const mark = ([step, what]) => {
+    const fits = labelled && x(step) > free && x(step) + what.length * 5.5 < width;
+    if (fits) free = x(step) + what.length * 5.5 + 8;
+    return [h("line", { class: "mark", x1: x(step), x2: x(step), y1: MARGIN.top, y2: bottom }), fits ? h("text", { x: x(step) + 3, y: MARGIN.top + 8 }, what) : []];
+  };
+  const svg = h("svg", { width, height: HEIGHT },
+    levels.map((value) => h("g", {},
+      h("line", { class: "grid", x1: MARGIN.left, x2: right, y1: y(value), y2: y(value) }),
+      h("text", { x: MARGIN.left - 6, y: y(value) + 3, "text-anchor": "end" }, short(value)))),
+    linearTicks(first, last, Math.max(2, width / 75)).filter(Number.isInteger)
+      .map((step) => h("text", { x: x(step), y: HEIGHT - 6, "text-anchor": "middle" }, stepText(step, last - first))),
+    marks.map(mark),
+    // A nested picture clips what lies outside the window.
+    h("svg", { x: MARGIN.left - 3, width: right - MARGIN.left + 7, height: HEIGHT, viewBox: `${MARGIN.left - 3} 0 ${right - MARGIN.left + 7} ${HEIGHT}` }, curves.map(drawn)),
+    values.length ? [] : h("text", { class: "empty", x: width / 2, y: HEIGHT / 2 - 10, "text-anchor": "middle" }, "No steps yet"));
+  const stepAt = (across) => first + (last - first) * Math.min(Math.max((across - MARGIN.left) / (right - MARGIN.left), 0), 1);
+  return { svg, x, stepAt, curves };
+}
