@@ -146,3 +146,16 @@ def test_refusals_change_nothing():
     assert_same(weights(model), weights(mlp()))
     with pytest.raises(ortlab.ModelError, match="no axis of features"):
         ortlab.load(graph("g (float[n] x) => (float[n] y) { y = Relu(x) }")).replace_head(2)
+
+
+def test_the_public_minilm_file_is_pooled_as_sentence_transformers_does(tmp_path):
+    from huggingface_hub import hf_hub_download
+
+    path = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    ids = np.array([[101, 2023, 2003, 102], [101, 2748, 102, 0]])
+    feeds = {"input_ids": ids, "attention_mask": np.minimum(ids, 1), "token_type_ids": ids * 0}
+    (states,) = run_plain(path, **feeds)
+    model = ortlab.load(path).replace_head(3).add_lora("*.query.weight", "*.value.weight")
+    session, pooled = ortlab.Session(model), np.stack([states[0].mean(0), states[1, :3].mean(0)])
+    np.testing.assert_allclose(session.predict(feeds), head_of(model, pooled), atol=1e-5)
+    assert len(model.trainable) == 2 + 2 * 12 and model.trainable[-1] == "head.bias"

@@ -132,9 +132,20 @@ class Graft:
             }
 
     def _shape(self, name: str) -> list[int | None]:
-        if (shape := self._values[name].shape) is None:
+        """Proved sizes come first, then an output's declared ones, and only then a trial run."""
+        ports = (Port.of(entry) for entry in self._old.bare.graph.output if entry.name == name)
+        known = [
+            shape
+            for shape in (self._values[name].shape, *(port.shape for port in ports))
+            if shape is not None
+        ]
+        if not known:
             return list(trials.shape_of(self._old, name))
-        return [size if isinstance(size, int) else None for size in shape]
+        alike = (shape for shape in known if len(shape) == len(known[0]))
+        return [
+            next((size for size in sizes if isinstance(size, int)), None)
+            for sizes in zip(*alike, strict=True)
+        ]
 
     def _width(self, name: str, axis: int) -> int:
         return self._shape(name)[axis] or trials.shape_of(self._old, name)[axis]
