@@ -95,7 +95,8 @@ class Job:
     def of(cls, model: Model, session: dict[str, Any], fit: dict[str, Any]) -> "Job":
         """`model` must be a copy, since its tensors are taken as they are."""
         contents = model._contents
-        contents.fed()  # Reads what is unread.
+        for tensor in contents.tensors:
+            tensor.read()
         return cls(
             contents.skeleton.SerializeToString(), contents.tensors, Extensions(contents.bare), session, fit
         )

@@ -125,6 +125,10 @@ class Profile(Mapping[str, float]):
 def profile(model: "Model", inputs: Any, runs: int) -> Profile:
     """It takes no lock, since a time does not depend on the weights' values."""
     runs, skeleton = whole_number("runs", runs, most=1000), model._to_run().skeleton
+    if inputs is None and runnable.has_unchecked_kernels(skeleton):
+        raise UsageError(
+            "This graph has operators that may crash on made-up inputs. Pass real ones as inputs=."
+        )
     feeds = trials.trial_inputs(skeleton) if inputs is None else _feeds(model, inputs)
     graph = runnable.inference_graph(skeleton, model._contents, profiled=True)
     for _ in range(runs + 1):

@@ -35,7 +35,7 @@ def make_runnable(contents: Contents) -> Runnable:
     size = batch.fixed_batch(contents.skeleton)
     if size is None:
         return Runnable(contents.skeleton, None)
-    if _has_unchecked_kernels(contents.skeleton):
+    if has_unchecked_kernels(contents.skeleton):
         return Runnable(contents.skeleton, size)
     ports = Runnable(contents.skeleton, size).inputs
     batched = {port.name for port in ports if port.shape and port.shape[0] == size}
@@ -59,7 +59,7 @@ def make_runnable(contents: Contents) -> Runnable:
     return Runnable(contents.skeleton, size)
 
 
-def _has_unchecked_kernels(skeleton: ModelProto) -> bool:
+def has_unchecked_kernels(skeleton: ModelProto) -> bool:
     """Outside ONNX's own operators, a kernel may crash on a shape that its author did not expect."""
     local = {(function.domain, function.name) for function in skeleton.functions}
     owners = walking.owners(skeleton)

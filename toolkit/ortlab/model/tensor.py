@@ -41,7 +41,7 @@ class Tensor:
     @property
     def array(self) -> Array:
         """float32. It is changed in place, since the runtime holds its address."""
-        self._read()
+        self.read()
         return self._array
 
     @array.setter
@@ -51,7 +51,7 @@ class Tensor:
     @property
     def original(self) -> Array | None:
         """What the file holds, if that is not float32."""
-        self._read()
+        self.read()
         return self._original
 
     def in_file_type(self) -> Array:
@@ -77,7 +77,7 @@ class Tensor:
             twin.array = self.array.copy()
         return twin
 
-    def _read(self) -> None:
+    def read(self) -> None:
         if self.unread is not None:
             with _READING:
                 if self.unread is not None:
