@@ -52,6 +52,14 @@ class Journal:
             elif kind == "trainable":
                 self._choice(session.model._trainable)  # While the model still has these names.
 
+    def break_off(self) -> None:
+        with self._lock:
+            self._lines = [
+                *self.code(),
+                "# No cell showed the widget here, so what happened meanwhile is missing.",
+            ]
+            self._run, self._used = None, (None, None)
+
     def code(self) -> list[str]:
         with self._lock:
             session = self._session

@@ -63,7 +63,7 @@ class Engine:
         self._updater: Updater | None = None
         self._routine: Routine | None = None
         self._prepacks = True
-        self._meter = Meter(model)
+        self.meter = Meter(model)
         self.used = optimizer, model._trainable  # In the last step.
 
     @property
@@ -152,7 +152,7 @@ class Engine:
                 progress.history.loss.append(loss)
                 if done is not None:
                     done(parts)
-        self._meter.announce()
+        self.meter.announce()
         return loss
 
     def gradients(self, batch: Batch) -> dict[str, Array]:
@@ -171,9 +171,9 @@ class Engine:
         with self.model._lock, Uninterrupted():
             self.progress, self._updater = Progress(), None
             self.model._write(self.first_values.values)
-            self._meter.clear()
+            self.meter.clear()
         self.model._events.emit("values")  # Not under the lock, which a listener may want.
-        self._meter.announce()
+        self.meter.announce()
 
     def training_program(self, batch: Batch) -> TrainingProgram:
         program: TrainingProgram = self._program(True, batch, batch.reuse)
@@ -275,9 +275,9 @@ class Engine:
                 gradient += progress.pending.get(name, 0)
                 gradient /= self.accumulate
             norm = program.norm()
-        self._meter.before(program.weights, program.gradients)
+        self.meter.before(program.weights, program.gradients)
         updater.apply(rate, norm)
-        self._meter.after(program.weights)
+        self.meter.after(program.weights)
         progress.pending = {}
 
     def _mark(self, before: Updater | None, optimizer: Optimizer, program: TrainingProgram) -> None:

@@ -81,6 +81,8 @@ class Loop:
         for batch in self._source.epoch(progress.epochs, progress.cursor.batches):
             if not control.proceed():
                 return False
+            if control.status == "paused" or progress.steps + 1 == self.first_step + (self.steps or 0):
+                self._engine.meter.hurry()
             if not all(target.weight for target in batch.targets):
                 warnings.warn(
                     "A batch whose labels are all ignored has no loss, and was skipped.", stacklevel=1

@@ -9,7 +9,6 @@ import numpy as np
 from ortlab.graph.signature import Array
 from ortlab.model.model import Model, Reading
 
-_INTERVAL = 0.5  # Seconds.
 _SHARE = 0.02  # Of the time, at most.
 
 
@@ -35,7 +34,12 @@ class Meter:
             old -= weights[name]
             readings[name] = Reading(gradient, _norm(old), size)
         self._model._readings, self._fresh = readings, True
-        self._next = started + max(_INTERVAL, (self._cost + time.monotonic() - started) / _SHARE)
+        # On a whole second, when the views are updated anyway.
+        self._next = math.ceil(started + (self._cost + time.monotonic() - started) / _SHARE)
+
+    def hurry(self) -> None:
+        """Read the next update, which will stay on show."""
+        self._next = 0.0
 
     def announce(self) -> None:
         """Call without the model's lock."""

@@ -17,7 +17,7 @@ class CodeView(View):
 
     def __init__(self, session: Session, names: Mapping[str, Any], opening: Sequence[str]) -> None:
         self._journal, self._opening = Journal(session, names), opening
-        self._throttle = Throttle(self._refresh, interval=1)
+        self._throttle = Throttle(self._refresh)
         super().__init__(session._events, session.model._events)
         self._attach()
         self._refresh()
@@ -29,6 +29,10 @@ class CodeView(View):
     def _attach(self) -> None:
         super()._attach()
         self._undo.append(self._throttle.cancel)
+
+    def _sleep(self) -> None:
+        self._journal.break_off()
+        super()._sleep()
 
     def _changed(self, kind: str) -> None:
         self._journal.note(kind)

@@ -119,10 +119,6 @@ class Playground(Panel):
     def _still(self) -> dict[str, Any]:
         return {"image/png": figures.sandbox_figure(self._sandbox)._repr_png_()}
 
-    def _sleep(self) -> None:
-        self.session.stop()
-        super()._sleep()
-
     def close(self) -> None:
         """Also stops the run, which has no end of its own."""
         if hasattr(self, "_sandbox"):

@@ -29,7 +29,7 @@ class PlaygroundView(View):
 
     def __init__(self, playground: "Playground", hidden: list[str]) -> None:
         self._playground, self._hidden = playground, hidden
-        self._throttle = Throttle(self._refresh, interval=0.1)
+        self._throttle = Throttle(self._refresh, interval=0.1, later=0.1)
         super().__init__()
 
     def _follow(self, box: sandbox.Sandbox) -> None:

@@ -26,11 +26,10 @@ __all__ = [
 
 def model_bundle(model: Model) -> dict[str, Any]:
     picture, table = GraphPicture(Explorer(model)).html(), model.summary()._repr_html_()
-    cells = (f'<td style="vertical-align: top; background: none">{each}</td>' for each in (picture, table))
-    return {
-        "text/plain": repr(model),
-        "text/html": f'<table><tr style="background: none">{"".join(cells)}</tr></table>',
-    }
+    parts = (
+        f'<div style="display: inline-block; vertical-align: top">{each}</div>' for each in (table, picture)
+    )
+    return {"text/plain": repr(model), "text/html": "".join(parts)}
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ from typing import Any
 import traitlets
 
 from ortlab.errors import whole_number
+from ortlab.training.control import Control
 from ortlab.training.session import Session
 from ortlab.widgets.throttle import Throttle
 from ortlab.widgets.view import View, script
@@ -24,6 +25,7 @@ class RunControls(View):
         self._throttle = Throttle(self._refresh)
         self._recent = deque[tuple[float, int]](maxlen=12)  # When steps ended, and which.
         self._last_step = (0.0, 0)
+        self._begun: Control | None = None
         super().__init__(session._events)
         self._attach()
         self._throttle.now()
@@ -67,11 +69,21 @@ class RunControls(View):
             if control is not None and control.error is not None:
                 self.error = f"{type(control.error).__name__}: {control.error}"
 
+    def _start(self, paused: bool) -> None:
+        self._session.start(**self._arguments, paused=paused)
+        self._begun = self._session._control
+
+    def _sleep(self) -> None:
+        """A run that was begun here ends with its buttons. Start goes on from where it stopped."""
+        if self._begun is not None:
+            self._begun.stop(wait=True)
+        super()._sleep()
+
     def _on_start(self) -> None:
         if self._session.status == "paused":
             self._session.resume()
         else:
-            self._session.start(**self._arguments)
+            self._start(paused=False)
 
     def _on_pause(self) -> None:
         self._session.pause(wait=False)
@@ -80,7 +92,7 @@ class RunControls(View):
         if self._session.status == "running":
             self._session.pause(wait=False)
         elif self._session.status != "paused":
-            self._session.start(**self._arguments, paused=True)
+            self._start(paused=True)
         self._session.advance(wait=False)
 
     def _on_stop(self) -> None:
