@@ -4,12 +4,12 @@ python benchmarks/preparation.py
 """
 
 import statistics
-import time
 
 import numpy as np
 import onnx
 import onnxruntime
 from huggingface_hub import hf_hub_download
+from measuring import seconds
 from onnx import TensorProto, helper, numpy_helper
 
 import ortlab
@@ -35,12 +35,6 @@ def residual_stack(nodes):
     return helper.make_model(
         graph, opset_imports=[helper.make_opsetid("", 20)], ir_version=10
     ).SerializeToString()
-
-
-def seconds(function):
-    started = time.perf_counter()
-    function()
-    return time.perf_counter() - started
 
 
 def report(name, source, feeds, target, nodes):

@@ -15,6 +15,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+from measuring import peak_megabytes
 
 THREADS, ROUNDS, TURN = 2, 15, 0.3
 WAYS = ("ortlab", "torch", "compiled", "stock")
@@ -141,12 +142,6 @@ def stock_step(name, folder, inputs, labels):
         return float(loss)
 
     return step
-
-
-def peak_megabytes():
-    """Linux only. `getrusage` would also count what the parent held before this process began."""
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) / 1024 for line in lines if line.startswith("VmHWM"))
 
 
 def serve(way, name, folder, pipe):
