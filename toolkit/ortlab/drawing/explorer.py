@@ -10,7 +10,7 @@ from ortlab.model.model import Model
 from ortlab.model.survey import Described, describe_all
 from ortlab.training.session import Session
 
-_FIRST_BOXES, _FIRST_BOXES_A_PHASE = 14, 9
+_FIRST_BOXES, _FIRST_BOXES_A_PHASE = 14, 6
 MOST_BOXES = 250  # Beyond this the scopes that were opened first close again, so that layout stays quick.
 
 
@@ -29,12 +29,12 @@ class Explorer:
         if training:
             self.outline, values = training_outline(self.model, self.session, shape_nodes)
             self.values = describe_all(self.model._contents, values)
-            self._at_first = {
-                each
-                for top in self.outline.root.children
-                if top.phase in ("forward", "backward")
-                for each in (top, *self.outline.levels(_FIRST_BOXES_A_PHASE, within=top))
-            }
+            tops = [top for top in self.outline.root.children if top.phase in ("forward", "backward")]
+            forward = self.outline.levels(_FIRST_BOXES_A_PHASE, within=tops[0]) if tops else []
+            mirrored = (
+                self.outline.by_name.get(each.name.replace("forward", "backward", 1)) for each in forward
+            )
+            self._at_first = {*tops, *forward, *filter(None, mirrored)}
         else:
             self.outline = survey.make_outline(shape_nodes=True) if shape_nodes else survey.outline
             self.values = survey.values

@@ -74,7 +74,7 @@ def lay_out(
 
 class _Dot:
     def __init__(self, is_open: Callable[[Item], bool], size_of: Callable[[Item], Point]) -> None:
-        self.graph = pygraphviz.AGraph(directed=True, ranksep=0.16, nodesep=0.2, newrank=True, nslimit=20)
+        self.graph = pygraphviz.AGraph(directed=True, ranksep=0.36, nodesep=0.45, newrank=True, nslimit=20)
         self._is_open, self._size_of = is_open, size_of
         self._clusters: list[tuple[Item, Any]] = []
         self._nodes: list[tuple[Item, Point]] = []
@@ -123,7 +123,6 @@ class _Dot:
                 start = self._add_node(parent, source, (text_width(source.title[:ECHO_LENGTH], 10) + 12, 14))
             label = label_of(links) if len(bundles) <= _MOST_LABELS and not again else ""
             form: dict[str, Any] = {"dir": "back"} if backwards else {}
-            form |= {"label": _space(text_width(label, 10) + 10, 10)} if label else {}
             self.graph.add_edge(
                 *(start, end)[:: -1 if backwards else 1], arrowsize=0.6, weight=2 if label else 1, **form
             )
@@ -156,9 +155,35 @@ class _Dot:
                 edges.append(_sideways(links, boxes[start], boxes[end]))
                 continue
             tip, *curve = map(point, placed["pos"].split())
-            at = point(placed["lp"]) if label and placed["lp"] else None
-            edges.append(Edge(links, curve[::-1] if backwards else curve, tip, label or "", at))
-        return Layout(width, height, frames, boxes[: len(self._boxes)], boxes[len(self._boxes) :], edges)
+            edges.append(Edge(links, curve[::-1] if backwards else curve, tip, label or "", None))
+        edges, reach = _labelled(edges, boxes, frames)
+        return Layout(
+            max(width, reach), height, frames, boxes[: len(self._boxes)], boxes[len(self._boxes) :], edges
+        )
+
+
+def _labelled(edges: list[Edge], boxes: list[Box], frames: list[Box]) -> tuple[list[Edge], float]:
+    """Puts each label beside its edge, where there is room; and gives how far right they reach.
+
+    Graphviz would place them too, but in nested clusters it bends edges far out to do so.
+    """
+    taken = [(box.x, box.y, box.x + box.width, box.y + box.height) for box in boxes]
+    taken += [(box.x, box.y, box.x + box.width, box.y + 20) for box in frames]  # Their titles.
+    placed, reach = [], 0.0
+    for edge in edges:
+        wide, (x, y), (next_x, next_y) = text_width(edge.label, 10), edge.curve[0], edge.curve[3]
+        down = 11 if next_y > y else -11
+        x, y = x + (next_x - x) * min(11 / max(abs(next_y - y), 1), 1), y + down
+        for left, top in [(x + 7, y - 5), (x - 7 - wide, y - 5), (x + 7, y - 5 + down)] if edge.label else ():
+            area = (left, top, left + wide, top + 10)
+            if left >= 0 and not any(
+                a < area[2] and left < c and b < area[3] and top < d for a, b, c, d in taken
+            ):
+                taken.append(area)
+                edge, reach = edge._replace(label_at=(left + wide / 2, top + 5)), max(reach, area[2])
+                break
+        placed.append(edge)
+    return placed, reach
 
 
 def _sideways(links: list[Link], source: Box, target: Box) -> Edge:

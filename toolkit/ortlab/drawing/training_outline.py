@@ -78,7 +78,7 @@ def training_outline(
                 item.read(makers[name], name)
             if (source := own.by_name.get(node.origin.name)) and node.phase != "loss":
                 paths[item] = [each.title for each in (*reversed(list(source.ancestors())), source)]
-                paths[item][-1] = source.title if source.named else source.name
+                paths[item][-1] = source.title if source.named else source.name.rpartition("/")[2]
             elif node.origin.op == "loss":
                 paths[item] = ["loss"] * (node.phase == "backward")
             else:  # The gradient of work on weights alone.
