@@ -44,6 +44,9 @@ class GraphPicture:
             self._box(root, box)
         for edge in layout.edges:
             self._edge(root, edge, not flowing.isdisjoint(edge.links))
+        for box in layout.frames:  # After the edges, which would strike the titles through.
+            x = box.x + 8 + 22 * bool(self.explorer.state(box.item))
+            _add(root, "text", "heading", self._lines(box.item)[0], x=x, y=box.y + 17)
         for box in layout.boxes:
             self._box(root, box)
         for box in layout.echoes:
@@ -129,8 +132,9 @@ class GraphPicture:
         )
         title, detail = self._lines(item)
         left, right, middle = 22 * bool(state), 20 * bool(item.children), 13 if is_open else box.height / 2
-        x = left + 8 if is_open else (box.width + left - right) / 2
-        _add(group, "text", "name", title, x=x, y=15 if detail else middle + 4)
+        x = (box.width + left - right) / 2
+        if not is_open:
+            _add(group, "text", "name", title, x=x, y=15 if detail else middle + 4)
         if detail:
             _add(group, "text", "detail", detail, x=x, y=29)
         if state:
