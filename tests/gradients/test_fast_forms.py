@@ -96,6 +96,25 @@ def test_large_and_transposed_linear_layers(free):
     )
 
 
+@settings(max_examples=40)
+@given(
+    st.lists(st.tuples(st.integers(0, 2), st.integers(-3, 2)), max_size=5), st.integers(-1, 2), st.booleans()
+)
+def test_layers_of_a_tensor_that_are_read_one_by_one(extra, whole_axis, free):
+    reads = extra + ([(whole_axis, at) for at in (2, 0, 1)] if whole_axis >= 0 else [(0, 0), (1, 1), (2, 2)])
+    body = " ".join(
+        f"i{n} = Constant<value_int={at}>() c{n} = Constant<value_float={n + 1}.0>() "
+        f"g{n} = Gather<axis={axis}>(x, i{n}) t{n} = Mul(g{n}, c{n})"
+        for n, (axis, at) in enumerate(reads)
+    )
+    agree(
+        f"{body} y = Sum({', '.join(f't{n}' for n in range(len(reads)))})",
+        lambda x: sum(x.select(axis, at) * (n + 1) for n, (axis, at) in enumerate(reads)),
+        (3, 3, 3),
+        free,
+    )
+
+
 def test_gelu_written_out():
     body = "d = Div(x, root)  e = Erf(d)  a = Add(e, one)  m = Mul(x, a)  y = Mul(m, half)"
     for root in (2**0.5, 1.5):

@@ -1,13 +1,13 @@
 """Reverse-mode differentiation: walks the nodes backwards and applies each one's gradient rule."""
 
 import functools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from ortlab.lowering import rules
 from ortlab.lowering.builder import Builder, settings_of
-from ortlab.lowering.tensors import sum_to, zeros_like
+from ortlab.lowering.tensors import reshape_like, sum_to, zeros_like
 from ortlab.lowering.values import FLOAT, Node, Unsupported, Value
 
 QUANTIZED = "it rounds to integers, which have no gradient"
@@ -113,10 +113,22 @@ def upstream(
 
 
 def _total(g: Builder, parts: list[Value], primal: Value) -> Value:
-    total = functools.reduce(g.Add, parts)  # The runtime's Sum copies first, on one thread.
+    # The runtime's Sum copies first, on one thread.
+    total = functools.reduce(g.Add, _stacked(g, parts, primal))
     if total.known is None and primal.shape is not None:
         total.dtype, total.shape = FLOAT, primal.shape
     return total
+
+
+def _stacked(g: Builder, parts: list[Value], primal: Value) -> list[Value]:
+    """The same sum. Where `x[0]`, `x[1]` and all the others were read, their gradients are joined."""
+    layers = {part.only[:2]: (at, part.only.rows) for at, part in enumerate(parts) if part.only}
+    for axis, count in Counter(axis for axis, _ in layers).items():
+        if primal.shape is not None and primal.shape[axis] == count:
+            places, rows = zip(*(layers[axis, position] for position in range(count)), strict=True)
+            joined, used = reshape_like(g, g.Concat(*rows, axis=1), primal), set(places)
+            return [joined, *(part for at, part in enumerate(parts) if at not in used)]
+    return parts
 
 
 def _apply(g: Builder, node: Node, dys: list[Value | None]) -> list[tuple[Value, Value]]:

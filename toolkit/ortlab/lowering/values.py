@@ -30,6 +30,14 @@ class Origin(NamedTuple):
     op: str
 
 
+class Layer(NamedTuple):
+    """What a tensor holds at one `position` of an axis, with the axes before and after it flattened."""
+
+    axis: int
+    position: int
+    rows: "Value"
+
+
 @dataclass(eq=False, slots=True, repr=False)
 class Value:
     g: "Builder"
@@ -44,6 +52,8 @@ class Value:
     # The type of what is not a tensor, and the items of a sequence that was built in plain sight.
     container: onnx.TypeProto | None = None
     items: "list[Value] | None" = None
+    # Set where all the rest is zero.
+    only: Layer | None = None
 
     __array_ufunc__ = None  # So that `array * value` comes here, not to NumPy.
 

@@ -18,7 +18,7 @@ from ortlab.lowering.tensors import (
     scatter_add,
     zeros_like,
 )
-from ortlab.lowering.values import FLOAT, Unsupported, Value
+from ortlab.lowering.values import FLOAT, Layer, Unsupported, Value
 
 
 @differentiates("Gather")
@@ -31,7 +31,10 @@ def gather(g: Builder, dy: Value, y: Value, x: Value, indices: Value, *, axis: i
             math.prod(part, start=one) for part in (sizes[: axis % x.rank], sizes[axis % x.rank + 1 :])
         )
         rows = g.Reshape(dy, [outer, 1, inner], allowzero=1)
-        return reshape_like(g, g.Pad(rows, [0, before, 0, 0, size - 1 - before, 0]), x)
+        dx = reshape_like(g, g.Pad(rows, [0, before, 0, 0, size - 1 - before, 0]), x)
+        if size > 1:
+            dx.only = Layer(axis % x.rank, before, rows)
+        return dx
     return scatter_add(g, g.dims(x), indices, dy, axis)
 
 
