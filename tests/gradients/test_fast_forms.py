@@ -1,5 +1,9 @@
 """The forms that are chosen for speed, at the sizes that choose them. The oracle is torch."""
 
+import itertools
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -8,7 +12,7 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 import ortlab
-from ortlab import packing
+from ortlab import arrays, packing
 from support import assert_close, detached, graph, normal, run_plain, weights
 
 
@@ -157,15 +161,42 @@ def test_an_update_in_pieces_and_threads_is_torchs():
     assert_close(weights(model), detached(p), 2e-5)
 
 
-@given(st.lists(st.tuples(st.sampled_from([0, 1, 5, 16, 8192, 8193, 70000]), st.booleans()), max_size=12))
-def test_pieces_cover_each_chosen_number_once(sizes):
+@given(
+    st.lists(st.tuples(st.sampled_from([0, 1, 5, 16, 8192, 8193, 70000]), st.booleans()), max_size=12),
+    st.booleans(),
+    st.integers(1, 5),
+)
+def test_pieces_cover_each_chosen_number_once(sizes, cut, threads):
     everything = packing.packed([np.zeros(size, np.float32) for size, _ in sizes])
     chosen = [array for array, (_, taken) in zip(everything, sizes, strict=True) if taken]
     added = packing.packed([normal(array.size) for array in chosen])
-    for piece, other in packing.pieces(zip(chosen, added, strict=True)):
+    shares = packing.shares(packing.pieces(zip(chosen, added, strict=True), cut), threads)
+    assert 1 <= len(shares) <= threads
+    for piece, other in itertools.chain(*shares):
         piece += other
     for array, (size, taken) in zip(everything, sizes, strict=True):
         np.testing.assert_array_equal(array, normal(size) * taken)
+
+
+@given(
+    st.sampled_from([1, 4096, 4097, 8192, 20_000]), st.floats(0, 1), st.sampled_from([np.nan, np.inf, 1e30])
+)
+def test_a_sum_of_squares_misses_no_number(size, place, bad):
+    array = normal(size, seed=1)
+    assert arrays.sum_of_squares(array) == pytest.approx(np.square(array, dtype=float).sum(), rel=1e-6)
+    array[int(place * (size - 1))] = bad
+    assert not arrays.surely_finite(array)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Counts threads in /proc.")
+def test_a_step_starts_no_threads_of_numpy():
+    script = """import os, numpy as np, ortlab
+session, x = ortlab.Session(ortlab.toys.mlp([800, 500, 4]), threads=1), np.ones((64, 800), np.float32)
+for _ in range(3):
+    print(len(os.listdir("/proc/self/task")))
+    session.step(x, np.arange(64) % 4)"""
+    counts = subprocess.check_output([sys.executable, "-c", script], text=True, timeout=120).split()
+    assert counts == counts[:1] * 3
 
 
 @pytest.mark.parametrize("fault", ["label", "negative", "nan", "strided"])

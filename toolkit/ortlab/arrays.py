@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from ortlab.errors import DataError
 
 Array = NDArray[Any]
+_ONE_THREAD = 4096  # Elements of a dot product. MKL shares out more than these.
 
 
 def as_array(given: Any, what: str) -> Array:
@@ -63,9 +64,22 @@ def numbers(given: Any, dtype: np.dtype[Any], what: str, finite: bool = True) ->
     return converted
 
 
+def sum_of_squares(array: Array) -> float:
+    """NaN or infinite if any number is, or is huge.
+
+    It goes in short rows. For a long one BLAS starts threads, which then spin on the cores that a step needs.
+    """
+    if array.size <= _ONE_THREAD:
+        return float(np.vdot(array, array))
+    flat, whole = array.reshape(-1), array.size - array.size % _ONE_THREAD
+    rows, rest = flat[:whole].reshape(-1, _ONE_THREAD), flat[whole:]
+    with np.errstate(all="ignore"):
+        return sum(np.vecdot(rows, rows).tolist(), float(np.vdot(rest, rest)))
+
+
 def surely_finite(array: Array) -> bool:
     """A quick test for a C-ordered array. It is false for huge values too."""
-    return array.dtype.kind != "f" or math.isfinite(np.vdot(array, array))
+    return array.dtype.kind != "f" or math.isfinite(sum_of_squares(array))
 
 
 def texts(given: Any, what: str) -> Array:

@@ -28,7 +28,7 @@ def packed(arrays: Sequence[Array]) -> list[Array]:
     return views
 
 
-def pieces(rows: Iterable[Sequence[Array]]) -> list[list[Array]]:
+def pieces(rows: Iterable[Sequence[Array]], cut: bool = True) -> list[list[Array]]:
     """Flat views that cover `rows`, each of which has arrays of one shape. Small ones come from `packed`."""
     found: list[list[Array]] = []
     runs: list[list[list[int]]] = []  # For each column: the start and the end in its buffer.
@@ -36,8 +36,8 @@ def pieces(rows: Iterable[Sequence[Array]]) -> list[list[Array]]:
     for row in rows:
         bases = [array.base for array in row if isinstance(array.base, np.ndarray) and array.base.ndim == 1]
         if row[0].size > SMALL or len(bases) < len(row):
-            flat = [array.reshape(-1) for array in row]
-            found += [[each[at : at + _PIECE] for each in flat] for at in range(0, row[0].size, _PIECE)]
+            flat, length = [array.reshape(-1) for array in row], _PIECE if cut else row[0].size + 1
+            found += [[each[at : at + length] for each in flat] for at in range(0, row[0].size, length)]
             continue
         starts = [(array.ctypes.data - base.ctypes.data) // 4 for array, base in zip(row, bases, strict=True)]
         follows = bool(runs) and all(
@@ -51,3 +51,13 @@ def pieces(rows: Iterable[Sequence[Array]]) -> list[list[Array]]:
             span[1] += _room(row[0])
     joined = zip(buffers, runs, strict=True)
     return found + [[base[a:b] for base, (a, b) in zip(bases, run, strict=True)] for bases, run in joined]
+
+
+def shares(pieces: list[list[Array]], count: int) -> list[list[list[Array]]]:
+    """At most `count` lists of about the same size. Neighbours stay together, for the cores' caches."""
+    total, before = sum(piece[0].size for piece in pieces) + 1, 0
+    found: dict[int, list[list[Array]]] = {}
+    for piece in pieces:
+        found.setdefault((before + piece[0].size // 2) * count // total, []).append(piece)
+        before += piece[0].size
+    return list(found.values()) or [[]]

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ortlab.arrays import sum_of_squares
 from ortlab.errors import DataError, DivergedError, ModelError
 from ortlab.graph.signature import Array
 from ortlab.inference.forward import Forward
@@ -249,7 +250,7 @@ class Engine:
         what = f"the loss is {loss}"
         if math.isfinite(loss):
             arrays = [*program.gradients.values(), *program.statistics.values()]
-            tensor = program.changes[int(np.argmax([np.vdot(array, array) for array in arrays]))]
+            tensor = program.changes[int(np.argmax([sum_of_squares(array) for array in arrays]))]
             what = (
                 f"the {'new value' if tensor in program.statistics else 'gradient'} of '{tensor.name}' is "
                 "NaN or overflows"

@@ -7,6 +7,7 @@ import numpy as np
 from onnx import helper
 
 from ortlab import packing
+from ortlab.arrays import sum_of_squares
 from ortlab.errors import ModelError, listing
 from ortlab.graph import modes
 from ortlab.graph.signature import Array
@@ -138,7 +139,7 @@ class TrainingProgram:
         self.gradients = dict(zip(self.weights, _zeros(gradients), strict=True))
         self.statistics = dict(zip(statistics, _zeros(statistics), strict=True))
         self._flat_gradients, self._flat_statistics = (
-            [piece for (piece,) in packing.pieces([array] for array in arrays)]
+            [piece for (piece,) in packing.pieces(([array] for array in arrays), cut=False)]
             for arrays in (self.gradients.values(), self.statistics.values())
         )
         scalars = (
@@ -167,18 +168,12 @@ class TrainingProgram:
 
     def norm(self) -> float:
         """Of all gradients together. It is NaN or infinite if any gradient or statistic is."""
-        return math.sqrt(_squares(self._flat_gradients) + 0 * _squares(self._flat_statistics))
+        squares = sum(map(sum_of_squares, self._flat_gradients))
+        return math.sqrt(squares + 0 * sum(map(sum_of_squares, self._flat_statistics)))
 
 
 def _zeros(tensors: Iterable[Tensor]) -> list[Array]:
     return packing.packed([np.zeros(tensor.shape, np.float32) for tensor in tensors])
-
-
-def _squares(arrays: list[Array]) -> float:
-    total = 0.0
-    for array in arrays:
-        total += float(np.vdot(array, array))
-    return total
 
 
 class EvalProgram:

@@ -4,8 +4,7 @@ import math
 import time
 from collections.abc import Mapping
 
-import numpy as np
-
+from ortlab.arrays import sum_of_squares
 from ortlab.graph.signature import Array
 from ortlab.model.model import Model, Reading
 
@@ -52,4 +51,4 @@ class Meter:
 
 
 def _norm(array: Array) -> float:
-    return math.sqrt(min(float(np.vdot(array, array)), 1e300))
+    return math.sqrt(min(sum_of_squares(array), 1e300))

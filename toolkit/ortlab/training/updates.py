@@ -16,7 +16,7 @@ from ortlab.graph.signature import Array
 from ortlab.runtime.optimizer import OptimizerGraph
 from ortlab.training.optimizers import Block, Optimizer, Torch
 
-_WORTH_A_THREAD = 2**19  # Weights.
+_WORTH_A_THREAD = 100_000  # Weights.
 _MOST_THREADS = 8  # Beyond a few, memory sets the pace.
 
 
@@ -136,7 +136,7 @@ class Updater:
         count = max(
             min(sum(piece[0].size for piece in pieces) // _WORTH_A_THREAD, self._threads, _MOST_THREADS), 1
         )
-        return [graph.feeds(pieces[at::count]) for at in range(count)]
+        return [graph.feeds(share) for share in packing.shares(pieces, count)]
 
     def _connect_torch(self) -> None:
         torch, optimizer = import_torch(), self.optimizer
