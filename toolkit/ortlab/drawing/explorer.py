@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from ortlab import collector
 from ortlab.drawing.training_outline import training_outline
 from ortlab.graph import walking
 from ortlab.graph.items import Item, Link, reached
@@ -22,8 +23,10 @@ class Explorer:
         self._keys: dict[str, int] = {}
         self._names: list[str] = []
         self._chosen: dict[str, bool] = {}  # What the user opened or closed, latest last.
+        self._path: tuple[object, set[Link]] | None = None
         self.show(training=False, shape_nodes=False)
 
+    @collector.paused()
     def show(self, training: bool, shape_nodes: bool) -> None:
         survey = self.model._survey()
         if training:
@@ -97,9 +100,13 @@ class Explorer:
 
     def gradient_path(self) -> set[Link]:
         """The links between a weight that learns and an output, along which a gradient flows back."""
-        if self.training:
-            return set()
-        trainable, leaves = self.model._trainable, list(self.outline.root.leaves())
+        key = self.outline, self.model._trainable
+        if self._path is None or self._path[0] != key:
+            self._path = key, set() if self.training else self._links_behind(key[1])
+        return self._path[1]
+
+    def _links_behind(self, trainable: frozenset[str]) -> set[Link]:
+        leaves = list(self.outline.root.leaves())
 
         def carries(link: Link) -> bool:
             source, dtype = link.source, self.values.get(link.value, Described("", None)).dtype

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from ortlab import display, files, tables
+from ortlab import collector, display, files, tables
 from ortlab.errors import ModelError, listing
 from ortlab.events import Events
 from ortlab.graph import modes, reading, writing
@@ -24,6 +24,7 @@ from ortlab.model.tensor import Tensor
 from ortlab.runtime import needs
 
 
+@collector.paused()
 def load(source: reading.Source) -> "Model":
     """Open an ONNX model from a path, from bytes or from a `ModelProto`, which is left as it is.
 
