@@ -225,7 +225,9 @@ def test_dropout_in_a_branch_of_a_function_is_off_for_inference(tmp_path):
               else_branch = b () => (float[n, 4] q) { q = Neg(v) }> }""",
         weight=normal(4),
     )
-    model, feeds = ortlab.load(source), {"x": normal(9, 4), "c": np.array(True)}
+    with pytest.warns(UserWarning, match="draws random numbers") as caught:
+        model, feeds = ortlab.load(source), {"x": normal(9, 4), "c": np.array(True)}
+    assert caught[0].filename == __file__
     model.save(tmp_path / "m.onnx")
     for y in (ortlab.Session(model, "mse").predict(feeds), run_plain(tmp_path / "m.onnx", **feeds)[0]):
         np.testing.assert_allclose(y, normal(9, 4) * normal(4))

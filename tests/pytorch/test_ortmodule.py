@@ -179,7 +179,7 @@ def test_attributes_state_and_copies():
     agree(twin, x())
 
     view = ortlab.widgets.GraphView(wrapper)
-    view._on_toggle(next(item.key for item in view._picture.outline.items if item.title == "a"))
+    view._on_toggle(view._explorer.key(view._explorer.outline.find("a")))
     assert not module.a.weight.requires_grad and module.b.weight.requires_grad
 
     module.input_names = ["mine"]

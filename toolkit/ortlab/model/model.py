@@ -24,13 +24,13 @@ from ortlab.model.tensor import Tensor
 from ortlab.runtime import needs
 
 
-@collector.paused()
 def load(source: reading.Source) -> "Model":
     """Open an ONNX model from a path, from bytes or from a `ModelProto`, which is left as it is.
 
     Every weight that a gradient can reach starts out trainable.
     """
-    model = Model(Contents.of(reading.read(source)))
+    with collector.paused():
+        model = Model(Contents.of(reading.read(source)))
     warn_of_blockers(model)
     return model
 
