@@ -5,14 +5,16 @@ import math
 from importlib.resources import files
 from xml.etree.ElementTree import Element, tostring
 
+from ortlab.drawing.edge_labels import Point
 from ortlab.drawing.explorer import Explorer
-from ortlab.drawing.layout import ECHO_LENGTH, Box, Edge, Layout, Point, is_kept, lay_out, text_width
+from ortlab.drawing.layout import ECHO_LENGTH, Box, Edge, Layout, is_kept, lay_out, text_width
 from ortlab.drawing.overlays import Overlay
 from ortlab.graph.items import Item, Link
 from ortlab.tables import count_text, shown
 
 STYLE = files("ortlab.drawing").joinpath("graph.css").read_text()
 _MARGIN, _TAG = 8, 56  # An overlay's tag sticks out to the right of its box.
+_TICK_ROOM = 22
 _TICKS = {"trainable": "M3 7l3 3 5-6", "mixed": "M3.5 7h7", "blocked": "M4 4l6 6m0-6l-6 6", "frozen": ""}
 _SHORT = {
     "sequence": "seq",
@@ -45,7 +47,7 @@ class GraphPicture:
         for edge in layout.edges:
             self._edge(root, edge, not flowing.isdisjoint(edge.links))
         for box in layout.frames:  # After the edges, which would strike the titles through.
-            x = box.x + 8 + 22 * bool(self.explorer.state(box.item))
+            x = box.x + 8 + _TICK_ROOM * bool(self.explorer.state(box.item))
             _add(root, "text", "heading", self._lines(box.item)[0], x=x, y=box.y + 17)
         for box in layout.boxes:
             self._box(root, box)
@@ -95,7 +97,7 @@ class GraphPicture:
 
     def _size(self, item: Item) -> Point:
         title, detail = self._lines(item)
-        controls = 22 * bool(item.weights) + 20 * bool(item.children)
+        controls = _TICK_ROOM * bool(item.weights) + 20 * bool(item.children)
         width = max(text_width(title, 13), text_width(detail, 10.5), 40) + 20 + controls
         return width, 14 if self.explorer.is_open(item) else 36 if detail else 24
 
@@ -131,7 +133,11 @@ class GraphPicture:
             rx=box.height / 2 if kind == "port" else 5,
         )
         title, detail = self._lines(item)
-        left, right, middle = 22 * bool(state), 20 * bool(item.children), 13 if is_open else box.height / 2
+        left, right, middle = (
+            _TICK_ROOM * bool(state),
+            20 * bool(item.children),
+            13 if is_open else box.height / 2,
+        )
         x = (box.width + left - right) / 2
         if not is_open:
             _add(group, "text", "name", title, x=x, y=15 if detail else middle + 4)

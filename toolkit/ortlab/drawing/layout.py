@@ -1,24 +1,22 @@
 """Places boxes and edges with Graphviz. It sees only numbers and sizes, never a name from the model."""
 
-import math
 import threading
 import unicodedata
 from collections import Counter
 from collections.abc import Callable
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
-import numpy as np
 import pygraphviz
 
+from ortlab.drawing import edge_labels
+from ortlab.drawing.edge_labels import Point
 from ortlab.graph.items import Item, Link
-from ortlab.graph.signature import Array
 
 _GRAPHVIZ = threading.Lock()  # The library keeps global state.
 _POINTS = 72  # To an inch.
 _MOST_LABELS, _MOST_ROUTED = 300, 1500  # Edges. Beyond these, layout would take seconds.
 _MOST_FOR_LEVEL_EDGES = 30  # Boxes. Among more, Graphviz may fail to route around such an edge.
 _MOST_READERS, ECHO_LENGTH = 4, 20
-Point = tuple[float, float]
 
 
 class Box(NamedTuple):
@@ -126,9 +124,8 @@ class _Dot:
             form: dict[str, Any] = {"dir": "back"} if backwards else {}
             if again and readers[source] > _MOST_READERS:
                 start = self._add_node(parent, source, (text_width(source.title[:ECHO_LENGTH], 10) + 12, 14))
-                form["minlen"] = int(
-                    len(self._boxes) > _MOST_FOR_LEVEL_EDGES
-                )  # Beside its reader, if it can.
+                if len(self._boxes) <= _MOST_FOR_LEVEL_EDGES:
+                    form["minlen"] = 0  # Beside its reader.
             label = label_of(links) if len(bundles) <= _MOST_LABELS and not again else ""
             self.graph.add_edge(
                 *(start, end)[:: -1 if backwards else 1], arrowsize=0.6, weight=2 if label else 1, **form
@@ -170,55 +167,18 @@ class _Dot:
 
 
 def _labelled(edges: list[Edge], boxes: list[Box], frames: list[Box]) -> tuple[list[Edge], float]:
-    """Puts each label beside its edge, where there is room; and gives how far right they reach.
-
-    Graphviz would place them too, but in nested clusters it bends edges far out to do so.
-    """
-    if not any(edge.label for edge in edges):
-        return edges, 0
-    areas = [(box.x, box.y, box.x + box.width, box.y + box.height) for box in boxes]
-    areas += [(box.x, box.y, box.x + box.width, box.y + 20) for box in frames]  # Their titles.
-    taken, paths = np.array(areas), [_points_along(edge.curve) for edge in edges]
-    lines = np.concatenate(
-        [path for edge, path in zip(edges, paths, strict=True) if not is_kept(edge.links[0])]
-    )
-    placed, reach = [], 0.0
-    for edge, path in zip(edges, paths, strict=True):
-        spots = _spots(path, text_width(edge.label, 10)) if edge.label else taken[:0]
-        free = spots[~_overlaps(spots, taken).any(1)]
-        if len(free):
-            near = lines[(lines[:, 1] > free[:, 1].min()) & (lines[:, 1] < free[:, 3].max())]
-            left, top, right, bottom = best = free[_overlaps(free, np.tile(near, 2)).any(1).argmin()]
-            taken, reach = np.vstack([taken, best]), max(reach, right)
-            edge = edge._replace(label_at=((left + right) / 2, (top + bottom) / 2))
-        placed.append(edge)
+    """With how far right the labels reach."""
+    obstacles = [(box.x, box.y, box.x + box.width, box.y + box.height) for box in boxes]
+    obstacles += [(box.x, box.y, box.x + box.width, box.y + 20) for box in frames]  # Their titles.
+    solid = {at: edge for at, edge in enumerate(edges) if not is_kept(edge.links[0])}
+    curves, widths = [e.curve for e in solid.values()], [text_width(e.label, 10) for e in solid.values()]
+    placed, reach = list(edges), 0.0
+    for at, area in zip(solid, edge_labels.place(curves, widths, obstacles), strict=True):
+        if area is not None:
+            left, top, right, bottom = area
+            placed[at] = edges[at]._replace(label_at=((left + right) / 2, (top + bottom) / 2))
+            reach = max(reach, right)
     return placed, reach
-
-
-def _points_along(curve: list[Point]) -> Array:
-    """About five points apart, on a chain of cubic Bézier curves."""
-    parts = []
-    for start in range(0, len(curve) - 1, 3):
-        controls = np.array(curve[start : start + 4])
-        t = np.linspace(0, 1, 2 + int(math.dist(controls[0], controls[3]) / 5))[:, None]
-        parts.append(np.hstack([(1 - t) ** 3, 3 * t * (1 - t) ** 2, 3 * t**2 * (1 - t), t**3]) @ controls)
-    return np.concatenate(parts)
-
-
-def _spots(path: Array, width: float) -> Array:
-    """Where a label could go, best first: near the source, and on the right."""
-    spots = [
-        (left, y - 5, left + width, y + 5)
-        for x, y in path[2:40]
-        for left in (x + 7, x - 7 - width)
-        if left >= 0
-    ]
-    return np.array(spots).reshape(-1, 4)
-
-
-def _overlaps(these: Array, those: Array) -> Array:
-    """Areas are rows of left, top, right and bottom."""
-    return cast(Array, ((these[:, None, :2] < those[:, 2:]) & (those[:, :2] < these[:, None, 2:])).all(2))
 
 
 def _sideways(links: list[Link], source: Box, target: Box) -> Edge:
