@@ -9,7 +9,7 @@ from pathlib import Path
 import nbformat
 from nbclient import NotebookClient
 
-from ortlab.lowering import rules
+from ortlab.autodiff import rules
 
 ROOT = Path(__file__).resolve().parents[1]
 OPERATORS = """# Operators

@@ -79,7 +79,7 @@ def test_a_failed_trial_is_reported_and_loses_no_other(tmp_path):
 
 def test_an_interrupt_keeps_the_finished_trials():
     def interrupt(session):
-        if session._engine.seed:
+        if session.core.engine.seed:
             raise KeyboardInterrupt
 
     with pytest.warns(UserWarning, match="7 of 8.*interrupted"):
@@ -116,7 +116,7 @@ def test_dask_gives_the_same_when_workers_are_killed(client, victims, tmp_path):
     workers, flag = list(client.run(os.getpid).values()), str(tmp_path / "killed")
 
     def kill(session):
-        if session._engine.seed and not os.path.exists(flag):
+        if session.core.engine.seed and not os.path.exists(flag):
             open(flag, "w").close()
             for pid in [*(set(workers) - {os.getpid()} if victims == "all" else ()), os.getpid()]:
                 os.kill(pid, signal.SIGKILL)

@@ -89,7 +89,7 @@ def test_frozen_weights_hold_no_gradient_and_no_moments():
     session.step(*points())
     session.model.add_lora("w2")
     session.step(*points())
-    engine = session._engine
+    engine = session.core.engine
     assert list(engine.progress.state.slots) == list(engine._updater.gradients) == ["w2.lora_A", "w2.lora_B"]
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import ortlab
-from ortlab.training.reuse import Reusing
+from ortlab.step.feature_cache import Reusing
 from support import assert_close, export, graph, normal, weights
 
 X, Y = normal(40, 16), np.arange(40) % 3
@@ -136,7 +136,7 @@ def test_a_prepacked_weight_follows_an_assignment():
     model = backbone().unfreeze("w0")
     session = ortlab.Session(model)
     session.step(X, Y)
-    assert session._engine.training_program(session._engine.batch(X, Y)).prepacked._tensors
+    assert session.core.engine.training_program(session.core.engine.batch(X, Y)).prepacked._tensors
     for _ in range(2):
         model.parameters["w1"].value *= -0.5
         assert session.evaluate((X, Y))["loss"] == pytest.approx(session.step(X, Y), rel=1e-5)

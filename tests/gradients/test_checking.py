@@ -5,7 +5,7 @@ import pytest
 from architectures import build
 
 import ortlab
-from ortlab.lowering import rules
+from ortlab.autodiff import rules
 from support import assert_same, graph, mlp, normal, points, weights
 
 

@@ -34,7 +34,10 @@ def test_inspection_reads_no_weight(path):
         ortlab.widgets.ParameterTable(model),
     )
     assert list(model.parameters) == ["table"] and model.parameters["out"].shape == (200, 100)
-    assert all(tensor.unread for tensor in model._contents.tensors) and model._contents._skeleton is None
+    assert (
+        all(tensor.unread for tensor in model.core.contents.tensors)
+        and model.core.contents._without_floats is None
+    )
 
 
 def test_it_trains_and_saves_after_its_files_are_gone(path, tmp_path_factory):

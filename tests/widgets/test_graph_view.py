@@ -168,7 +168,7 @@ def test_overlays_and_readings():
     session.step(x, y)
     norms = {name: np.linalg.norm(each) for name, each in gradients.items()}
     assert texts(view._tags, "number") == [f"{np.hypot(norms[f'w{n}'], norms[f'b{n}']):.2g}" for n in (1, 2)]
-    assert table._readings[0] == pytest.approx(
+    assert table._norms[0] == pytest.approx(
         (norms["w1"], 0.1 * norms["w1"], np.linalg.norm(before)), rel=1e-4
     )
     for view.overlay, expected in [

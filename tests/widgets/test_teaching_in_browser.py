@@ -74,7 +74,8 @@ plot.add(ortlab.History([2.0] * 100_000), "<b>other</b>")"""
 
 def test_running_a_cell_again_leaks_nothing(lab):
     counts = (
-        "len(session._events._listeners), len(session.model._events._listeners), threading.active_count(), "
+        "len(session.core.events._listeners), len(session.model.core.events._listeners), "
+        "threading.active_count(), "
         "len(_instances)"
     )
     with lab.notebook() as notebook:

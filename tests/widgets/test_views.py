@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import ortlab
 from ortlab.drawing.curves import Thinned
-from ortlab.training.spelling import code_of
+from ortlab.training.source_code import code_of
 from ortlab.widgets import optimizer_form as forms
 from support import mlp, normal, points
 
@@ -41,7 +41,7 @@ def test_a_closed_workbench_no_longer_listens():
     session = ortlab.Session(mlp())
     bench = ortlab.widgets.Workbench(session, points())
     bench.close()
-    assert not session._events._listeners and not session.model._events._listeners
+    assert not session.core.events._listeners and not session.model.core.events._listeners
 
 
 @pytest.mark.filterwarnings("error")

@@ -176,7 +176,7 @@ def test_a_refused_setting_leaves_the_playground_as_it_was():
     assert (
         playground.set(width=3).session.status == "running"
         and old.status == "stopped"
-        and not old._events._listeners
+        and not old.core.events._listeners
     )
     playground.close()
     assert playground.session.status == "stopped"

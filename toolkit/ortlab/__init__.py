@@ -22,7 +22,8 @@ if TYPE_CHECKING:
     from ortlab.inference.generator import Generator
     from ortlab.inference.predictor import Predictor
     from ortlab.inference.timing import time_binding
-    from ortlab.model.model import Model, load
+    from ortlab.model.loading import load
+    from ortlab.model.model import Model
     from ortlab.model.parameter import Parameter
     from ortlab.pytorch.importing import from_torch, to_torch
     from ortlab.pytorch.language_models import export_generator
@@ -81,7 +82,7 @@ _HOMES = {
     "Parameter": "model.parameter",
     "Session": "training.session",
     "from_torch": "pytorch.importing",
-    "load": "model.model",
+    "load": "model.loading",
     "to_torch": "pytorch.importing",
 }
 

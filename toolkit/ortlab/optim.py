@@ -1,5 +1,5 @@
 """Optimizers, with torch's argument names and defaults."""
 
-from ortlab.training.optimizers import SGD, Adam, AdamW, Block, RMSprop, Torch
+from ortlab.step.optimizers import SGD, Adam, AdamW, Block, RMSprop, Torch
 
 __all__ = ["SGD", "Adam", "AdamW", "Block", "RMSprop", "Torch"]

@@ -10,10 +10,10 @@ import numpy as np
 import onnx
 from onnx import AttributeProto, NodeProto
 
+from ortlab.analysis.items import Item
 from ortlab.drawing.explorer import Explorer
 from ortlab.errors import Error
 from ortlab.graph import walking
-from ortlab.graph.items import Item
 from ortlab.graph.signature import Array, shape_text
 from ortlab.model.tensor import Tensor
 from ortlab.tables import shown
@@ -101,7 +101,7 @@ def details_of(explorer: Explorer, item: Item) -> dict[str, Any]:
                 "shape": shape_text(each.shape),
                 "trainable": each.trainable,
                 "locked": model.diagnose().stuck.get(each.name, ""),
-                **(statistics(each._tensor) if len(parameters) <= _MOST_HISTOGRAMS else {}),
+                **(statistics(each.tensor) if len(parameters) <= _MOST_HISTOGRAMS else {}),
             }
             for each in parameters[:_MOST_LISTED]
         ],
@@ -112,7 +112,7 @@ def details_of(explorer: Explorer, item: Item) -> dict[str, Any]:
 def _documentation(explorer: Explorer, item: Item) -> str:
     """ONNX's own text for the operator, at the model's opset."""
     domain = walking.domain_of(item.node) if item.node else ""
-    version = walking.opsets(explorer.model._contents.bare).get(domain, 1) if item.node else 21
+    version = walking.opsets(explorer.model.core.contents.without_weights).get(domain, 1) if item.node else 21
     if not item.op or not onnx.defs.has(item.op, version, domain):
         return ""
     text = textwrap.dedent(onnx.defs.get_schema(item.op, version, domain).doc or "").strip()

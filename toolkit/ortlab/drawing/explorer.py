@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable
 
-from ortlab import collector
+from ortlab import gc_pause
+from ortlab.analysis.items import Item, Link, reached
+from ortlab.autodiff import rules
 from ortlab.drawing.training_outline import training_outline
 from ortlab.graph import walking
-from ortlab.graph.items import Item, Link, reached
-from ortlab.lowering import rules
+from ortlab.model.graph_info import Described, describe_all
 from ortlab.model.model import Model
-from ortlab.model.survey import Described, describe_all
 from ortlab.training.session import Session
 
 _FIRST_BOXES, _FIRST_BOXES_A_PHASE = 14, 6
@@ -26,12 +26,12 @@ class Explorer:
         self._path: tuple[object, set[Link]] | None = None
         self.show(training=False, shape_nodes=False)
 
-    @collector.paused()
+    @gc_pause.paused()
     def show(self, training: bool, shape_nodes: bool) -> None:
-        survey = self.model._survey()
+        info = self.model.core.graph_info()
         if training:
             self.outline, values = training_outline(self.model, self.session, shape_nodes)
-            self.values = describe_all(self.model._contents, values)
+            self.values = describe_all(self.model.core.contents, values)
             tops = [top for top in self.outline.root.children if top.phase in ("forward", "backward")]
             forward = self.outline.levels(_FIRST_BOXES_A_PHASE, within=tops[0]) if tops else []
             mirrored = (
@@ -39,8 +39,8 @@ class Explorer:
             )
             self._at_first = {*tops, *forward, *filter(None, mirrored)}
         else:
-            self.outline = survey.make_outline(shape_nodes=True) if shape_nodes else survey.outline
-            self.values = survey.values
+            self.outline = info.make_outline(shape_nodes=True) if shape_nodes else info.outline
+            self.values = info.values
             self._at_first = set(self.outline.levels(_FIRST_BOXES))
         self.training, self.shape_nodes = training, shape_nodes
 
@@ -95,12 +95,12 @@ class Explorer:
             return ""
         if not (able := self.able(item)):
             return "blocked"
-        learning = len(self.model._trainable.intersection(able))
+        learning = len(self.model.core.trainable.intersection(able))
         return "trainable" if learning == len(able) else "mixed" if learning else "frozen"
 
     def gradient_path(self) -> set[Link]:
         """The links between a weight that learns and an output, along which a gradient flows back."""
-        key = self.outline, self.model._trainable
+        key = self.outline, self.model.core.trainable
         if self._path is None or self._path[0] != key:
             self._path = key, set() if self.training else self._links_behind(key[1])
         return self._path[1]

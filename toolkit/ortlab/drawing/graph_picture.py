@@ -5,11 +5,11 @@ import math
 from importlib.resources import files
 from xml.etree.ElementTree import Element, tostring
 
+from ortlab.analysis.items import Item, Link
 from ortlab.drawing.edge_labels import Point
 from ortlab.drawing.explorer import Explorer
 from ortlab.drawing.layout import ECHO_LENGTH, Box, Edge, Layout, is_kept, lay_out, text_width
 from ortlab.drawing.overlays import Overlay
-from ortlab.graph.items import Item, Link
 from ortlab.tables import count_text, shown
 
 STYLE = files("ortlab.drawing").joinpath("graph.css").read_text()

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import pygraphviz
 
+from ortlab.analysis.items import Item, Link
 from ortlab.drawing import edge_labels
 from ortlab.drawing.edge_labels import Point
-from ortlab.graph.items import Item, Link
 
 _GRAPHVIZ = threading.Lock()  # The library keeps global state.
 _POINTS = 72  # To an inch.

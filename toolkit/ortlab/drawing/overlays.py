@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping
 from numbers import Real
 from typing import Any, NamedTuple
 
+from ortlab.analysis.items import Item
 from ortlab.drawing.explorer import Explorer
 from ortlab.errors import UsageError, listing
-from ortlab.graph.items import Item
-from ortlab.model.inspection import Profile
+from ortlab.inspection.inside import Profile
 from ortlab.tables import count_text
 
 NAMED = ("parameters", "gradients", "time")
@@ -28,7 +28,7 @@ def check(explorer: Explorer, given: Any) -> None:
         )
     for name, number in given.items():
         if name not in explorer.model.parameters:
-            explorer.model._survey().outline.find(name)
+            explorer.model.core.graph_info().outline.find(name)
         if not isinstance(number, Real) or not math.isfinite(number):
             raise UsageError(f"The overlay's value for {name!r} must be a finite number, not {number!r:.60}.")
 
@@ -41,7 +41,9 @@ def overlay_of(explorer: Explorer, given: str | Mapping[str, float]) -> Overlay:
         if given == "parameters":
             return Overlay(lambda item: _sum(sizes, item.weights), count_text)
         squares = {
-            name: each.gradient**2 for name, each in model._readings.items() if name in model._trainable
+            name: each.gradient**2
+            for name, each in model.core.update_norms.items()
+            if name in model.core.trainable
         }
         return Overlay(
             lambda item: (total := _sum(squares, item.weights or item.gradients)) and math.sqrt(total),

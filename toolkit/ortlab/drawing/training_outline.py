@@ -1,15 +1,15 @@
 """The graph of a training step, in the scopes of the user's own graph."""
 
+from ortlab.analysis.items import Item, Tree
+from ortlab.analysis.outline import Outline
+from ortlab.autodiff import emitting
+from ortlab.autodiff.backward import backward
+from ortlab.autodiff.values import Origin, Value
 from ortlab.errors import ModelError
-from ortlab.graph.items import Item, Tree
-from ortlab.graph.outline import Outline
-from ortlab.lowering import emitting
-from ortlab.lowering.backward import backward
-from ortlab.lowering.values import Origin, Value
 from ortlab.model.model import Model
 from ortlab.model.tensor import Tensor
 from ortlab.model.traced import Traced
-from ortlab.training.programs import LossGraph
+from ortlab.step.programs import LossGraph
 from ortlab.training.session import Session
 
 PHASES = ("forward", "loss", "backward")
@@ -17,9 +17,9 @@ PHASES = ("forward", "loss", "backward")
 
 def _with_loss(model: Model, session: Session | None) -> tuple[Traced, Value, dict[Tensor, Value]]:
     if session is not None:
-        graph = LossGraph(model, *session._engine.usual_loss(), True, model._trainable)
+        graph = LossGraph(model, *session.core.engine.usual_loss(), True, model.core.trainable)
         return graph, graph.loss, graph.differentiate()
-    traced = Traced(model._contents.bare, model._contents, model._trainable)
+    traced = Traced(model.core.contents.without_weights, model.core.contents, model.core.trainable)
     g = traced.g
     g.phase, g.origin = "loss", Origin("loss", "loss")
     outputs = [traced.scores(name) for name in traced.outputs]
@@ -45,7 +45,7 @@ def training_outline(
 ) -> tuple[Outline, dict[str, Value]]:
     """With each link's value by name. Without a session, the outputs' mean square stands in for a loss."""
     traced, loss, gradients = _with_loss(model, session)
-    own, root = model._survey().outline, Item("", role="scope")
+    own, root = model.core.graph_info().outline, Item("", role="scope")
     tops = {phase: Item(phase, phase, "phase", named=True, phase=phase) for phase in PHASES}
     trees = {phase: Tree(top) for phase, top in tops.items()}
     values = {value.name: value for value in (*traced.inputs.values(), *getattr(traced, "targets", ()))}

@@ -17,9 +17,9 @@ from ortlab.model import custom_ops
 from ortlab.model.contents import Contents
 from ortlab.model.model import Model
 from ortlab.model.tensor import Tensor
-from ortlab.runtime import libraries, needs, python_ops
+from ortlab.runtime import libraries, op_support, python_ops
+from ortlab.step.optimizers import Optimizer
 from ortlab.training.history import History
-from ortlab.training.optimizers import Optimizer
 from ortlab.training.session import Session
 
 
@@ -41,12 +41,12 @@ class Extensions:
     """What a graph needs of the extensions that are registered here. A library goes as its file's bytes."""
 
     def __init__(self, graph: ModelProto) -> None:
-        used = set(needs.foreign_operators(graph))
+        used = set(op_support.foreign_operators(graph))
         self._forwards = {key: function for key, function in python_ops.FORWARDS.items() if key in used}
         self._backwards = {key: function for key, function in python_ops.BACKWARDS.items() if key in used}
         self._libraries = [
             (each, None if _is_package(each.name) else Path(each.path).read_bytes())
-            for each in needs.libraries_for(graph)
+            for each in op_support.libraries_for(graph)
         ]
 
     def register(self) -> None:
@@ -94,11 +94,15 @@ class Job:
     @classmethod
     def of(cls, model: Model, session: dict[str, Any], fit: dict[str, Any]) -> "Job":
         """`model` must be a copy, since its tensors are taken as they are."""
-        contents = model._contents
+        contents = model.core.contents
         for tensor in contents.tensors:
             tensor.read()
         return cls(
-            contents.skeleton.SerializeToString(), contents.tensors, Extensions(contents.bare), session, fit
+            contents.without_floats.SerializeToString(),
+            contents.tensors,
+            Extensions(contents.without_weights),
+            session,
+            fit,
         )
 
 

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from ortlab.model.model import Model
+from ortlab.step.optimizers import Optimizer
 from ortlab.training.loop import Loop
-from ortlab.training.optimizers import Optimizer
 from ortlab.training.session import Session
-from ortlab.training.spelling import code_of, is_writable
+from ortlab.training.source_code import code_of, is_writable
 
 
 class Journal:
@@ -24,11 +24,11 @@ class Journal:
         self._choices: dict[frozenset[str], str] = {}
         self._run: Loop | None = None
         self._run_line, self._steps = 0, 0  # Where the run begins, and its steps since the last line.
-        self._choice(session.model._trainable)
+        self._choice(session.model.core.trainable)
 
     def note(self, kind: str) -> None:
         """Takes the session's and the model's events."""
-        used, session = self._session._engine.used, self._session
+        used, session = self._session.core.engine.used, self._session
         if (
             kind == "step"
             and self._run
@@ -41,16 +41,18 @@ class Journal:
         with self._lock:
             if kind == "step":
                 self._step(used)
-            elif kind == "status" and self._run and not (session._control and session._control.active):
+            elif (
+                kind == "status" and self._run and not (session.core.control and session.core.control.active)
+            ):
                 self._lines, self._run = self._ended(), None
             elif kind == "reset":
                 self._lines.append("session.reset()")
             elif kind == "graph":
-                call, before = session.model._operations[-1]
+                call, before = session.model.core.operations[-1]
                 self._lines += [self._choice(before)] * (before != self._used[1]) + [f"model.{call}"]
-                self._used, self._choices = (self._used[0], session.model._trainable), {}
+                self._used, self._choices = (self._used[0], session.model.core.trainable), {}
             elif kind == "trainable":
-                self._choice(session.model._trainable)  # While the model still has these names.
+                self._choice(session.model.core.trainable)  # While the model still has these names.
 
     def break_off(self) -> None:
         with self._lock:
@@ -65,12 +67,12 @@ class Journal:
             session = self._session
             return [
                 *(self._ended() if self._run else self._lines),
-                *self._changes(session.optimizer, session.model._trainable),
+                *self._changes(session.optimizer, session.model.core.trainable),
             ]
 
     def _step(self, used: tuple[Optimizer, frozenset[str]]) -> None:
         session = self._session
-        control, changes = session._control, self._changes(*used)
+        control, changes = session.core.control, self._changes(*used)
         in_run = control is not None and control.active and control.thread is threading.current_thread()
         if self._run and (changes or not in_run):
             self._lines += [f"session.advance({self._steps})"] * bool(self._steps)
@@ -82,7 +84,7 @@ class Journal:
                 self._lines.append(comment)
             return
         if self._run is None:
-            self._run, self._run_line, self._steps = session._loop, len(self._lines), 0
+            self._run, self._run_line, self._steps = session.core.loop, len(self._lines), 0
             self._lines.append(f"session.start({self._arguments()}, paused=True)")
         self._steps += 1
 
@@ -151,6 +153,6 @@ def trainable_code(model: Model, trainable: frozenset[str]) -> str:
         plain = (
             len(names) > 1 and scope.endswith(".") and set(scope).isdisjoint("*?[") and able.issuperset(names)
         )
-        exact = plain and {each.name for each in model.parameters._select(f"{scope}*")} & able == set(names)
+        exact = plain and {each.name for each in model.core.matching(f"{scope}*")} & able == set(names)
         patterns += [f"{scope}*"] if exact else names
     return f"model.train_only({', '.join(map(repr, patterns))})"

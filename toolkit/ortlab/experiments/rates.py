@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from ortlab import display
+from ortlab.data.batches import Arrays, as_source
 from ortlab.errors import DataError, DivergedError, UsageError, real_number, whole_number
-from ortlab.training.batches import Arrays, as_source
 from ortlab.training.engine import Engine
 from ortlab.training.session import Session
 
@@ -55,7 +55,7 @@ def find_lr(
         whole_number("steps", steps, least=10, most=10**6),
     )
     rates = np.geomspace(start, real_number("end", end, least=start), steps).tolist()
-    own = session._engine
+    own = session.core.engine
     optimizer = own.optimizer.replace(lr=rates.__getitem__)
     engine = Engine(own.model.copy(), own.objective.losses, optimizer, own.accumulate, own.seed, own.threads)
     source = as_source(engine, data, batch_size, shuffle=True)

@@ -14,8 +14,8 @@ from ortlab.experiments import toys
 from ortlab.graph import modes
 from ortlab.graph.signature import Array
 from ortlab.model.runnable import inference_graph
+from ortlab.step.optimizers import BUILT_IN, Optimizer
 from ortlab.training.callbacks import Callback
-from ortlab.training.optimizers import BUILT_IN, Optimizer
 from ortlab.training.session import Session
 
 OWN = "own"
@@ -108,11 +108,11 @@ class Sandbox(Callback):
         self.widths = [2, *[settings.width] * settings.layers, max(int(self.labels.max()) + 1, 2)]
         model = toys.mlp(self.widths, settings.activation, settings.seed)
         self.session = Session(model, optimizer=settings.make_optimizer(), seed=settings.seed, threads=1)
-        skeleton = modes.copy_of(model._contents.skeleton)
+        skeleton = modes.copy_of(model.core.contents.without_floats)
         skeleton.graph.output.extend(
             ValueInfoProto(name=f"hidden{at + 1}.output") for at in range(settings.layers)
         )
-        self._graph, self._due = inference_graph(skeleton, model._contents, threads=1), 0.0
+        self._graph, self._due = inference_graph(skeleton, model.core.contents, threads=1), 0.0
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -125,8 +125,8 @@ class Sandbox(Callback):
         self._due = max(self._due + 1 / self.settings.speed, time.monotonic() - 0.1)
         while (
             (wait := self._due - time.monotonic()) > 0
-            and session._control
-            and not session._control.stopping()
+            and session.core.control
+            and not session.core.control.stopping()
         ):
             time.sleep(min(wait, 0.02))
 

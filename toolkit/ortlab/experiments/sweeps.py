@@ -13,11 +13,11 @@ from ortlab.experiments.job import Job, Outcome, Setting
 from ortlab.experiments.results import Sweep, Trial
 from ortlab.model.model import Model
 from ortlab.model.presets import PRESETS
+from ortlab.step.optimizers import Optimizer, as_optimizer
 from ortlab.training.history import History
 from ortlab.training.loop import Loop
-from ortlab.training.optimizers import Optimizer, as_optimizer
 from ortlab.training.session import Session
-from ortlab.training.spelling import code_of
+from ortlab.training.source_code import code_of
 
 MOST_TRIALS = 10_000
 

@@ -8,7 +8,8 @@ from onnx import TensorProto, helper, numpy_helper
 
 from ortlab.errors import UsageError, real_number, suggestion, whole_number
 from ortlab.graph.signature import Array
-from ortlab.model.model import Model, load
+from ortlab.model.loading import load
+from ortlab.model.model import Model
 
 DATA_SETS = ("circle", "xor", "blobs", "moons", "spiral")
 ACTIVATIONS = {"tanh": "Tanh", "relu": "Relu", "sigmoid": "Sigmoid", "gelu": "Gelu", "linear": "Identity"}

@@ -31,12 +31,12 @@ def filled(skeleton: ModelProto, tensors: Mapping[str, Array]) -> ModelProto:
     return model
 
 
-def with_integers(bare: ModelProto, unread: Mapping[str, External]) -> ModelProto:
-    if bare.ByteSize() + sum(each.nbytes for each in unread.values()) > EXTERNAL_ABOVE:
+def with_integers(skeleton: ModelProto, unread: Mapping[str, External]) -> ModelProto:
+    if skeleton.ByteSize() + sum(each.nbytes for each in unread.values()) > EXTERNAL_ABOVE:
         raise ModelError(
             "This model has over 2 GB of integer weights. It can be inspected, but not trained or saved."
         )
-    model = copy_of(bare)
+    model = copy_of(skeleton)
     for tensor in model.graph.initializer:
         if tensor.name in unread:
             tensor.raw_data = unread[tensor.name].raw().tobytes()

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from ortlab.data.feeds import Feeds, Signature
 from ortlab.errors import DataError
 from ortlab.graph.signature import FLOATS, Port
-from ortlab.model.feeds import Feeds, Signature
 from ortlab.model.model import Model
 from ortlab.model.runnable import inference_graph
 from ortlab.runtime.bound import BoundGraph
@@ -15,27 +15,27 @@ from ortlab.runtime.bound import BoundGraph
 
 class Forward:
     def __init__(self, model: Model, threads: int | None) -> None:
-        self.signature = Signature(model._to_run().inputs, model._to_run().only_batch)
+        self.signature = Signature(model.core.runnable().inputs, model.core.runnable().only_batch)
         self._model, self._threads = model, threads
         self._built: tuple[int, BoundGraph] | None = None
-        ports = map(Port.of, model._contents.bare.graph.output)
+        ports = map(Port.of, model.core.contents.without_weights.graph.output)
         self._float_types = {port.name: port.numpy_type for port in ports if port.dtype in FLOATS}
 
     def run(self, feeds: Feeds) -> dict[str, Any]:
         """Every output by name, for one batch that the graph takes."""
         model = self._model
-        with model._lock:
-            if self._built is None or self._built[0] != model._revision:
+        with model.core.lock:
+            if self._built is None or self._built[0] != model.core.revision:
                 self._built = (
-                    model._revision,
-                    inference_graph(model._to_run().skeleton, model._contents, self._threads),
+                    model.core.revision,
+                    inference_graph(model.core.runnable().skeleton, model.core.contents, self._threads),
                 )
             return self._built[1].run(feeds)
 
     def predict(self, inputs: Any) -> Any:
         size = self.signature.only_batch
         feeds = self.signature.clean(inputs, any_length=size is not None)
-        with self._model._lock:
+        with self._model.core.lock:
             fits = size in (None, self.signature.rows(feeds))
             outputs = self.run(feeds) if fits else in_batches(self.run, self.signature, feeds)
         outputs |= {

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from ortlab.data.feeds import Signature
 from ortlab.errors import DataError, ModelError, UsageError, listing
 from ortlab.graph import reading
 from ortlab.graph.signature import FLOATS
 from ortlab.inference.forward import in_batches
 from ortlab.inference.served import CARRIED, Served, serve_file, serve_model
 from ortlab.model.contents import Contents
-from ortlab.model.feeds import Signature
 from ortlab.model.model import Model
 from ortlab.runtime import api
 from ortlab.runtime.serving import parse_device
@@ -63,7 +63,7 @@ class Predictor:
             inputs = named
         if self._model is None:
             return self._predict(inputs, out)
-        with self._model._lock:
+        with self._model.core.lock:
             self._refresh()
             return self._predict(inputs, out)
 
@@ -178,9 +178,9 @@ class Predictor:
         return buffers
 
     def _refresh(self) -> None:
-        if self._model is not None and self._revision != self._model._revision:
+        if self._model is not None and self._revision != self._model.core.revision:
             self._use(serve_model(self._model, self._settings))
-            self._revision = self._model._revision
+            self._revision = self._model.core.revision
 
     def _use(self, served: Served) -> None:
         self._served, self._signature = (

@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 from onnx import ModelProto, TensorProto, helper
 
 from ortlab import files
+from ortlab.analysis import batch
 from ortlab.errors import ModelError
-from ortlab.graph import batch, modes, reading, walking, writing
+from ortlab.graph import modes, reading, walking, writing
 from ortlab.graph.external import External
 from ortlab.graph.signature import Array, Port
 from ortlab.model.model import Model
 from ortlab.model.runnable import Runnable, first_that_opens
-from ortlab.runtime import needs
+from ortlab.runtime import op_support
 from ortlab.runtime.serving import Server
 
 # The runtime's Python API has no arrays of these. float32 holds each of their values exactly.
@@ -33,7 +34,7 @@ class Served(NamedTuple):
 def serve_file(source: reading.Source, settings: tuple[Any, ...]) -> Served:
     """The file as it is, with its weights built in and every type its own."""
     skeleton, tensors, unread = reading.read(source)
-    if not writing.runs_as_it_is(skeleton, any_floats=True) or needs.calls_python(skeleton):
+    if not writing.runs_as_it_is(skeleton, any_floats=True) or op_support.calls_python(skeleton):
         raise ModelError(
             "The runtime cannot run this graph as it is: it needs opset 21 or lower, and no Python op."
         )
@@ -51,15 +52,15 @@ def serve_file(source: reading.Source, settings: tuple[Any, ...]) -> Served:
 
 def serve_model(model: Model, settings: tuple[Any, ...]) -> Served:
     """The weights are inputs, so that they are read where the model keeps them."""
-    runnable = model._to_run()
+    runnable = model.core.runnable()
 
     def serve(proto: ModelProto) -> Served:
         graph = _with_plain_ports(proto)
         return _served(
-            Server(graph.SerializeToString(), graph, *settings), graph, runnable, model._contents.fed()
+            Server(graph.SerializeToString(), graph, *settings), graph, runnable, model.core.contents.fed()
         )
 
-    return first_that_opens(runnable.skeleton, model._contents, serve)
+    return first_that_opens(runnable.skeleton, model.core.contents, serve)
 
 
 def _served(server: Server, graph: ModelProto, runnable: Runnable, weights: dict[str, Array]) -> Served:

@@ -5,28 +5,29 @@ from collections.abc import Mapping
 from onnx import ModelProto
 
 from ortlab import packing
-from ortlab.graph import kinds, naming, ties, walking
+from ortlab.analysis import kinds, naming, ties
+from ortlab.analysis.uses import Uses
+from ortlab.autodiff.shapes import Type
+from ortlab.graph import walking
 from ortlab.graph.external import External
 from ortlab.graph.reading import Opened
 from ortlab.graph.signature import Array, inputs_of
-from ortlab.graph.uses import Uses
 from ortlab.graph.writing import with_integers
-from ortlab.lowering.shapes import Type
 from ortlab.model.tensor import Tensor
 
 
 class Contents:
-    """`bare` is the graph without its float tensors, and without the integer ones that are `unread`."""
+    """`without_weights` is the graph without its float tensors, or the integer ones that are `unread`."""
 
     def __init__(
-        self, bare: ModelProto, tensors: list[Tensor], unread: Mapping[str, External] | None = None
+        self, without_weights: ModelProto, tensors: list[Tensor], unread: Mapping[str, External] | None = None
     ) -> None:
-        self.bare, self.tensors, self.unread = bare, tensors, unread or {}
+        self.without_weights, self.tensors, self.unread = without_weights, tensors, unread or {}
         # The type and rank that a trial run showed for values whose operators ONNX does not know.
         self.observed: dict[str, tuple[int, int]] = {}
         # What the last diagnosis proved of each value. A faulty graph has none.
         self.types: Mapping[str, Type] = {}
-        self._skeleton = None if unread else bare
+        self._without_floats = None if unread else without_weights
         self._uses: Uses | None = None
         small = [each for each in tensors if each.size <= packing.SMALL and not each.unread]
         small.sort(key=lambda each: each.kind != "weight")
@@ -55,21 +56,21 @@ class Contents:
         return contents
 
     @property
-    def skeleton(self) -> ModelProto:
+    def without_floats(self) -> ModelProto:
         """The graph with all but its float tensors."""
-        if self._skeleton is None:
-            self._skeleton = with_integers(self.bare, self.unread)
-        return self._skeleton
+        if self._without_floats is None:
+            self._without_floats = with_integers(self.without_weights, self.unread)
+        return self._without_floats
 
     @property
     def uses(self) -> Uses:
         if self._uses is None:
-            self._uses = uses_in(self.bare)
+            self._uses = uses_in(self.without_weights)
         return self._uses
 
     def copy(self) -> "Contents":
-        twin = Contents(self.bare, [each.copy() for each in self.tensors], self.unread)
-        twin.observed, twin._skeleton, twin._uses = self.observed, self._skeleton, self._uses
+        twin = Contents(self.without_weights, [each.copy() for each in self.tensors], self.unread)
+        twin.observed, twin._without_floats, twin._uses = self.observed, self._without_floats, self._uses
         twin.types = self.types
         return twin
 

@@ -10,17 +10,17 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from onnx import TensorProto, helper
+from onnx import ModelProto, TensorProto, helper
 
 from ortlab import files
+from ortlab.autodiff import rules
+from ortlab.autodiff.builder import Builder
+from ortlab.autodiff.shapes import Type
+from ortlab.autodiff.tensors import Gradients
+from ortlab.autodiff.values import FLOAT, INT, Node, Unsupported, Value
 from ortlab.errors import ExtensionError, UsageError, suggestion
 from ortlab.events import Events
-from ortlab.lowering import rules
-from ortlab.lowering.builder import Builder
-from ortlab.lowering.shapes import Type
-from ortlab.lowering.tensors import Gradients
-from ortlab.lowering.values import FLOAT, INT, Node, Unsupported, Value
-from ortlab.runtime import libraries, python_ops
+from ortlab.runtime import libraries, op_support, python_ops
 from ortlab.runtime.libraries import REGISTERED, Library
 from ortlab.runtime.python_ops import BACKWARDS, DOMAIN, FORWARDS, PACKAGE
 
@@ -112,6 +112,11 @@ def define_gradient(name: str, backward: Callable[..., Any], *, domain: str) -> 
         BACKWARDS[domain, name] = backward
         rules.GRADIENTS[f"{domain}::{name}"] = rules.Rule(_library_gradient, None, "", whole_node=True)
     EVENTS.emit("extensions")
+
+
+def concerns(model: ModelProto) -> bool:
+    """Whether extensions can change what this graph does."""
+    return bool(op_support.foreign_operators(model))
 
 
 def _locate(library: files.PathLike) -> tuple[str, Path]:

@@ -6,16 +6,16 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ortlab.analysis import naming
+from ortlab.analysis.kinds import slot_name
+from ortlab.analysis.uses import Uses
+from ortlab.autodiff.backward import QUANTIZED, refusals, upstream
+from ortlab.autodiff.values import UNKNOWN_RANK, Node
 from ortlab.errors import ModelError, listing
-from ortlab.graph import naming
-from ortlab.graph.kinds import slot_name
-from ortlab.graph.uses import Uses
-from ortlab.lowering.backward import QUANTIZED, refusals, upstream
-from ortlab.lowering.values import UNKNOWN_RANK, Node
 from ortlab.model.contents import Contents
 from ortlab.model.traced import Traced
 from ortlab.model.trials import observe_ranks
-from ortlab.runtime import needs
+from ortlab.runtime import op_support
 
 UNREACHED = "no gradient reaches it from any output"
 _QUANTIZED_OPS = (
@@ -63,7 +63,7 @@ class Diagnosis:
     learnable: tuple[str, ...]
     stuck: Mapping[str, str]
     notes: tuple[str, ...]
-    missing: tuple[needs.Missing, ...]
+    missing: tuple[op_support.Missing, ...]
 
     @property
     def ok(self) -> bool:
@@ -88,16 +88,16 @@ def diagnose(contents: Contents, candidates: Collection[str]) -> Diagnosis:
     """Differentiate every output with respect to `candidates`, and see what stands in the way."""
     names = [tensor.name for tensor in contents.tensors if tensor.name in candidates]
     notes = _notes(contents, contents.uses)
-    missing = tuple(needs.missing_operators(contents.bare))
+    missing = tuple(op_support.missing_operators(contents.without_weights))
     try:
-        traced = Traced(contents.bare, contents, candidates)
+        traced = Traced(contents.without_weights, contents, candidates)
     except ModelError as error:
         return Diagnosis((), (), dict.fromkeys(names, str(error)), (str(error), *notes), missing)
     g, forward = traced.g, list(traced.g.nodes)
     outputs = [traced.scores(name) for name in traced.outputs]
     blocked = refusals(g, forward, outputs)
     contents.types = traced.types()
-    unsure = UNKNOWN_RANK in blocked.values() or needs.foreign_operators(contents.bare)
+    unsure = UNKNOWN_RANK in blocked.values() or op_support.foreign_operators(contents.without_weights)
     if unsure and not contents.observed and (observed := observe_ranks(contents)):
         contents.observed = observed
         return diagnose(contents, candidates)

@@ -3,9 +3,9 @@
 import re
 from typing import TYPE_CHECKING
 
+from ortlab.analysis import kinds
+from ortlab.analysis.items import Item, reached
 from ortlab.errors import UsageError, suggestion, whole_number
-from ortlab.graph import kinds
-from ortlab.graph.items import Item, reached
 
 if TYPE_CHECKING:
     from ortlab.model.model import Model
@@ -23,7 +23,7 @@ def chosen_by(model: "Model", preset: str, blocks: int) -> list[str]:
     if preset in ("biases", "norms"):
         names = [name for name in able if (_is_bias if preset == "biases" else _is_norm)(model, name)]
     else:
-        root = model._survey().outline.root
+        root = model.core.graph_info().outline.root
         starts = (
             _last_layer(model, root) if preset == "head" else _blocks(root)[-whole_number("blocks", blocks) :]
         )
@@ -61,13 +61,13 @@ def _blocks(root: Item) -> list[Item]:
 
 def _is_bias(model: "Model", name: str) -> bool:
     parameter = model.parameters[name]
-    uses = model._contents.uses.of(parameter.initializer)
+    uses = model.core.contents.uses.of(parameter.initializer)
     added = len(parameter.shape) == 1 and any(use.node.op == "Add" for use in uses)
     return name.endswith("bias") or added or any(kinds.slot_name(use) == "bias" for use in uses)
 
 
 def _is_norm(model: "Model", name: str) -> bool:
-    uses = model._contents.uses
+    uses = model.core.contents.uses
 
     def standardized(value: str) -> bool:
         """Whether a written-out norm made `value`, which then divides by a root."""

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from onnx import ModelProto, helper
 
+from ortlab.analysis import batch
+from ortlab.autodiff.rules import LOWERINGS
 from ortlab.errors import Error, ModelError
-from ortlab.graph import batch, modes, walking, writing
+from ortlab.graph import modes, walking, writing
 from ortlab.graph.signature import Port, inputs_of
-from ortlab.lowering.rules import LOWERINGS
 from ortlab.model.contents import Contents
 from ortlab.model.traced import Traced
 from ortlab.model.trials import trial_inputs
@@ -32,31 +33,34 @@ class Runnable(NamedTuple):
 
 def make_runnable(contents: Contents) -> Runnable:
     """Frees a fixed batch size if, on trial, each sample's outputs stay what the file gives."""
-    size = batch.fixed_batch(contents.skeleton)
+    size = batch.fixed_batch(contents.without_floats)
     if size is None:
-        return Runnable(contents.skeleton, None)
-    if has_unchecked_kernels(contents.skeleton):
-        return Runnable(contents.skeleton, size)
-    ports = Runnable(contents.skeleton, size).inputs
+        return Runnable(contents.without_floats, None)
+    if has_unchecked_kernels(contents.without_floats):
+        return Runnable(contents.without_floats, size)
+    ports = Runnable(contents.without_floats, size).inputs
     batched = {port.name for port in ports if port.shape and port.shape[0] == size}
     try:
-        feeds, original = trial_inputs(contents.skeleton, size), inference_graph(contents.skeleton, contents)
+        feeds, original = (
+            trial_inputs(contents.without_floats, size),
+            inference_graph(contents.without_floats, contents),
+        )
         first, second = (
             original.run({name: array[rows] if name in batched else array for name, array in feeds.items()})
             for rows in (slice(size), slice(size, None))
         )
     except Error:
-        return Runnable(contents.skeleton, size)
+        return Runnable(contents.without_floats, size)
     uses = contents.uses
     for reshapes in (False, True):
-        freed = batch.with_free_batch(contents.skeleton, size, uses, reshapes)
+        freed = batch.with_free_batch(contents.without_floats, size, uses, reshapes)
         try:
             both = inference_graph(freed, contents).run(feeds)
         except Error:
             continue
         if all(_joins(first[name], second[name], both[name], size) for name in both):
             return Runnable(freed, None)
-    return Runnable(contents.skeleton, size)
+    return Runnable(contents.without_floats, size)
 
 
 def has_unchecked_kernels(skeleton: ModelProto) -> bool:

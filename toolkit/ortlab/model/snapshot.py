@@ -21,10 +21,10 @@ class Snapshot:
     def __init__(self, model: "Model") -> None:
         self.values: dict[Tensor, Array] = {}
         self._model = model
-        model._watch(self)
+        model.core.watch(self)
 
     def before_change(self, tensors: Collection[Tensor]) -> None:
         self.values.update({each: each.array.copy() for each in tensors if each not in self.values})
 
     def restore(self) -> None:
-        self._model._assign(self.values)
+        self._model.core.assign(self.values)

@@ -6,9 +6,9 @@ import threading
 
 import numpy as np
 
+from ortlab.analysis.kinds import Kind
 from ortlab.errors import ModelError
 from ortlab.graph.external import External
-from ortlab.graph.kinds import Kind
 from ortlab.graph.signature import Array, to_float32
 
 _READING = threading.Lock()

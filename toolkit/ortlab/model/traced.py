@@ -4,11 +4,11 @@ from collections.abc import Collection, Mapping, Sequence
 
 from onnx import ModelProto
 
+from ortlab.autodiff import emitting, tracing
+from ortlab.autodiff.builder import Builder
+from ortlab.autodiff.shapes import Type
+from ortlab.autodiff.values import FLOAT, Origin, Value
 from ortlab.graph.signature import inputs_of
-from ortlab.lowering import emitting, tracing
-from ortlab.lowering.builder import Builder
-from ortlab.lowering.shapes import Type
-from ortlab.lowering.values import FLOAT, Origin, Value
 from ortlab.model.contents import Contents
 from ortlab.model.tensor import Tensor
 

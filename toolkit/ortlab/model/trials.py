@@ -10,7 +10,7 @@ from ortlab.graph import modes
 from ortlab.graph.signature import FLOATS, Array, Port, inputs_of
 from ortlab.model.contents import Contents
 from ortlab.model.traced import Traced
-from ortlab.runtime import needs
+from ortlab.runtime import op_support
 from ortlab.runtime.bound import BoundGraph
 
 MAX_ELEMENTS = 2**28
@@ -39,15 +39,17 @@ def trial_inputs(skeleton: ModelProto, doubled: int | None = None) -> dict[str, 
 
 def shape_of(contents: Contents, name: str) -> tuple[int, ...]:
     """The shape of one value, for made-up inputs."""
-    traced = Traced(modes.for_inference(contents.skeleton), contents)
+    traced = Traced(modes.for_inference(contents.without_floats), contents)
     graph = BoundGraph(traced.to_model({"ortlab~seen": traced.values[name]}), contents.fed())
-    return tuple(graph.run(trial_inputs(contents.bare))["ortlab~seen"].shape)
+    return tuple(graph.run(trial_inputs(contents.without_weights))["ortlab~seen"].shape)
 
 
 def observe_ranks(contents: Contents) -> dict[str, tuple[int, int]]:
     """The type and rank of each output of an operator that ONNX does not know, as far as it runs."""
-    foreign = needs.foreign_operators(contents.bare)
-    traced = Traced(modes.for_inference(contents.skeleton if foreign else contents.bare), contents)
+    foreign = op_support.foreign_operators(contents.without_weights)
+    traced = Traced(
+        modes.for_inference(contents.without_floats if foreign else contents.without_weights), contents
+    )
     unknown = {
         name: value
         for name, value in traced.values.items()
@@ -63,7 +65,7 @@ def observe_ranks(contents: Contents) -> dict[str, tuple[int, int]]:
             return {
                 name: found for name, found in zip(unknown, graph.inferred_outputs(), strict=True) if found
             }
-        results = graph.run(trial_inputs(contents.bare))
+        results = graph.run(trial_inputs(contents.without_weights))
     except Error:
         return {}  # The diagnosis then names each node that lacks a rank.
     arrays = {

@@ -12,11 +12,13 @@ from ortlab.model.trials import observe_ranks
 from ortlab.pytorch import probing, structure, watching
 from ortlab.pytorch.capture import Call, Flat, capture
 from ortlab.pytorch.split import Split
-from ortlab.runtime import needs
+from ortlab.runtime import op_support
 
 
 class Form:
-    def __init__(self, module: torch.nn.Module, call: Call, order: list[Any], found: watching.Survey) -> None:
+    def __init__(
+        self, module: torch.nn.Module, call: Call, order: list[Any], found: watching.Inventory
+    ) -> None:
         inputs, template = structure.flatten(call.arguments)
         for name, tensor in (inputs | found.tensors).items():
             if (
@@ -32,7 +34,7 @@ class Form:
         self._watch(flat, inputs, found)
         self._order = order if probing.order_matters(flat, call) else None
         self.contents, self._outputs, program, self._counters = capture(flat, inputs)
-        if needs.foreign_operators(self.contents.skeleton):
+        if op_support.foreign_operators(self.contents.without_floats):
             self.contents.observed = observe_ranks(self.contents)
         self._values = watching.attribute_values(found.layers, self._attributes)
         self.input_names = list(inputs)
@@ -61,7 +63,7 @@ class Form:
             and (layers is None or watching.attribute_values(layers, self._attributes) == self._values)
         )
 
-    def run(self, inputs: Mapping[str, torch.Tensor], found: watching.Survey) -> Any:
+    def run(self, inputs: Mapping[str, torch.Tensor], found: watching.Inventory) -> Any:
         tensors = [
             *(inputs[name] for name in self.input_names),
             *(found.tensors[name] for name in self._members),
@@ -76,7 +78,7 @@ class Form:
             self._splits[recording] = Split(self.contents, self._learning if recording else ())
         return self._splits[recording]
 
-    def _watch(self, flat: Flat, inputs: dict[str, torch.Tensor], found: watching.Survey) -> None:
+    def _watch(self, flat: Flat, inputs: dict[str, torch.Tensor], found: watching.Inventory) -> None:
         everything = [
             (path, name) for path, layer in found.layers.items() for name in watching.plain_attributes(layer)
         ]
@@ -93,7 +95,7 @@ class Form:
             for path, layer in found.layers.items()
             for name in (*layer._parameters, *layer._buffers, *layer._modules)
         }
-        self._attributes = sorted(reads.difference(changed, members))  # The survey covers the members.
+        self._attributes = sorted(reads.difference(changed, members))  # The inventory covers the members.
         if changed:
             warnings.warn(
                 f"forward changes {listing(path + name for path, name in changed)}. On the runtime it does "

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 
 from ortlab.errors import ModelError, UsageError, listing
-from ortlab.model.model import Model, warn_of_blockers
+from ortlab.model.loading import warn_of_blockers
+from ortlab.model.model import Model
 from ortlab.pytorch import structure
 from ortlab.pytorch.capture import Call, Flat, capture
 from ortlab.pytorch.probing import name_dimensions, refuse_custom_gradients
@@ -34,7 +35,7 @@ def from_torch(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Model:
     flat = Flat(module, template, call.positional)
     refuse_custom_gradients(flat, inputs)
     contents = capture(flat, inputs).contents
-    name_dimensions(contents.skeleton, flat, inputs)
+    name_dimensions(contents.without_floats, flat, inputs)
     model = Model(contents)
     warn_of_blockers(model)
     frozen = [
@@ -62,9 +63,9 @@ def to_torch(model: Model, module: torch.nn.Module) -> torch.nn.Module:
             f"The model has no tensor of the same name and shape for the module's {listing(wrong)}. Nothing "
             "was written."
         )
-    with model._lock, torch.no_grad():
+    with model.core.lock, torch.no_grad():
         for name, tensor in targets.items():
-            source = model.parameters[name]._tensor
+            source = model.parameters[name].tensor
             tensor.copy_(
                 torch.from_numpy(source.in_file_type() if tensor.dtype == torch.float64 else source.array)
             )

@@ -121,9 +121,9 @@ class ORTModule(nn.Module):
 
         def follow(kind: str) -> None:
             for name, parameter in parameters.items():
-                parameter.requires_grad_(name in model._trainable)
+                parameter.requires_grad_(name in model.core.trainable)
 
-        model._events.subscribe(follow)
+        model.core.events.subscribe(follow)
         return model
 
 
@@ -134,16 +134,16 @@ class _Exports:
         self.fallback, self.fell_back = fallback, False
         self.last: Form | None = None
         self._forms: list[tuple[Hashable, Form | None]] = []
-        self._surveys: dict[bool, watching.Survey] = {}
+        self._inventories: dict[bool, watching.Inventory] = {}
 
     def call(
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], skip_checks: bool
     ) -> Any:
         call, order = Call.of(module, args, kwargs), list[Any]()
         inputs, _ = structure.flatten(call.arguments)
-        if not skip_checks or module.training not in self._surveys:
-            self._surveys[module.training] = watching.survey(module)
-        found = self._surveys[module.training]
+        if not skip_checks or module.training not in self._inventories:
+            self._inventories[module.training] = watching.inventory(module)
+        found = self._inventories[module.training]
         key = watching.input_form(call.arguments, order), found.structure
         layers = None if skip_checks else found.layers
         for at, (other, form) in enumerate(self._forms):
@@ -152,7 +152,7 @@ class _Exports:
                 break
         else:
             form = self._export(module, call, order, list(inputs))
-            found = self._surveys[module.training] = watching.survey(module)
+            found = self._inventories[module.training] = watching.inventory(module)
             self._forms = [((key[0], found.structure), form), *self._forms[: MOST_FORMS - 1]]
         self.last, self.fell_back = form, form is None
         if form is None:
@@ -167,7 +167,7 @@ class _Exports:
         try:
             recording = torch.is_grad_enabled()
             with torch.inference_mode(False), torch.set_grad_enabled(recording):
-                return Form(module, call, order, watching.survey(module))
+                return Form(module, call, order, watching.inventory(module))
         except ModelError as error:
             if not self.fallback:
                 raise ModelError(f"{error} (Inputs: {listing(names, 20)}.)") from error

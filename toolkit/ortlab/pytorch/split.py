@@ -4,12 +4,12 @@ from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
+from ortlab.autodiff import emitting, rules
+from ortlab.autodiff.backward import backward
+from ortlab.autodiff.shapes import Type
+from ortlab.autodiff.values import Value
 from ortlab.errors import ModelError
 from ortlab.graph.signature import Array
-from ortlab.lowering import emitting, rules
-from ortlab.lowering.backward import backward
-from ortlab.lowering.shapes import Type
-from ortlab.lowering.values import Value
 from ortlab.model.contents import Contents
 from ortlab.model.diagnosis import describe
 from ortlab.model.traced import Traced
@@ -24,7 +24,7 @@ class Split:
     """
 
     def __init__(self, contents: Contents, learning: Collection[str]) -> None:
-        traced = self._traced = Traced(contents.skeleton, contents, learning)
+        traced = self._traced = Traced(contents.without_floats, contents, learning)
         self._g, self._nodes = traced.g, list(traced.g.nodes)
         self._leaves = traced.inputs | {tensor.name: value for tensor, value in traced.weights.items()}
         outputs = list(traced.outputs.values())

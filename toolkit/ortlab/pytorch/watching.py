@@ -69,7 +69,7 @@ def input_form(item: Any, order: list[Any]) -> Any:
     return frozen(item)
 
 
-class Survey(NamedTuple):
+class Inventory(NamedTuple):
     """A module's layers and float tensors by path, and a snapshot of its structure and modes."""
 
     layers: dict[str, nn.Module]
@@ -77,7 +77,7 @@ class Survey(NamedTuple):
     structure: Hashable
 
 
-def survey(module: nn.Module) -> Survey:
+def inventory(module: nn.Module) -> Inventory:
     layers, tensors, facts, first = (
         dict[str, nn.Module](),
         dict[str, torch.Tensor](),
@@ -113,7 +113,7 @@ def survey(module: nn.Module) -> Survey:
                 visit(f"{prefix}{name}.", child)
 
     visit("", module)
-    return Survey(layers, tensors, tuple(facts))
+    return Inventory(layers, tensors, tuple(facts))
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ from onnx import ModelProto
 
 from ortlab import installation
 from ortlab.errors import InstallationError, ModelError, whole_number
-from ortlab.runtime import needs
+from ortlab.runtime import op_support
 
 _TRAINING_PACKAGE = "onnxruntime.training"
 
@@ -49,7 +49,7 @@ def thread_count(threads: int | None) -> int | None:
 
 def options(model: ModelProto, threads: int | None = None, for_serving: bool = False) -> Any:
     settings = ort.SessionOptions()
-    for library in needs.libraries_for(model):
+    for library in op_support.libraries_for(model):
         settings.register_custom_ops_library(library.path)
     settings.log_severity_level = _FATAL_ONLY
     settings.intra_op_num_threads = threads or 0
@@ -71,7 +71,7 @@ def open_session(model: ModelProto, threads: int | None = None, profile_prefix: 
             settings.enable_profiling, settings.profile_file_prefix = True, profile_prefix
         return ort.InferenceSession(model.SerializeToString(), settings, ["CPUExecutionProvider"])
     except FAILURES as error:
-        if missing := needs.missing_operators(model):
+        if missing := op_support.missing_operators(model):
             raise ModelError(" ".join(map(str, missing[:3]))) from error
         raise ModelError(f"The runtime cannot load this graph: {explain(error)}") from error
 

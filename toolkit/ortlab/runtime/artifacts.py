@@ -12,7 +12,7 @@ from ortlab import files
 from ortlab.errors import ModelError
 from ortlab.graph import walking
 from ortlab.graph.signature import Array
-from ortlab.runtime import api, checkpoints, needs, python_ops
+from ortlab.runtime import api, checkpoints, op_support, python_ops
 
 TRAINING, EVAL, OPTIMIZER, CHECKPOINT = "training_model", "eval_model", "optimizer_model", "checkpoint"
 
@@ -54,7 +54,7 @@ def write(
                     "device does not have. Write it with ONNX operators; or, if only its gradient is "
                     "Python, freeze the weights before it."
                 )
-        for missing in needs.missing_operators(graph):
+        for missing in op_support.missing_operators(graph):
             raise ModelError(str(missing))
     with tempfile.TemporaryDirectory() as scratch:
         made = Path(scratch)

@@ -9,7 +9,7 @@ from onnx import ModelProto
 
 from ortlab.errors import DataError, InstallationError, ModelError, UsageError, listing
 from ortlab.locking import Uninterrupted
-from ortlab.runtime import api, needs, python_ops
+from ortlab.runtime import api, op_support, python_ops
 from ortlab.runtime.bound import HOST, on_host
 
 _PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
@@ -42,7 +42,7 @@ class Server:
         self, source: bytes | str, graph: ModelProto, io_binding: bool, device: object, threads: int | None
     ) -> None:
         kind, self._index = parse_device(device)
-        self._on_gpu, self._calls_python = kind == "cuda", needs.calls_python(graph)
+        self._on_gpu, self._calls_python = kind == "cuda", op_support.calls_python(graph)
         places = api.native.OrtDevice
         self._device = places(places.cuda(), places.default_memory(), self._index) if self._on_gpu else HOST
         settings = api.options(graph, threads, for_serving=True)
@@ -50,7 +50,7 @@ class Server:
         try:
             self._session = api.ort.InferenceSession(source, settings, [provider])
         except api.FAILURES as error:
-            missing = needs.missing_operators(graph)
+            missing = op_support.missing_operators(graph)
             raise ModelError(
                 str(missing[0]) if missing else f"The runtime cannot load this graph: {api.explain(error)}"
             ) from error

@@ -9,22 +9,22 @@ from typing import Any
 import numpy as np
 
 from ortlab.arrays import sum_of_squares
+from ortlab.data.batches import Reuse
 from ortlab.errors import DataError, DivergedError, ModelError
 from ortlab.graph.signature import Array
 from ortlab.inference.forward import Forward
 from ortlab.locking import Uninterrupted
 from ortlab.model.model import Model
 from ortlab.model.snapshot import Snapshot
+from ortlab.step.losses.base import Form
+from ortlab.step.objective import Batch, Objective, Term
+from ortlab.step.optimizers import Optimizer
+from ortlab.step.programs import EvalProgram, LossGraph, NothingToReuse, TrainingProgram
+from ortlab.step.schedules import rate_at
+from ortlab.step.updates import State, Updater
+from ortlab.training.fast_check import FastCheck
 from ortlab.training.history import History
-from ortlab.training.losses.base import Form
-from ortlab.training.objective import Batch, Objective, Term
-from ortlab.training.optimizers import Optimizer
-from ortlab.training.programs import EvalProgram, LossGraph, NothingToReuse, TrainingProgram
-from ortlab.training.readings import Meter
-from ortlab.training.reuse import Reuse
-from ortlab.training.routine import Routine
-from ortlab.training.schedules import rate_at
-from ortlab.training.updates import State, Updater
+from ortlab.training.update_norms import NormMeter
 
 
 @dataclass
@@ -54,7 +54,7 @@ class Engine:
     ) -> None:
         self.model, self.optimizer = model, optimizer
         self.accumulate, self.seed, self.threads = accumulate, seed, threads
-        self._loss, self._contents = loss, model._contents
+        self._loss, self._contents = loss, model.core.contents
         self._forward = Forward(model, threads)
         self._objective: Objective | None = Objective(model, self._forward, loss)
         self.first_values = Snapshot(model)
@@ -62,14 +62,14 @@ class Engine:
         self.last_batch: Batch | None = None  # Without its data: `export_artifacts` needs its forms.
         self._programs: dict[tuple[bool, bool], tuple[Any, Any]] = {}
         self._updater: Updater | None = None
-        self._routine: Routine | None = None
+        self._fast_check: FastCheck | None = None
         self._prepacks = True
-        self.meter = Meter(model)
-        self.used = optimizer, model._trainable  # In the last step.
+        self.meter = NormMeter(model)
+        self.used = optimizer, model.core.trainable  # In the last step.
 
     @property
     def forward(self) -> Forward:
-        if self._contents is not self.model._contents:
+        if self._contents is not self.model.core.contents:
             self.follow_graph()
         return self._forward
 
@@ -82,8 +82,8 @@ class Engine:
 
     def follow_graph(self) -> None:
         """After `replace_head` or `add_lora`, drop what was built or gathered for the old graph."""
-        with self.model._lock:
-            if (contents := self.model._contents) is self._contents:
+        with self.model.core.lock:
+            if (contents := self.model.core.contents) is self._contents:
                 return
             self._forward, self._objective = Forward(self.model, self.threads), None
             self._programs, self._updater, self.last_batch = {}, None, None
@@ -101,16 +101,16 @@ class Engine:
         objective = self.objective
         if self.last_batch is not None:
             return self.last_batch.terms, self.last_batch.forms
-        return objective.terms(), tuple(term.loss._usual_form(term.heads) for term in objective.terms())
+        return objective.terms(), tuple(term.loss.usual_form(term.heads) for term in objective.terms())
 
     def batch(self, inputs: Any, target: Any) -> Batch:
-        revision = self.model._revision
-        if self._routine and (batch := self._routine.batch(inputs, target, revision)):
+        revision = self.model.core.revision
+        if self._fast_check and (batch := self._fast_check.batch(inputs, target, revision)):
             return batch
         objective = self.objective
         batch = objective.batch(self.forward.signature.clean(inputs), target)
-        self._routine = (
-            Routine.of(batch, revision)
+        self._fast_check = (
+            FastCheck.of(batch, revision)
             if objective.follows_shapes and not isinstance(target, Mapping)
             else None
         )
@@ -123,12 +123,12 @@ class Engine:
         done: Callable[[list[float]], None] | None = None,
     ) -> float | None:
         """Either all of a step happens, `done` included, or none of it. Returns None if `cancelled`."""
-        with self.model._lock:
+        with self.model.core.lock:
             program = self.training_program(batch)
             if not program.gradients:
                 why = (
                     "The loss depends on no trainable weight"
-                    if self.model._trainable
+                    if self.model.core.trainable
                     else "Nothing is trainable"
                 )
                 raise ModelError(f"{why}. Use model.unfreeze(), or see model.diagnose().")
@@ -137,7 +137,7 @@ class Engine:
             rate = rate_at(optimizer.lr, progress.state.updates)
             if cancelled():
                 return None
-            self.model._preserve(program.changes)
+            self.model.core.preserve(program.changes)
             with Uninterrupted():
                 if (progress.steps + 1) % self.accumulate:
                     progress.pending = {
@@ -157,7 +157,7 @@ class Engine:
         return loss
 
     def gradients(self, batch: Batch) -> dict[str, Array]:
-        with self.model._lock:
+        with self.model.core.lock:
             trainable, program = self.model.trainable, self.training_program(batch)
             self._run(program, batch)
             parameters = self.model.parameters
@@ -169,11 +169,11 @@ class Engine:
             }
 
     def reset(self) -> None:
-        with self.model._lock, Uninterrupted():
+        with self.model.core.lock, Uninterrupted():
             self.progress, self._updater = Progress(), None
-            self.model._write(self.first_values.values)
+            self.model.core.write(self.first_values.values)
             self.meter.clear()
-        self.model._events.emit("values")  # Not under the lock, which a listener may want.
+        self.model.core.events.emit("values")  # Not under the lock, which a listener may want.
         self.meter.announce()
 
     def training_program(self, batch: Batch) -> TrainingProgram:
@@ -187,8 +187,14 @@ class Engine:
     def _program(self, training: bool, batch: Batch, reuse: Reuse | None) -> Any:
         """One that reuses has a place of its own, so that a call from another cell does not displace it."""
         model, role = self.model, (training, reuse is not None)
-        trainable = model._trainable
-        key = (model._revision, id(batch.terms), batch.forms, any(role) and trainable, reuse and reuse.key)
+        trainable = model.core.trainable
+        key = (
+            model.core.revision,
+            id(batch.terms),
+            batch.forms,
+            any(role) and trainable,
+            reuse and reuse.key,
+        )
         kept = self._programs.get(role)
         if training and kept and kept[1] and kept[1].prepacked.stale:
             # A frozen weight was assigned. That may happen in every step, so none is built in again.
@@ -211,7 +217,7 @@ class Engine:
         return kept[1] or self._program(training, batch, None)
 
     def _build(self, training: bool, batch: Batch, trainable: frozenset[str], reuse: Reuse | None) -> Any:
-        weights = (each.name for each in self.model._contents.tensors if each.kind == "weight")
+        weights = (each.name for each in self.model.core.contents.tensors if each.kind == "weight")
         if reuse and trainable.issuperset(weights):
             return None
         graph = LossGraph(

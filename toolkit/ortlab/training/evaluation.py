@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from ortlab.data.batches import Arrays, Ready
 from ortlab.errors import DataError, UsageError
 from ortlab.graph.signature import Array
-from ortlab.training.batches import Arrays, Ready
+from ortlab.step.objective import Batch
 from ortlab.training.engine import Engine
-from ortlab.training.objective import Batch
 
 Metric = Callable[[Array, Any], float]
 
@@ -55,7 +55,7 @@ def evaluate(engine: Engine, source: Arrays | Ready, metrics: Mapping[str, Metri
     sums: list[list[float]] = []
     hits: dict[str, Any] = defaultdict(lambda: np.zeros(2))
     kept: dict[str, list[tuple[Array, Any]]] = defaultdict(list)
-    with engine.model._lock:  # One set of weights for all batches, also during a background run.
+    with engine.model.core.lock:  # One set of weights for all batches, also during a background run.
         for batch, repeats in source.whole():
             _, parts, outputs = engine.eval_program(batch).run(batch)
             add_parts(sums, batch, parts, repeats)
@@ -64,7 +64,7 @@ def evaluate(engine: Engine, source: Arrays | Ready, metrics: Mapping[str, Metri
             }
             for name, (term, output, target) in by_output.items():
                 prefix = f"{name}_" if len(by_output) > 1 else ""
-                if counts := term.loss._hits(output, term.heads[0], target):
+                if counts := term.loss.hits(output, term.heads[0], target):
                     hits[prefix] += np.array(counts) / repeats
                 if metrics:
                     rows = slice(None if repeats == 1 else 1)

@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
+from ortlab.data.batches import Arrays, as_source
 from ortlab.errors import DataError, real_number, whole_number
 from ortlab.locking import Uninterrupted
+from ortlab.step.objective import Batch
 from ortlab.training import evaluation
-from ortlab.training.batches import Arrays, as_source
 from ortlab.training.callbacks import as_callbacks
 from ortlab.training.control import Control
 from ortlab.training.engine import Cursor
-from ortlab.training.objective import Batch
 
 if TYPE_CHECKING:
     from ortlab.training.session import Session
@@ -33,7 +33,7 @@ class Loop:
         callbacks: Any,
         cache_mb: float,
     ) -> None:
-        self._session, self._engine = session, session._engine
+        self._session, self._engine = session, session.core.engine
         self.arguments = {
             "data": data,
             "validation": validation,
@@ -91,7 +91,7 @@ class Loop:
             elif self._engine.step(batch, control.stopping, functools.partial(self._count, batch)) is None:
                 return False
             else:
-                self._session._events.emit("step")
+                self._session.core.events.emit("step")
                 self._call("on_step")
         results = {
             "epoch": progress.epochs + 1,
@@ -99,12 +99,12 @@ class Loop:
             "loss": evaluation.mean_loss(progress.cursor.sums),
         }
         if self._validation is not None:
-            measured = evaluation.evaluate(self._engine, self._validation, self._session._metrics)
+            measured = evaluation.evaluate(self._engine, self._validation, self._session.core.metrics)
             results |= {f"val_{name}": value for name, value in measured.items()}
-        with self._engine.model._lock, Uninterrupted():
+        with self._engine.model.core.lock, Uninterrupted():
             progress.history.epochs.append(results)
             progress.epochs, progress.cursor = progress.epochs + 1, Cursor(self._source.identity)
-        self._session._events.emit("epoch")
+        self._session.core.events.emit("epoch")
         self._call("on_epoch")
         return True
 

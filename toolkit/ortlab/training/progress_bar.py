@@ -29,7 +29,7 @@ def showing(session: "Session", steps: int | None) -> Iterator[None]:
                     {name: value for name, value in session.history.epochs[-1].items() if name != "step"}
                 )
 
-        unsubscribe = session._events.subscribe(show)
+        unsubscribe = session.core.events.subscribe(show)
         try:
             yield
         finally:

@@ -6,20 +6,21 @@ import threading
 from typing import Any
 
 from ortlab import files
+from ortlab.data.batches import as_source
 from ortlab.errors import UsageError, whole_number
-from ortlab.events import Events
 from ortlab.graph.signature import Array
-from ortlab.model.inspection import Profile
+from ortlab.inspection import gradient_check, probes
+from ortlab.inspection.inside import Profile
 from ortlab.model.model import Model
 from ortlab.runtime.api import thread_count
-from ortlab.training import checking, evaluation, probes, progress_bar
-from ortlab.training.batches import as_source
+from ortlab.step.optimizers import AdamW, Optimizer, as_optimizer
+from ortlab.storage import device_export, device_import, session_file
+from ortlab.training import evaluation, progress_bar
 from ortlab.training.control import Control, Status
+from ortlab.training.core import SessionCore
 from ortlab.training.engine import Engine
 from ortlab.training.history import History
 from ortlab.training.loop import Loop
-from ortlab.training.optimizers import AdamW, Optimizer, as_optimizer
-from ortlab.training.storage import device_export, device_import, session_file
 
 
 class Session:
@@ -29,6 +30,8 @@ class Session:
     or a list sums several. By default it is the graph's own scalar output, or else cross-entropy.
     `metrics` are functions `(output, target)`. With `accumulate=k`, every k-th step updates the weights,
     by the mean of k gradients. `seed` decides the data order and all noise.
+
+    `core` is for ortlab's own layers, and may change in any release.
     """
 
     def __init__(
@@ -45,8 +48,8 @@ class Session:
             raise UsageError(
                 f"A session takes the result of ortlab.load or ortlab.from_torch, not {type(model).__name__}."
             )
-        self._metrics = evaluation.as_metrics(metrics)
-        self._engine = Engine(
+        measures = evaluation.as_metrics(metrics)
+        engine = Engine(
             model,
             loss,
             AdamW() if optimizer is None else as_optimizer(optimizer),
@@ -54,67 +57,67 @@ class Session:
             whole_number("seed", seed, least=0),
             thread_count(threads),
         )
-        self._events = Events()
+        self.core = SessionCore(engine, measures)
         self._starting = threading.RLock()
-        self._control: Control | None = None
-        self._loop: Loop | None = None
 
     @property
     def model(self) -> Model:
-        return self._engine.model
+        return self.core.engine.model
 
     @property
     def history(self) -> History:
         """Every step since the session began or was reset."""
-        return self._engine.progress.history
+        return self.core.engine.progress.history
 
     @property
     def status(self) -> Status:
         """ "idle", or that of the latest run: "running", "paused", "finished", "stopped" or "failed"."""
-        return self._control.status if self._control else "idle"
+        return self.core.control.status if self.core.control else "idle"
 
     @property
     def optimizer(self) -> Optimizer:
         """Assignable at any time. Moments are kept if the kind of optimizer stays the same."""
-        return self._engine.optimizer
+        return self.core.engine.optimizer
 
     @optimizer.setter
     def optimizer(self, optimizer: Any) -> None:
-        self._engine.optimizer = as_optimizer(optimizer)
-        self._events.emit("optimizer")
+        self.core.engine.optimizer = as_optimizer(optimizer)
+        self.core.events.emit("optimizer")
 
     def step(self, inputs: Any, target: Any = None) -> float:
         """One update. Returns the loss before it. A step that fails changes nothing."""
-        if self._control is not None and self._control.status == "running":
+        if self.core.control is not None and self.core.control.status == "running":
             raise UsageError("The session is training already. Pause or stop it before taking a step.")
-        loss = self._engine.step(self._engine.batch(inputs, target))
+        loss = self.core.engine.step(self.core.engine.batch(inputs, target))
         assert loss is not None
-        self._events.emit("step")
+        self.core.events.emit("step")
         return loss
 
     def gradients(self, inputs: Any, target: Any = None) -> dict[str, Array]:
         """The gradient that the next step would get, for each trainable parameter. Changes nothing."""
-        return self._engine.gradients(self._engine.batch(inputs, target))
+        return self.core.engine.gradients(self.core.engine.batch(inputs, target))
 
     def input_gradients(self, inputs: Any, target: Any = None) -> dict[str, Array]:
         """The loss' gradient for each float input, with Dropout and BatchNorm as in inference."""
-        return probes.input_gradients(self._engine, self._engine.batch(inputs, target))
+        return probes.input_gradients(self.core.engine, self.core.engine.batch(inputs, target))
 
     def profile(self, inputs: Any, target: Any = None, *, runs: int = 10) -> Profile:
         """Each node's time in the forward and the backward pass. Changes nothing."""
-        return probes.profile(self._engine, self._engine.batch(inputs, target), runs)
+        return probes.profile(self.core.engine, self.core.engine.batch(inputs, target), runs)
 
-    def check_gradients(self, inputs: Any, target: Any = None) -> checking.GradientReport:
+    def check_gradients(self, inputs: Any, target: Any = None) -> gradient_check.GradientReport:
         """Compare each gradient with finite differences of the model's own graph. Use a small batch."""
-        return checking.check(self._engine, self._engine.batch(inputs, target))
+        return gradient_check.check(self.core.engine, self.core.engine.batch(inputs, target))
 
     def evaluate(self, data: Any, batch_size: int = 32) -> dict[str, float]:
         """The mean loss, accuracy for a classifier, and each metric, with Dropout and BatchNorm off."""
-        return evaluation.evaluate(self._engine, as_source(self._engine, data, batch_size), self._metrics)
+        return evaluation.evaluate(
+            self.core.engine, as_source(self.core.engine, data, batch_size), self.core.metrics
+        )
 
     def predict(self, inputs: Any) -> Any:
         """What the model's graph returns with the current weights: an array, or a dict for several."""
-        return self._engine.forward.predict(inputs)
+        return self.core.engine.forward.predict(inputs)
 
     def fit(
         self,
@@ -165,16 +168,16 @@ class Session:
 
     def pause(self, *, wait: bool = True) -> None:
         """Hold the run after its current step. With no run, this and `resume` and `stop` do nothing."""
-        if control := self._control:
+        if control := self.core.control:
             control.pause(wait)
 
     def resume(self) -> None:
-        if control := self._control:
+        if control := self.core.control:
             control.resume()
 
     def advance(self, steps: int = 1, *, wait: bool = True) -> None:
         """Take steps of a paused run."""
-        if (control := self._control) is None:
+        if (control := self.core.control) is None:
             raise UsageError("advance takes steps of a paused run. Begin one with start(..., paused=True).")
         control.advance(whole_number("steps", steps), wait)
         if wait and control.error is not None:
@@ -182,12 +185,12 @@ class Session:
 
     def stop(self, *, wait: bool = True) -> None:
         """End the run before its next update."""
-        if control := self._control:
+        if control := self.core.control:
             control.stop(wait)
 
     def wait(self, timeout: float | None = None) -> History:
         """Block until the run ends, or for `timeout` seconds. An interrupt stops the run."""
-        if control := self._control:
+        if control := self.core.control:
             try:
                 control.join(timeout)
             except KeyboardInterrupt:
@@ -201,14 +204,14 @@ class Session:
         """Stop, and go back to the first weights, with a fresh optimizer state and history."""
         with self._starting:
             self.stop()
-            self._engine.reset()
-            if self._control is not None and not self._control.active:
-                self._control = self._loop = None
-        self._events.emit("reset")
+            self.core.engine.reset()
+            if self.core.control is not None and not self.core.control.active:
+                self.core.control = self.core.loop = None
+        self.core.events.emit("reset")
 
     def save(self, path: files.PathLike) -> None:
         """Write one file with all that is needed to go on exactly where the session is."""
-        session_file.save(self._engine, self._metrics, path)
+        session_file.save(self.core.engine, self.core.metrics, path)
 
     @classmethod
     def load(cls, path: files.PathLike, **functions: Any) -> "Session":
@@ -220,7 +223,7 @@ class Session:
         self, folder: files.PathLike, *, ort_format: bool = False, nominal_checkpoint: bool = False
     ) -> None:
         """Write the training, eval and optimizer graphs and the checkpoint for ORT's on-device APIs."""
-        device_export.export(self._engine, folder, ort_format, nominal_checkpoint)
+        device_export.export(self.core.engine, folder, ort_format, nominal_checkpoint)
 
     @classmethod
     def from_artifacts(cls, folder: files.PathLike, **settings: Any) -> "Session":
@@ -241,11 +244,11 @@ class Session:
         cache_mb: float,
         paused: bool,
     ) -> tuple[Loop, Control]:
-        if self._control is not None and self._control.active:
+        if self.core.control is not None and self.core.control.active:
             raise UsageError(
                 f"The session has a run already, which is {self.status}. Stop it, or wait for it."
             )
-        self._loop = Loop(self, data, validation, epochs, batch_size, shuffle, callbacks, cache_mb)
-        self._control = Control(functools.partial(self._events.emit, "status"), paused)
-        self.model._runs.add(self._control)
-        return self._loop, self._control
+        self.core.loop = Loop(self, data, validation, epochs, batch_size, shuffle, callbacks, cache_mb)
+        self.core.control = Control(functools.partial(self.core.events.emit, "status"), paused)
+        self.model.core.runs.add(self.core.control)
+        return self.core.loop, self.core.control

@@ -18,7 +18,7 @@ class CodeView(View):
     def __init__(self, session: Session, names: Mapping[str, Any], opening: Sequence[str]) -> None:
         self._journal, self._opening = Journal(session, names), opening
         self._throttle = Throttle(self._refresh)
-        super().__init__(session._events, session.model._events)
+        super().__init__(session.core.events, session.model.core.events)
         self._attach()
         self._refresh()
 
@@ -36,7 +36,7 @@ class CodeView(View):
 
     def _changed(self, kind: str) -> None:
         self._journal.note(kind)
-        if kind not in ("epoch", "readings", "values"):
+        if kind not in ("epoch", "update_norms", "values"):
             self._throttle.request()
 
     def _refresh(self) -> None:

@@ -8,7 +8,7 @@ import traitlets
 
 from ortlab.model import custom_ops
 from ortlab.model.model import Model
-from ortlab.runtime import needs, python_ops
+from ortlab.runtime import op_support, python_ops
 from ortlab.widgets.view import View, expect, script
 
 
@@ -24,7 +24,9 @@ class ExtensionManager(View):
 
     def _changed(self, kind: str) -> None:
         libraries = custom_ops.registered()
-        missing = needs.missing_operators(self._model._contents.bare) if self._model else []
+        missing = (
+            op_support.missing_operators(self._model.core.contents.without_weights) if self._model else []
+        )
         package = python_ops.PACKAGE
         self.state = {
             "libraries": [

@@ -4,14 +4,14 @@ from typing import Any
 
 import traitlets
 
-from ortlab.model import adapters, new_head
+from ortlab.finetuning import adapters, new_head
 from ortlab.model.model import Model
 from ortlab.widgets.view import ModelView, script
 
 
 def has_head(model: Model) -> bool:
-    outputs = model._contents.bare.graph.output
-    return any(new_head.last_layer(model._contents, output.name) for output in outputs)
+    outputs = model.core.contents.without_weights.graph.output
+    return any(new_head.last_layer(model.core.contents, output.name) for output in outputs)
 
 
 class FineTuner(ModelView):
@@ -36,8 +36,8 @@ class FineTuner(ModelView):
                 "has_head": has_head(model),
                 "classes": self._classes,
                 "patterns": " ".join(attention) or "*",
-                "adapters": len(adapters.thin(model._contents)) // 2,
-                "done": [call for call, _ in model._operations[-3:]],
+                "adapters": len(adapters.thin(model.core.contents)) // 2,
+                "done": [call for call, _ in model.core.operations[-3:]],
             }
 
     def _on_head(self, classes: Any) -> None:

@@ -7,13 +7,13 @@ from typing import Any
 import traitlets
 
 from ortlab import files
+from ortlab.analysis.items import Item
 from ortlab.drawing import graph_picture, overlays
 from ortlab.drawing.details import Selection, details_of
 from ortlab.drawing.explorer import Explorer
 from ortlab.errors import Error
-from ortlab.graph.items import Item
+from ortlab.inspection.inside import Profile
 from ortlab.model import presets
-from ortlab.model.inspection import Profile
 from ortlab.model.model import Model
 from ortlab.tables import shown
 from ortlab.training.session import Session
@@ -68,7 +68,7 @@ class GraphView(ModelView):
             self._model.profile(self._inputs, runs=3) if isinstance(given, str) and given == "time" else None
         )
         self._overlay = given
-        self._want_readings(isinstance(given, str) and given == "gradients")
+        self._want_norms(isinstance(given, str) and given == "gradients")
         self._paint()
 
     @property
@@ -159,7 +159,7 @@ class GraphView(ModelView):
             except Error as error:  # The toggle itself is sound, so its caller gets no error.
                 self._show(False, self.shape_nodes)
                 self.error = str(error)
-        elif kind == "readings":
+        elif kind == "update_norms":
             self._paint()
         elif kind == "values":
             self._describe()

@@ -120,7 +120,7 @@ class LossPlot(View):
         self._runs = self._runs | {str(name): _Run(run)}
         self._sources = list(
             {
-                id(each.given): each.given._events
+                id(each.given): each.given.core.events
                 for each in self._runs.values()
                 if isinstance(each.given, Session)
             }.values()
@@ -143,7 +143,9 @@ class LossPlot(View):
             min(_POINTS, 4 * _POINTS // max(len(runs), 1)),
             next(iter(runs.values()), _Run([])).given,
         )
-        loop = first._loop if isinstance(first, Session) and first.status in ("running", "paused") else None
+        loop = (
+            first.core.loop if isinstance(first, Session) and first.status in ("running", "paused") else None
+        )
         marks = [mark for mark in self.history.marks if not window or window[0] <= mark[0] <= window[1]]
         self.data = {
             "until": loop.first_step + loop.steps if loop and loop.steps else None,

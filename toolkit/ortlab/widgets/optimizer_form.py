@@ -4,9 +4,9 @@ import dataclasses
 from typing import Any
 
 from ortlab.errors import UsageError
-from ortlab.training import schedules
-from ortlab.training.optimizers import BUILT_IN, Optimizer
-from ortlab.training.spelling import SCHEDULES
+from ortlab.step import schedules
+from ortlab.step.optimizers import BUILT_IN, Optimizer
+from ortlab.training.source_code import SCHEDULES
 
 CONSTANT, CUSTOM = "constant", "from Python"
 _FIRST_GUESS = {"steps": 1000, "step_size": 100}  # For fields with no default.

@@ -7,9 +7,9 @@ from typing import Any
 import traitlets
 
 from ortlab.errors import Error
-from ortlab.training.schedules import Schedule, rate_at
+from ortlab.step.schedules import Schedule, rate_at
 from ortlab.training.session import Session
-from ortlab.training.spelling import code_of
+from ortlab.training.source_code import code_of
 from ortlab.widgets import optimizer_form as forms
 from ortlab.widgets.view import View, expect, script
 
@@ -25,7 +25,7 @@ class OptimizerPicker(View):
 
     def __init__(self, session: Session) -> None:
         self._session = expect(session, Session, "OptimizerPicker")
-        super().__init__(session._events)
+        super().__init__(session.core.events)
         self._attach()
         self._changed("optimizer")
 

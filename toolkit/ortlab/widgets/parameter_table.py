@@ -21,11 +21,11 @@ class ParameterTable(ModelView):
     rows: Any = traitlets.List().tag(sync=True)
     trainable: Any = traitlets.List().tag(sync=True)
     totals = traitlets.Unicode().tag(sync=True)
-    _readings: Any = traitlets.List().tag(sync=True)
+    _norms: Any = traitlets.List().tag(sync=True)
 
     def __init__(self, model: Model | Session) -> None:
         super().__init__(model, "ParameterTable")
-        self._want_readings(True)
+        self._want_norms(True)
         self._attach()
         self._changed("trainable")
 
@@ -33,7 +33,7 @@ class ParameterTable(ModelView):
         model = self._model
         with self.hold_sync():
             if kind == "trainable":
-                listed = [each for each in model.parameters.values() if not each._tensor.embedded]
+                listed = [each for each in model.parameters.values() if not each.tensor.embedded]
                 self.rows = [
                     {
                         "name": each.name,
@@ -50,9 +50,9 @@ class ParameterTable(ModelView):
                     for part in (filter(lambda each: each.trainable, weights), weights)
                 )
                 self.trainable, self.totals = model.trainable, f"{learning:,} of {whole:,} weights learn"
-            if kind in ("trainable", "readings"):
-                readings = model._readings
-                self._readings = [readings.get(row["name"]) for row in self.rows] if readings else []
+            if kind in ("trainable", "update_norms"):
+                norms = model.core.update_norms
+                self._norms = [norms.get(row["name"]) for row in self.rows] if norms else []
 
     def _on_preset(self, name: str, blocks: int) -> None:
         self._model.preset(name, blocks)

@@ -8,9 +8,9 @@ import traitlets
 
 from ortlab.drawing.figures import CLASS_COLOURS
 from ortlab.experiments import sandbox
+from ortlab.finetuning import adapters
 from ortlab.graph import modes, writing
 from ortlab.graph.signature import Array
-from ortlab.model import adapters
 from ortlab.widgets.throttle import Throttle
 from ortlab.widgets.view import View, script, style
 
@@ -34,7 +34,7 @@ class PlaygroundView(View):
 
     def _follow(self, box: sandbox.Sandbox) -> None:
         self._detach()
-        self._sandbox, self._sources = box, [box.session._events, box.session.model._events]
+        self._sandbox, self._sources = box, [box.session.core.events, box.session.model.core.events]
         (low, high), rows = box.corners, slice(None, None, -(-len(box.x) // _MOST_DRAWN))
         places = np.column_stack([(box.x - low) / (high - low), box.labels, box.held_out])[rows]
         self._attach()
@@ -76,7 +76,7 @@ class PlaygroundView(View):
             "neurons": b"".join(map(_as_bytes, grids)),
             "weights": b"".join(
                 each.array.tobytes()
-                for each in box.session.model._contents.tensors
+                for each in box.session.model.core.contents.tensors
                 if each.name.endswith("weight")
             ),
             "accuracy": last[0].get("val_accuracy"),
@@ -91,8 +91,8 @@ class PlaygroundView(View):
 
     def _on_export(self) -> None:
         model = self._sandbox.session.model
-        with model._lock:
-            skeleton, tensors = adapters.merged(model._contents)
+        with model.core.lock:
+            skeleton, tensors = adapters.merged(model.core.contents)
             content = writing.filled(modes.for_inference(skeleton), tensors).SerializeToString()
         self.send({"export": "playground.onnx"}, [content])
 

@@ -26,7 +26,7 @@ class RunControls(View):
         self._recent = deque[tuple[float, int]](maxlen=12)  # When steps ended, and which.
         self._last_step = (0.0, 0)
         self._begun: Control | None = None
-        super().__init__(session._events)
+        super().__init__(session.core.events)
         self._attach()
         self._throttle.now()
 
@@ -36,7 +36,7 @@ class RunControls(View):
 
     def _changed(self, kind: str) -> None:
         if kind == "step":
-            self._last_step = time.monotonic(), self._session._engine.progress.steps
+            self._last_step = time.monotonic(), self._session.core.engine.progress.steps
         elif kind in ("status", "reset"):
             self._recent, self._last_step = deque(maxlen=12), (0.0, 0)
         (self._throttle.request if kind in ("step", "epoch") else self._throttle.now)()
@@ -50,7 +50,7 @@ class RunControls(View):
         return (recent[-1][1] - recent[0][1]) / seconds if seconds > 0 else None
 
     def _refresh(self) -> None:
-        session, loop, control = self._session, self._session._loop, self._session._control
+        session, loop, control = self._session, self._session.core.loop, self._session.core.control
         steps, status, speed = len(session.history.loss), session.status, self._speed()
         total = loop.steps if loop is not None and not self._endless else None
         done = min(steps - loop.first_step, total) if loop and total else 0
@@ -71,7 +71,7 @@ class RunControls(View):
 
     def _start(self, paused: bool) -> None:
         self._session.start(**self._arguments, paused=paused)
-        self._begun = self._session._control
+        self._begun = self._session.core.control
 
     def _sleep(self) -> None:
         """A run that was begun here ends with its buttons. Start goes on from where it stopped."""

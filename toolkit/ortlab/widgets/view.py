@@ -98,16 +98,16 @@ class ModelView(View):
     def __init__(self, given: Model | Session, widget: str) -> None:
         self._model = given.model if isinstance(given, Session) else expect(given, Model, widget)
         self._reads = False
-        super().__init__(self._model._events)
+        super().__init__(self._model.core.events)
 
-    def _want_readings(self, wanted: bool) -> None:
+    def _want_norms(self, wanted: bool) -> None:
         self._reads = wanted
-        (self._model._readers.add if wanted else self._model._readers.discard)(self)
+        (self._model.core.norm_readers.add if wanted else self._model.core.norm_readers.discard)(self)
 
     def _attach(self) -> None:
         super()._attach()
-        self._want_readings(self._reads)
-        self._undo.append(lambda: self._model._readers.discard(self))
+        self._want_norms(self._reads)
+        self._undo.append(lambda: self._model.core.norm_readers.discard(self))
 
     def _on_set(self, names: list[str], learn: bool) -> None:
         if names:  # No names would mean all.

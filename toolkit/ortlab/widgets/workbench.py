@@ -6,8 +6,8 @@ import ipywidgets
 import numpy as np
 
 from ortlab.arrays import as_array
+from ortlab.data.batches import Arrays, as_source
 from ortlab.errors import DataError, whole_number
-from ortlab.training.batches import Arrays, as_source
 from ortlab.training.session import Session
 from ortlab.widgets.code_view import CodeView
 from ortlab.widgets.extension_manager import ExtensionManager
@@ -44,7 +44,7 @@ class Workbench(Panel):
         if not model.diagnose().missing:  # Better now than at the click, if the model can run already.
             try:
                 sources = [
-                    as_source(session._engine, each, batch_size)
+                    as_source(session.core.engine, each, batch_size)
                     for each in (data, validation)
                     if each is data or each is not None
                 ]
@@ -53,7 +53,7 @@ class Workbench(Panel):
                 if has_head(model) or not classes:
                     raise
                 tab = "Fine-tune"
-                session._engine.forward.signature.clean(data[0], any_length=True)
+                session.core.engine.forward.signature.clean(data[0], any_length=True)
         self.graph, self.table = GraphView(session, inputs=example), ParameterTable(model)
         self.picker, self.plot = OptimizerPicker(session), LossPlot(session)
         self.extensions = ExtensionManager(model)

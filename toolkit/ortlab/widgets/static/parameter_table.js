@@ -77,7 +77,7 @@ export default widget("ortlab-table", ({ get, send, watch }) => {
   }
 
   function showReadings() {
-    const readings = get("_readings");
+    const readings = get("_norms");
     table.classList.toggle("measured", readings.length > 0);
     for (const { free, norm, ratio } of lines) {
       const own = free.filter(({ name, at }) => trainable.has(name) && readings[at]).map(({ at }) => readings[at]);
@@ -114,7 +114,7 @@ export default widget("ortlab-table", ({ get, send, watch }) => {
     draw();
   });
   watch(["trainable", "totals", "error"], showTicks);
-  watch(["_readings"], showReadings);
+  watch(["_norms"], showReadings);
 
   return [
     h("header", {},

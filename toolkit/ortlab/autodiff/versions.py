@@ -1,0 +1,142 @@
+"""Restates a node from any opset in the runtime's newest."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ortlab.autodiff.builder import Builder
+from ortlab.autodiff.values import Value
+
+Inputs = list[Any]
+Attributes = dict[str, Any]
+
+_REDUCTIONS = "L1 L2 LogSum LogSumExp Max Mean Min Prod SumSquare".split()
+# The opset at which these attributes, in this order, became inputs.
+_BECAME_INPUTS = {
+    "Clip": (11, ["min", "max"]),
+    "Dropout": (12, ["ratio"]),
+    "Pad": (11, ["pads", "value"]),
+    "ReduceSum": (13, ["axes"]),
+    "Slice": (10, ["starts", "ends", "axes"]),
+    "Split": (13, ["split"]),
+    "Squeeze": (13, ["axes"]),
+    "Unsqueeze": (13, ["axes"]),
+    **{f"Reduce{kind}": (18, ["axes"]) for kind in _REDUCTIONS},
+}
+# Newer attributes that matter only for number types which are never computed in.
+_IRRELEVANT = {
+    "Cast": ["round_mode"],
+    "CastLike": ["round_mode"],
+    "DequantizeLinear": ["output_dtype"],
+    "QuantizeLinear": ["precision"],
+    "Range": ["stash_type"],
+}
+
+
+def restate(
+    g: Builder, op: str, version: int, inputs: Inputs, attributes: Attributes, count: int
+) -> list[Value]:
+    since, moved = _BECAME_INPUTS.get(op, (0, []))
+    if version < since:
+        inputs = [inputs[0], *(attributes.pop(name, None) for name in moved)]
+    for name in _IRRELEVANT.get(op, ()):
+        attributes.pop(name, None)
+    since, rewrite = _CHANGED.get(op, (0, None))
+    if rewrite and version < since and (result := rewrite(g, op, version, inputs, attributes, count)):
+        return result
+    return g.op(op, inputs, attributes, count)
+
+
+def _softmax(
+    g: Builder, op: str, version: int, inputs: Inputs, attributes: Attributes, count: int
+) -> list[Value]:
+    """It used to work on all axes from `axis` on, as one."""
+    (x,), axis = inputs, attributes.get("axis", 1)
+    if axis == -1 or (x.shape is not None and axis == x.rank - 1):
+        return g.op(op, [x], {"axis": -1})
+    return [g.Reshape(g.op(op, [g.Flatten(x, axis=axis)], {"axis": -1})[0], g.Shape(x))]
+
+
+def _resize(
+    g: Builder, op: str, version: int, inputs: Inputs, attributes: Attributes, count: int
+) -> list[Value]:
+    if version >= 11:  # An empty tensor stood for a missing input.
+        given = [None if value is None or value.shape == (0,) else value for value in inputs]
+        return g.op("Resize", given, attributes)
+    x = inputs[0]
+    scales = inputs[1] if len(inputs) > 1 else g.constant(np.array(attributes["scales"], np.float32))
+    mode = attributes.get("mode", "nearest").replace("bilinear", "linear")
+    form = {"mode": mode, "coordinate_transformation_mode": "asymmetric"}
+    if op == "Resize" and mode == "nearest":  # The runtime rounded up when it shrank an axis.
+        x = g.Resize(x, None, g.Min(scales, 1.0), nearest_mode="ceil", **form)
+        scales = g.Max(scales, 1.0)
+    return [g.Resize(x, None, scales, nearest_mode="floor", **form)]
+
+
+def _batch_norm(
+    g: Builder, op: str, version: int, inputs: Inputs, attributes: Attributes, count: int
+) -> list[Value]:
+    if not attributes.pop("spatial", 1):  # One statistic for each activation, not for each channel.
+        x, *rest = inputs
+        flat = [g.Flatten(x), *(g.Reshape(value, [-1]) for value in rest)]
+        return [g.Reshape(g.op(op, flat, attributes)[0], g.Shape(x))]
+    return g.op(op, inputs, {**attributes, "training_mode": int(count > 1)}, min(count, 3))
+
+
+def _group_norm(
+    g: Builder, op: str, version: int, inputs: Inputs, attributes: Attributes, count: int
+) -> None:
+    """Scale and bias used to have one entry for each group."""
+    channels = g.dim(inputs[0], 1)
+    for slot in (1, 2):
+        column = g.Unsqueeze(inputs[slot], [1])
+        inputs[slot] = g.Reshape(g.Expand(column, [1, channels / g.dim(column, 0)]), [-1])
+
+
+def _split(g: Builder, op: str, version: int, inputs: Inputs, attributes: Attributes, count: int) -> None:
+    if not any(value is not None for value in inputs[1:]):
+        attributes["num_outputs"] = count
+
+
+def _top_k(g: Builder, op: str, version: int, inputs: Inputs, attributes: Attributes, count: int) -> None:
+    inputs.append([attributes.pop("k")])
+
+
+def _dft(g: Builder, op: str, version: int, inputs: Inputs, attributes: Attributes, count: int) -> None:
+    inputs[:] = [inputs[0], inputs[1] if len(inputs) > 1 else None, attributes.pop("axis", 1)]
+
+
+def _grid_sample(
+    g: Builder, op: str, version: int, inputs: Inputs, attributes: Attributes, count: int
+) -> None:
+    attributes["mode"] = attributes.get("mode", "linear").removeprefix("bi")
+
+
+def _roi_align(g: Builder, op: str, version: int, inputs: Inputs, attributes: Attributes, count: int) -> None:
+    attributes["coordinate_transformation_mode"] = "output_half_pixel"
+
+
+def _scatter(
+    g: Builder, op: str, version: int, inputs: Inputs, attributes: Attributes, count: int
+) -> list[Value]:
+    return g.op("ScatterElements", inputs, attributes)
+
+
+_NEVER = 1000
+# The opset from which each operator has had its present meaning.
+_CHANGED: dict[str, tuple[int, Callable[..., list[Value] | None] | None]] = {
+    "BatchNormalization": (14, _batch_norm),
+    "DFT": (20, _dft),
+    "GridSample": (20, _grid_sample),
+    "GroupNormalization": (21, _group_norm),
+    "Hardmax": (13, _softmax),
+    "LogSoftmax": (13, _softmax),
+    "Resize": (_NEVER, _resize),
+    "RoiAlign": (16, _roi_align),
+    "Scatter": (_NEVER, _scatter),
+    "Softmax": (13, _softmax),
+    "Split": (18, _split),
+    "TopK": (10, _top_k),
+    "Upsample": (_NEVER, _resize),
+}

@@ -1,0 +1,1 @@
+"""Data as people bring it, into checked batches."""

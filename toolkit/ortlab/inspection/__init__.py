@@ -1,0 +1,1 @@
+"""Summaries, profiles and checks. Nothing here changes a model."""

@@ -1,0 +1,138 @@
+"""Looks inside a run of the user's own graph."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING, Any
+
+from onnx import ValueInfoProto
+
+from ortlab import tables
+from ortlab.data.feeds import Feeds, Signature
+from ortlab.errors import UnknownNameError, UsageError, suggestion, whole_number
+from ortlab.graph import editing, modes, walking
+from ortlab.model import runnable, trials
+from ortlab.runtime.profiling import Timed
+
+if TYPE_CHECKING:
+    from ortlab.model.model import Model
+
+
+def _feeds(model: "Model", inputs: Any) -> Feeds:
+    return Signature(model.core.runnable().inputs, model.core.runnable().only_batch).clean(inputs)
+
+
+def intermediates(model: "Model", inputs: Any, names: tuple[str, ...]) -> dict[str, Any]:
+    wanted = {key: tensor for name in names or ["*"] for key, tensor in _tensors(model, name).items()}
+    feeds, skeleton = _feeds(model, inputs), modes.for_inference(model.core.runnable().skeleton)
+    graph = skeleton.graph
+    made = {name for node in graph.node for name in node.output}
+    # BatchNorm has extra outputs only in training.
+    outputs = dict.fromkeys(tensor for tensor in wanted.values() if tensor in made)
+    needed = editing.needed_for(graph, outputs)
+    editing.replace(graph.node, [node for node in graph.node if not needed.isdisjoint(node.output)])
+    editing.replace(graph.output, [ValueInfoProto(name=name) for name in outputs])
+    with model.core.lock:
+        results = runnable.inference_graph(skeleton, model.core.contents).run(feeds) if outputs else {}
+    results |= {name: feeds[name].copy() for name in wanted.values() if name in feeds}
+    return {key: results[tensor] for key, tensor in wanted.items() if tensor in results}
+
+
+def _tensors(model: "Model", name: str) -> dict[str, str]:
+    """The tensors that a name or a glob stands for, each by the name that found it."""
+    if not isinstance(name, str):
+        raise UsageError(f"A name is a string, not {name!r:.60}. Unpack a list with *.")
+    graph, outline = model.core.contents.without_weights.graph, model.core.graph_info().outline
+    made = {tensor: tensor for node in graph.node for tensor in node.output if tensor} | {
+        n: n for n in model.inputs
+    }
+    nodes = {walking.label(node): node.output[0] for node in graph.node if node.output}
+    if name in made or name in nodes:
+        return {name: made.get(name) or nodes[name]}
+    flowing = [tensor for item in outline.items for tensor in item.outputs if tensor in made]
+    scopes = {
+        own: item for item in outline.items[1:] for own in [*item.paths, *[item.name] * bool(item.children)]
+    }
+    matched = [name] if name in scopes else [own for own in scopes if name != "*" and fnmatchcase(own, name)]
+    found: dict[str, str] = {}
+    for own in matched:
+        leaving = scopes[own].outputs[:1] or [link.value for link in scopes[own].crossing(inwards=False)[-1:]]
+        if leaving and leaving[0] in made:
+            found[own] = leaving[0]
+    found = found or {tensor: tensor for tensor in flowing if fnmatchcase(tensor, name)}
+    if not found:
+        inner = " What is made inside a body or a function cannot be read." * (name in outline.aliases)
+        hint = inner or f" {suggestion(name, [*scopes, *flowing[:5000]])}"
+        raise UnknownNameError(f"The graph has no tensor, node or module that matches {name!r}.{hint}")
+    return found
+
+
+class Profile(Mapping[str, float]):
+    """The median milliseconds of each of the user's nodes, by name, slowest first."""
+
+    def __init__(self, model: "Model", timed: list[Timed]) -> None:
+        self._ops = {
+            walking.label(node): node.op_type for node in model.core.contents.without_weights.graph.node
+        }
+        self._phases: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
+        for name, phase, milliseconds in timed:
+            self._phases[name]["backward" if phase == "backward" else "forward"] += milliseconds
+        totals = {name: sum(parts.values()) for name, parts in self._phases.items()}
+        self._totals = dict(sorted(totals.items(), key=lambda pair: -pair[1]))
+
+    def __getitem__(self, name: str) -> float:
+        return self._totals[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._totals)
+
+    def __len__(self) -> int:
+        return len(self._totals)
+
+    def to_frame(self) -> Any:
+        return tables.as_frame(self._rows(), ["node", "operator", "forward_ms", "backward_ms", "total_ms"])
+
+    def _rows(self) -> list[tuple[str, str, float, float, float]]:
+        return [
+            (
+                name,
+                self._ops.get(name, ""),
+                self._phases[name]["forward"],
+                self._phases[name]["backward"],
+                total,
+            )
+            for name, total in self.items()
+        ]
+
+    def _table(self) -> tuple[list[list[str]], str]:
+        whole, rows = sum(self.values()), self._rows()
+        table = [["Node", "Operator", "Forward ms", "Backward ms", "Share"]]
+        table += [
+            [name, op, f"{a:.3f}", f"{b:.3f}", f"{both / (whole or 1):.0%}"]
+            for name, op, a, b, both in rows[:12]
+        ]
+        if not any(row[3] for row in rows):
+            table = [[*row[:3], row[4]] for row in table]
+        return table, f"{whole:.3g} ms in {len(self):,} nodes."
+
+    def __repr__(self) -> str:
+        table, note = self._table()
+        return f"{tables.as_text(table, 2)}\n{note}"
+
+    def _repr_html_(self) -> str:
+        table, note = self._table()
+        return tables.as_html(table, 2, [note])
+
+
+def profile(model: "Model", inputs: Any, runs: int) -> Profile:
+    """It takes no lock, since a time does not depend on the weights' values."""
+    runs, skeleton = whole_number("runs", runs, most=1000), model.core.runnable().skeleton
+    if inputs is None and runnable.has_unchecked_kernels(skeleton):
+        raise UsageError(
+            "This graph has operators that may crash on made-up inputs. Pass real ones as inputs=."
+        )
+    feeds = trials.trial_inputs(skeleton) if inputs is None else _feeds(model, inputs)
+    graph = runnable.inference_graph(skeleton, model.core.contents, profiled=True)
+    for _ in range(runs + 1):
+        graph.run(feeds)
+    return Profile(model, graph.timings())

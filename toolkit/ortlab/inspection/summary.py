@@ -1,0 +1,169 @@
+"""A model's layers and what they cost."""
+
+import math
+from collections.abc import Container, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ortlab import tables
+from ortlab.analysis.items import Item
+from ortlab.data.feeds import Signature
+from ortlab.errors import whole_number
+from ortlab.graph.signature import Port, inputs_of, shape_text
+from ortlab.model.graph_info import Shapes
+
+if TYPE_CHECKING:
+    from ortlab.model.model import Model
+
+_MOST_ROWS = 32
+# What stands in for a free size, when there is no example.
+_IMAGE_SIDE, _LENGTH = 224, 128
+
+
+class Row(NamedTuple):
+    """A weight that several modules share counts at the first. None stands for what is unknown."""
+
+    module: str
+    depth: int
+    kind: str
+    output_shape: tuple[int, ...] | None
+    parameters: int
+    trainable: int
+    multiply_adds: int | None
+
+
+class Summary:
+    """`memory` gives the bytes that training with AdamW needs, by purpose, for inputs of `shapes`."""
+
+    def __init__(self, model: "Model", inputs: Any, depth: int | None) -> None:
+        info, trainable = model.core.graph_info(), model.core.trainable
+        outline, tensors = info.outline, info.contents.tensors
+        self.shapes = example_shapes(model, inputs)
+        sizes = {t.name: t.size for t in tensors if not t.embedded and t.kind != "buffer"}
+        self.parameters = sum(sizes.values())
+        self.trainable = sum(size for name, size in sizes.items() if name in trainable)
+        self.frozen = self.parameters - self.trainable
+        self._integers = _integer_weights(model)
+        self.memory = {
+            "weights": 4 * sum(tensor.size for tensor in tensors),
+            "first weights": 4 * self.trainable,
+            "gradients": 4 * self.trainable,
+            "optimizer": 8 * self.trainable,
+            "activations": info.kept_bytes(self.shapes, trainable),
+        }
+        measured = info.measure(self.shapes)
+        first_use = {name: leaf for leaf in reversed(list(outline.root.leaves())) for name in leaf.weights}
+
+        def counted(names: Container[str]) -> dict[Item, float]:
+            def own(item: Item) -> int | None:
+                first = (name for name in item.weights if first_use[name] is item and name in names)
+                return None if item.children else sum(sizes[name] for name in first)
+
+            return outline.totals(own)
+
+        def work(item: Item) -> float | None:
+            if (
+                item.node is None
+                or (own := measured.multiply_adds.get(item.name, 0 if measured.shapes else None)) == 0
+            ):
+                return None
+            return float("nan") if own is None else own
+
+        counts, learning = counted(sizes), counted(trainable)
+        works = {item: None if total != total else int(total) for item, total in outline.totals(work).items()}
+        self.multiply_adds = works.get(outline.root, 0)
+        opened = set(outline.levels(_MOST_ROWS, count_open=True))
+        most = None if depth is None else whole_number("depth", depth)
+
+        def visit(scope: Item, level: int) -> Iterator[tuple[Item, int]]:
+            for item in scope.children:
+                if item.nodes:
+                    yield item, level
+                    if item in opened if most is None else level + 1 < most:
+                        yield from visit(item, level + 1)
+
+        self.rows, self._titles = list[Row](), list[str]()
+        for item, level in visit(outline.root, 0):
+            made = item.outputs[:1] or [link.value for link in item.crossing(inwards=False)[-1:]]
+            shape = measured.shapes.get(made[0]) if made else None
+            kind = item.op or f"{item.nodes} nodes"
+            numbers = int(counts[item]), int(learning[item]), works.get(item, 0)
+            self.rows.append(
+                Row(
+                    (item.paths or [item.name])[0],
+                    level,
+                    kind,
+                    None if shape is None else tuple(shape),
+                    *numbers,
+                )
+            )
+            self._titles.append("  " * level + item.title)
+
+    def to_frame(self) -> Any:
+        """The rows as a pandas DataFrame. Those of depth 0 add up to the whole."""
+        return tables.as_frame(self.rows, Row._fields)
+
+    def _table(self) -> list[list[str]]:
+        rows = [["Module", "Kind", "Output", "Weights", "Trainable", "Multiply-adds"]]
+        for title, row in zip(self._titles, self.rows, strict=True):
+            shape = "?" if row.output_shape is None else shape_text(row.output_shape)
+            counts = [f"{row.parameters:,}", f"{row.trainable:,}"] if row.parameters else ["", ""]
+            rows.append(
+                [title, row.kind, shape, *counts, _work(row.multiply_adds) if row.multiply_adds != 0 else ""]
+            )
+        return rows
+
+    def _notes(self) -> list[str]:
+        fixed = sum(size or 0 for name, size in self.memory.items() if name != "activations")
+        kept, given = (
+            self.memory["activations"],
+            [f"{name} {shape_text(shape)}" for name, shape in self.shapes.items()],
+        )
+        integers = f" Another {self._integers:,} are integers, which cannot learn." if self._integers else ""
+        return [
+            f"{self.parameters:,} weights: {self.trainable:,} trainable, {self.frozen:,} frozen.{integers}",
+            f"For {', '.join(given[:3]) or 'no input'}{', …' * (len(given) > 3)}: "
+            f"{_work(self.multiply_adds)} multiply-adds.",
+            f"Training with AdamW needs {tables.bytes_text(fixed)}, and "
+            f"{'an unknown amount' if kept is None else tables.bytes_text(kept)} more for a batch of this "
+            "size.",
+        ]
+
+    def __repr__(self) -> str:
+        return "\n".join(
+            [tables.as_text(self._table(), left=3), "", *(tables.shown(note, 400) for note in self._notes())]
+        )
+
+    def _repr_html_(self) -> str:
+        return tables.as_html(self._table(), 3, self._notes())
+
+
+def _work(count: int | None) -> str:
+    return "?" if count is None else tables.count_text(count)
+
+
+def _integer_weights(model: "Model") -> int:
+    narrow = (
+        t for t in model.core.contents.without_weights.graph.initializer if t.data_type in (2, 3, 21, 22)
+    )  # 8 and 4 bits.
+    return sum(math.prod(tensor.dims) for tensor in narrow if len(tensor.dims) > 1)
+
+
+def example_shapes(model: "Model", inputs: Any) -> Shapes:
+    """Those of `inputs`; or else one sample, with usual sizes for what the file leaves free."""
+    ports = [Port.of(entry) for entry in inputs_of(model.core.contents.without_weights.graph)]
+    if inputs is not None:
+        free = [port._replace(shape=(None, *port.shape[1:])) if port.shape else port for port in ports]
+        feeds = Signature(free, None).clean(inputs)
+        return {name: array.shape for name, array in feeds.items() if hasattr(array, "shape")}
+    return {
+        port.name: tuple(
+            size if isinstance(size, int) else 1 if axis == 0 else _IMAGE_SIDE if _is_image(port) else _LENGTH
+            for axis, size in enumerate(port.shape)
+        )
+        for port in ports
+        if port.shape is not None
+    }
+
+
+def _is_image(port: Port) -> bool:
+    return port.shape is not None and len(port.shape) == 4 and bool({1, 3} & {port.shape[1], port.shape[3]})

@@ -1,0 +1,1 @@
+"""Losses, optimizer rules, and compiling a step."""

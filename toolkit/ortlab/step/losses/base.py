@@ -1,0 +1,90 @@
+"""What every loss has in common."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ortlab.autodiff.values import Value
+from ortlab.errors import DataError, UsageError, real_number
+from ortlab.graph.signature import Array
+from ortlab.model.traced import Traced
+from ortlab.step.losses.heads import Head
+
+FLOAT32, INT64 = np.dtype(np.float32), np.dtype(np.int64)
+Sizes = tuple[int, ...]
+
+
+class Form(NamedTuple):
+    """All that a loss's nodes depend on. Batches with equal forms share a graph."""
+
+    ranks: tuple[int, ...]  # Of the outputs.
+    inputs: tuple[tuple[str, np.dtype[Any], int], ...]  # Name, type and rank of each target.
+    axis: int | None = None  # Of the classes.
+
+
+class Target(NamedTuple):
+    """`weight` is what the loss divides by, and so what this batch counts for in a mean of batches."""
+
+    arrays: tuple[Array, ...]
+    form: Form
+    weight: float
+    # Passes other arrays of this type and shape that need no conversion, and have this form and weight.
+    admits: Callable[[Array], bool] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Loss:
+    """`output` chooses among several outputs. `scale` weighs this loss in a sum of several."""
+
+    output: str | None = None
+    scale: float = 1.0
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "scale", real_number("scale", self.scale))
+
+    def prepare(self, given: Any, heads: list[Head], shapes: list[Sizes]) -> Target:
+        """Check and convert a target, given the shape that each output will have."""
+        raise NotImplementedError
+
+    def usual_form(self, heads: list[Head]) -> Form:
+        """The form to export when the session has seen no target."""
+        return Form((rank_of(heads[0]),), (("target", FLOAT32, rank_of(heads[0])),))
+
+    def build(self, traced: Traced, heads: list[Head], targets: list[Value], form: Form) -> Value:
+        raise NotImplementedError
+
+    def hits(self, scores: Array, head: Head, target: Target) -> tuple[int, int] | None:
+        """For a classifier, how many answers are right, and how many there are."""
+        return None
+
+
+def rank_of(head: Head) -> int:
+    if head.shape is None:
+        raise UsageError(f"The rank of the output '{head.name}' shows only in a run. Take a step first.")
+    return len(head.shape)
+
+
+def without_ones(shape: Sizes) -> Sizes:
+    return tuple(size for size in shape if size != 1)
+
+
+def alike(a: Sizes, b: Sizes) -> bool:
+    """Whether two shapes differ only in axes of size 1, and agree on the batch."""
+    return a == b or (without_ones(a) == without_ones(b) and (not a or not b or a[0] == b[0]))
+
+
+def shaped_like(array: Array, shape: Sizes, output: str) -> Array:
+    """The runtime would broadcast a target of another shape, and give a plausible loss."""
+    if not alike(array.shape, shape):
+        raise mismatch(array.shape, shape, output, "They must have one shape.")
+    return array.reshape(shape)
+
+
+def mismatch(target: Sizes, shape: Sizes, output: str, rule: str) -> DataError:
+    if target and shape and target[0] != shape[0]:
+        rule = f"The inputs and the target have unequal lengths. {rule}"
+    return DataError(
+        f"The target has shape {list(target)}, but the output '{output}' has {list(shape)}. {rule}"
+    )

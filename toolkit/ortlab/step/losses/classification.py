@@ -1,0 +1,262 @@
+"""Cross-entropy and binary cross-entropy, with torch's arguments and means."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ortlab.arrays import as_array, numbers
+from ortlab.autodiff.ops.likelihood import picked, small_cross_entropy
+from ortlab.autodiff.tensors import along, narrow, reshape_like
+from ortlab.autodiff.values import Value
+from ortlab.errors import DataError, UsageError, listing, real_number, whole_number
+from ortlab.graph.signature import Array
+from ortlab.model.traced import Traced
+from ortlab.step.losses.base import (
+    FLOAT32,
+    INT64,
+    Form,
+    Loss,
+    Sizes,
+    Target,
+    alike,
+    mismatch,
+    rank_of,
+    shaped_like,
+)
+from ortlab.step.losses.heads import Head, logits
+
+
+def _factors(name: str, given: Any) -> Any:
+    """Nested tuples, so that the loss stays a hashable value."""
+
+    def frozen(item: Any) -> Any:
+        return tuple(map(frozen, item)) if isinstance(item, list) else item
+
+    if given is None:
+        return None
+    array = numbers(given, np.dtype(np.float64), name)
+    if (array < 0).any() or not array.any():
+        raise UsageError(f"{name} must not be negative, nor all zero.")
+    return frozen(array.tolist())
+
+
+def _indices(given: Array, head: Head) -> Array:
+    """For a model that names its classes, the column of each label."""
+    if head.classes is None:
+        return given
+    columns = {label: at for at, label in enumerate(head.classes)}
+    labels = given.reshape(-1).tolist()
+    for label in labels:
+        if label not in columns:
+            raise DataError(
+                f"The target holds the label {label!r}, but the model's classes are "
+                f"{listing(head.classes, 12)}."
+            )
+    return np.array([columns[label] for label in labels]).reshape(given.shape)
+
+
+def _all_below(classes: int, labels: Array) -> bool:
+    """Read as unsigned, a negative label is a large one."""
+    unsigned = labels.view(np.uint64)
+    return labels.size > 0 and bool(unsigned.item(unsigned.argmax()) < classes)
+
+
+def _without(shape: Sizes, axis: int) -> Sizes:
+    return shape[:axis] + shape[axis + 1 :]
+
+
+@dataclass(frozen=True, kw_only=True)
+class CrossEntropy(Loss):
+    """The target holds class indices, or probabilities in the output's shape.
+
+    The classes lie along axis 1 or the last axis, whichever fits the target; `class_axis` settles a doubt.
+    """
+
+    weight: Any = None
+    ignore_index: int | None = -100
+    label_smoothing: float = 0.0
+    class_axis: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "weight", _factors("weight", self.weight))
+        object.__setattr__(
+            self, "label_smoothing", real_number("label_smoothing", self.label_smoothing, below=1 + 1e-9)
+        )
+        for name in ("ignore_index", "class_axis"):
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, whole_number(name, getattr(self, name), least=-(2**62)))
+
+    def prepare(self, given: Any, heads: list[Head], shapes: list[Sizes]) -> Target:
+        (head,), (shape,), array = heads, shapes, as_array(given, "The target")
+        axes = [axis for axis in self._axes(head, len(shape)) if shape[axis] > 1]
+        if not axes:
+            raise DataError(
+                f"Cross-entropy needs two or more classes, but the output '{head.name}' has shape "
+                f"{list(shape)}. For one score a sample, use the loss 'bce' or 'mse'."
+            )
+        if alike(array.shape, shape):
+            return self._soft(numbers(array, FLOAT32, "The target").reshape(shape), head, axes)
+        fitting = [axis for axis in axes if alike(array.shape, _without(shape, axis))]
+        if not fitting:
+            raise mismatch(
+                array.shape,
+                shape,
+                head.name,
+                "A target has the output's shape without the class axis, or its whole shape for "
+                "probabilities.",
+            )
+        axis = self._only(fitting, head, shape)
+        labels = numbers(_indices(array, head), INT64, "The target").reshape(_without(shape, axis))
+        counted = labels
+        in_range = functools.partial(_all_below, shape[axis])
+        if not (plain := in_range(labels) and (self.ignore_index is None or self.ignore_index < 0)):
+            counted = labels[labels != self.ignore_index]
+            self._check_range(counted, shape[axis], head)
+        weight = counted.size if self.weight is None else float(np.take(self.weight, counted).sum())
+        form = Form((len(shape),), (("labels", INT64, labels.ndim),), axis)
+        return Target(
+            (labels,), form, weight, in_range if plain and self.weight is None and not head.classes else None
+        )
+
+    def _axes(self, head: Head, rank: int) -> list[int]:
+        chosen = head.softmax_axis if self.class_axis is None else self.class_axis
+        if chosen is not None and not -rank <= chosen < rank:
+            raise DataError(f"class_axis is {chosen}, but the output '{head.name}' has {rank} axes.")
+        return [chosen % rank] if chosen is not None else sorted({min(1, rank - 1), rank - 1} - {-1})
+
+    def _only(self, axes: list[int], head: Head, shape: Sizes) -> int:
+        if len(axes) > 1 and head.shape:  # A length that happens to equal the number of classes is no rival.
+            axes = [axis for axis in axes if isinstance(head.shape[axis], int)] or axes
+        if len(axes) > 1:
+            raise DataError(
+                f"The output '{head.name}' has shape {list(shape)}, so its classes could lie along axis 1 "
+                "or the last. Say which: ortlab.losses.CrossEntropy(class_axis=...)."
+            )
+        if self.weight is not None and np.shape(self.weight) != (shape[axes[0]],):
+            raise DataError(
+                f"There are {np.size(self.weight)} class weights, but the output '{head.name}' has "
+                f"{shape[axes[0]]} classes."
+            )
+        return axes[0]
+
+    def _soft(self, array: Array, head: Head, axes: list[int]) -> Target:
+        axes = [axis for axis in axes if np.allclose(array.sum(axis), 1, atol=1e-2)]
+        if not axes or array.min() < 0:
+            raise DataError(
+                f"The target has the shape of the output '{head.name}', so it must hold probabilities that "
+                "sum to 1 over the classes. For several labels a sample, use the loss 'bce'."
+            )
+        axis = self._only(axes, head, array.shape)
+        return Target(
+            (array,),
+            Form((array.ndim,), (("labels", FLOAT32, array.ndim),), axis),
+            array.size // array.shape[axis],
+        )
+
+    def _check_range(self, labels: Array, classes: int, head: Head) -> None:
+        if (wrong := labels[(labels < 0) | (labels >= classes)]).size:
+            hint = " If your labels start at 1, subtract 1." if wrong[0] == classes else ""
+            if wrong[0] < 0 and self.ignore_index is not None:
+                hint = f" The label that is ignored is {self.ignore_index}."
+            raise DataError(
+                f"The target holds class {wrong[0]}, but the output '{head.name}' has {classes} classes (0 "
+                f"to {classes - 1}).{hint}"
+            )
+
+    def usual_form(self, heads: list[Head]) -> Form:
+        rank, shape = rank_of(heads[0]), heads[0].shape or ()
+        axes = [
+            axis for axis in self._axes(heads[0], rank) if isinstance(shape[axis], int) and shape[axis] != 1
+        ] or self._axes(heads[0], rank)
+        if len(axes) != 1:
+            raise UsageError(
+                "The class axis follows from the target. Take a step first, or give "
+                "CrossEntropy(class_axis=...)."
+            )
+        return Form((rank,), (("labels", INT64, rank - 1),), axes[0])
+
+    def build(self, traced: Traced, heads: list[Head], targets: list[Value], form: Form) -> Value:
+        g, (labels,), smoothing, axis = traced.g, targets, self.label_smoothing, form.axis or 0
+        scores = logits(g, traced.scores(heads[0].name))
+        plain = form.inputs[0][1] == INT64 and self.weight is None and not smoothing and axis == 1
+        # The runtime's kernel is the slower one for many classes.
+        if (
+            g.trusts_labels
+            and plain
+            and scores.shape
+            and len(scores.shape) == 2
+            and scores.shape[1] in range(129)
+        ):
+            return small_cross_entropy(g, scores, labels, self.ignore_index)
+        logs = g.LogSoftmax(scores, axis=axis)
+        weights = None if self.weight is None else g.constant(np.array(self.weight))
+        weighted = logs if weights is None else logs * along(g, weights, axis, form.ranks[0])
+        classes = g.as_float(g.dim(logs, axis))
+        if form.inputs[0][1] == FLOAT32:
+            wanted = reshape_like(g, labels, logs) * (1 - smoothing) + smoothing / classes
+            return -g.ReduceMean(g.Where(wanted > 0, weighted, 0.0) * wanted, keepdims=0) * classes
+        chosen, weight = picked(g, logs, labels, axis, weights, self.ignore_index)
+        each = chosen if weights is None else chosen * weight
+        if smoothing:
+            spread = g.ReduceMean(weighted, [axis], keepdims=0)
+            if self.ignore_index is not None:
+                spread = g.Where(labels.equals(self.ignore_index), 0.0, spread)
+            each = (1 - smoothing) * each + smoothing * spread
+        return g.ReduceSum(each, keepdims=0) / -g.ReduceSum(weight, keepdims=0)
+
+    def hits(self, scores: Array, head: Head, target: Target) -> tuple[int, int]:
+        (labels,), axis = target.arrays, target.form.axis
+        labels = np.asarray(labels.argmax(axis)) if labels.dtype == FLOAT32 else labels
+        counted = labels != self.ignore_index
+        return int(np.sum((scores.argmax(axis) == labels) & counted)), int(np.sum(counted))
+
+
+@dataclass(frozen=True, kw_only=True)
+class BCE(Loss):
+    """torch's BCEWithLogitsLoss. An output that ends in Sigmoid or Softmax is read as probabilities."""
+
+    pos_weight: Any = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "pos_weight", _factors("pos_weight", self.pos_weight))
+
+    def prepare(self, given: Any, heads: list[Head], shapes: list[Sizes]) -> Target:
+        (head,), (shape,), array = heads, shapes, as_array(given, "The target")
+        second_column = head.squash == "Softmax" and shape[-1:] == (2,) and alike(array.shape, shape[:-1])
+        array = numbers(_indices(array, head) if second_column else array, FLOAT32, "The target")
+        array = shaped_like(array, (*shape[:-1], 1) if second_column else shape, head.name)
+        if (wrong := array[(array < 0) | (array > 1)]).size:
+            raise DataError(
+                f"The target holds {wrong[0]:g}, but binary cross-entropy takes values from 0 to 1."
+            )
+        factors = np.shape(self.pos_weight)
+        if len(factors) > array.ndim or any(
+            a not in (1, b) for a, b in zip(factors[::-1], array.shape[::-1], strict=False)
+        ):
+            raise DataError(
+                f"pos_weight has shape {list(factors)}, which does not fit the output's {list(shape)}."
+            )
+        return Target(
+            (array,),
+            Form((len(shape),), (("target", FLOAT32, array.ndim),), -1 if second_column else None),
+            array.size,
+        )
+
+    def build(self, traced: Traced, heads: list[Head], targets: list[Value], form: Form) -> Value:
+        g = traced.g
+        score = logits(g, traced.scores(heads[0].name))
+        if form.axis is not None:
+            score = narrow(g, score, -1, 1) - narrow(g, score, -1, 0, 1)
+        elif heads[0].squash == "Softmax":
+            score = score - g.Log(g.Max(1 - g.Exp(score), 1e-12))
+        target = reshape_like(g, targets[0], score)
+        positive = target if self.pos_weight is None else target * g.constant(np.array(self.pos_weight))
+        return g.ReduceMean(positive * g.Softplus(-score) + (1 - target) * g.Softplus(score), keepdims=0)
+
+    def hits(self, scores: Array, head: Head, target: Target) -> tuple[int, int]:
+        scores = scores if target.form.axis is None else scores[..., 1:]
+        return int(np.sum((scores > (0.5 if head.squash else 0)) == (target.arrays[0] > 0.5))), scores.size

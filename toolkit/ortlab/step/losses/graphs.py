@@ -1,0 +1,202 @@
+"""Losses that come as a graph: the model's own, an onnxblock's, or a torch function's."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from onnx import ModelProto
+
+from ortlab.arrays import as_array, numbers
+from ortlab.autodiff import tracing
+from ortlab.autodiff.values import Value
+from ortlab.errors import DataError, UsageError, listing
+from ortlab.exporter import running
+from ortlab.graph import walking
+from ortlab.graph.signature import Array, Port, inputs_of, working_type
+from ortlab.model.traced import Traced
+from ortlab.runtime import blocks
+from ortlab.step.losses.base import (
+    FLOAT32,
+    INT64,
+    Form,
+    Loss,
+    Sizes,
+    Target,
+    alike,
+    mismatch,
+    rank_of,
+    shaped_like,
+)
+from ortlab.step.losses.classification import CrossEntropy
+from ortlab.step.losses.heads import Head
+
+
+@dataclass(frozen=True)
+class InGraph(Loss):
+    """The mean of an output that is a loss already. Labels are among the inputs, so there is no target."""
+
+    output: str | None = None
+
+    def prepare(self, given: Any, heads: list[Head], shapes: list[Sizes]) -> Target:
+        if given is not None:
+            raise DataError(
+                f"The output '{heads[0].name}' is the loss, so there is no target. Pass labels among the "
+                "inputs."
+            )
+        return Target((), Form((len(shapes[0]),), ()), float("nan"))
+
+    def usual_form(self, heads: list[Head]) -> Form:
+        return Form((len(heads[0].shape or ()),), ())
+
+    def build(self, traced: Traced, heads: list[Head], targets: list[Value], form: Form) -> Value:
+        return traced.g.ReduceMean(traced.scores(heads[0].name), keepdims=0)
+
+
+def _replay(traced: Traced, graph: ModelProto, heads: list[Head], targets: list[Value]) -> Value:
+    values = [*(traced.scores(head.name) for head in heads), *targets]
+    given = {entry.name: value for entry, value in zip(inputs_of(graph.graph), values, strict=True)}
+    return traced.g.ReduceMean(tracing.trace(traced.g, graph, given)[graph.graph.output[0].name], keepdims=0)
+
+
+@dataclass(frozen=True)
+class Block(Loss):
+    """An `onnxblock` loss, or a graph whose inputs are `reads` outputs and then its targets.
+
+    A block whose `build` takes several outputs gets them in the model's order.
+    """
+
+    block: Any
+    reads: int = 1
+    _graphs: dict[tuple[int, ...], ModelProto] = field(
+        default_factory=dict, init=False, repr=False, compare=False
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if blocks.is_block(self.block):
+            blocks.disarm(self.block)
+            arguments = inspect.signature(self.block.build).parameters.values()
+            required = [
+                each
+                for each in arguments
+                if each.default is each.empty and each.kind is each.POSITIONAL_OR_KEYWORD
+            ]
+            object.__setattr__(self, "reads", max(len(required), self.reads))
+        elif not isinstance(self.block, ModelProto):
+            raise UsageError(f"Expected an onnxblock.Block, not {self.block!r:.60}.")
+
+    def _graph(self, heads: list[Head], ranks: tuple[int, ...]) -> ModelProto:
+        if isinstance(self.block, ModelProto):
+            return self.block
+        if ranks not in self._graphs:
+            self._graphs[ranks] = blocks.loss_graph(
+                self.block, {h.name: rank for h, rank in zip(heads, ranks, strict=True)}
+            )
+        return self._graphs[ranks]
+
+    def prepare(self, given: Any, heads: list[Head], shapes: list[Sizes]) -> Target:
+        ranks = tuple(map(len, shapes))
+        graph = self._graph(heads, ranks).graph
+        ports = list(map(Port.of, inputs_of(graph)))
+        # A block copies a target's shape from the output that it belongs to.
+        owners = {port.shape: at for at, port in reversed(list(enumerate(ports[: len(heads)])))}
+        ports = ports[len(heads) :]
+        if isinstance(given, Mapping):
+            keys = (
+                [port.name for port in ports]
+                if all(port.name in given for port in ports)
+                else [head.name for head in heads]
+            )
+            given = tuple(given.get(key) for key in keys)
+        parts = given if isinstance(given, tuple) and len(ports) > 1 else () if given is None else (given,)
+        if len(parts) != len(ports):
+            raise DataError(
+                f"The loss takes {len(ports)} target(s), {listing(port.name for port in ports)}, but got "
+                f"{len(parts)}."
+            )
+        arrays, weight, axis = [], float("nan"), None
+        for port, part in zip(ports, parts, strict=True):
+            array = numbers(
+                part, port._replace(dtype=working_type(port.dtype)).numpy_type, f"The target '{port.name}'"
+            )
+            node = next(
+                (n for n in graph.node if n.op_type == "SoftmaxCrossEntropyLoss" and n.input[1] == port.name),
+                None,
+            )
+            scored = [at for at, head in enumerate(heads) if node and node.input[0] == head.name]
+            if node is not None and scored:
+                checker = CrossEntropy(class_axis=1, ignore_index=walking.attribute(node, "ignore_index"))
+                checked = checker.prepare(array, [heads[scored[0]]], [shapes[scored[0]]])
+                (array,) = checked.arrays
+                if len(ports) == len(heads) == 1:
+                    weight, axis = checked.weight, checked.form.axis
+            elif port.shape in owners:
+                array = shaped_like(array, shapes[owners[port.shape]], heads[owners[port.shape]].name)
+            arrays.append(array)
+        inputs = tuple(
+            (port.name, array.dtype, array.ndim) for port, array in zip(ports, arrays, strict=True)
+        )
+        return Target(tuple(arrays), Form(ranks, inputs, axis), weight)
+
+    def usual_form(self, heads: list[Head]) -> Form:
+        ranks = tuple(map(rank_of, heads))
+        ports = list(map(Port.of, inputs_of(self._graph(heads, ranks).graph)))[len(heads) :]
+        return Form(ranks, tuple((port.name, port.numpy_type, len(port.shape or ())) for port in ports))
+
+    def build(self, traced: Traced, heads: list[Head], targets: list[Value], form: Form) -> Value:
+        return _replay(traced, self._graph(heads, form.ranks), heads, targets)
+
+    def hits(self, scores: Array, head: Head, target: Target) -> tuple[int, int] | None:
+        if target.form.axis is None:
+            return None
+        return int(np.sum(scores.argmax(1) == target.arrays[0])), int(target.weight)
+
+
+@dataclass(frozen=True)
+class Torch(Loss):
+    """`function(output, target)` on torch tensors, exported into the graph. It sees the output as it is."""
+
+    function: Callable[..., Any]
+    _graphs: dict[Any, ModelProto] = field(default_factory=dict, init=False, repr=False, compare=False)
+
+    def prepare(self, given: Any, heads: list[Head], shapes: list[Sizes]) -> Target:
+        (head,), (shape,) = heads, shapes
+        arrays: tuple[Array, ...] = ()
+        if given is not None:
+            array = as_array(given, "The target")
+            array = numbers(array, INT64 if array.dtype.kind in "iu" else FLOAT32, "The target")
+            if array.ndim and shape and array.shape[0] != shape[0]:
+                raise mismatch(array.shape, shape, head.name, "")
+            arrays = (
+                array.reshape(shape) if array.dtype == FLOAT32 and alike(array.shape, shape) else array,
+            )
+        form = Form((len(shape),), tuple(("target", array.dtype, array.ndim) for array in arrays))
+        if form not in self._graphs:
+            self._graphs[form] = self._export(head, shape, arrays)
+        return Target(arrays, form, float("nan"))
+
+    def _export(self, head: Head, shape: Sizes, arrays: tuple[Array, ...]) -> ModelProto:
+        torch, function = running.import_torch(), self.function
+
+        class Wrapped(torch.nn.Module):  # type: ignore[name-defined, misc]
+            def forward(self, *tensors: Any) -> Any:
+                return function(*tensors)
+
+        # torch takes a size of 1 for a constant, so a batch of one is doubled.
+        examples = [np.zeros(shape, np.float32), *arrays]
+        examples = [torch.tensor(np.repeat(a, 2, 0) if a.shape[:1] == (1,) else a) for a in examples]
+        free = [dict.fromkeys(range(example.ndim), torch.export.Dim.AUTO) for example in examples]
+        with running.exporting("the loss function"):
+            program = torch.export.export(
+                Wrapped(), tuple(examples), dynamic_shapes=(tuple(free),), strict=False
+            )
+            graph: ModelProto = running.to_onnx(program).model_proto
+        return graph
+
+    def usual_form(self, heads: list[Head]) -> Form:
+        raise UsageError("A torch loss is exported at the first batch. Take a step first.")
+
+    def build(self, traced: Traced, heads: list[Head], targets: list[Value], form: Form) -> Value:
+        return _replay(traced, self._graphs[form], heads, targets)
