@@ -12,7 +12,7 @@ from ortlab.graph import modes, reading, walking, writing
 from ortlab.graph.external import External
 from ortlab.graph.signature import Array, Port
 from ortlab.model.model import Model
-from ortlab.model.runnable import Runnable, first_that_opens
+from ortlab.model.runnable import Runnable, first_that_opens, on_first_axes
 from ortlab.runtime import op_support
 from ortlab.runtime.serving import Server
 
@@ -29,6 +29,7 @@ class Served(NamedTuple):
     only_batch: int | None
     output_types: dict[str, Any]  # The server's, for the outputs that are tensors.
     declared: list[Port]  # The outputs as the user's graph has them.
+    runnable: Runnable
 
 
 def serve_file(source: reading.Source, settings: tuple[Any, ...]) -> Served:
@@ -47,7 +48,7 @@ def serve_file(source: reading.Source, settings: tuple[Any, ...]) -> Served:
         arrays = {name: each.read() if isinstance(each, External) else each for name, each in tensors.items()}
         whole = writing.filled(writing.with_integers(graph, unread), arrays)
         server = Server(whole.SerializeToString(), graph, *settings)
-    return _served(server, graph, Runnable(skeleton, batch.fixed_batch(skeleton)), {})
+    return _served(server, graph, on_first_axes(skeleton, batch.fixed_batch(skeleton)), {})
 
 
 def serve_model(model: Model, settings: tuple[Any, ...]) -> Served:
@@ -74,6 +75,7 @@ def _served(server: Server, graph: ModelProto, runnable: Runnable, weights: dict
         runnable.only_batch,
         outputs,
         list(map(Port.of, runnable.skeleton.graph.output)),
+        runnable,
     )
 
 

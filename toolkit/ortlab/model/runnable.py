@@ -1,7 +1,7 @@
 """The form of a model's graph that runs, and the batch sizes that it takes."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -21,24 +21,54 @@ T = TypeVar("T")
 
 
 class Runnable(NamedTuple):
-    """`only_batch` is the one batch size that the graph takes, if it takes no other."""
+    """A graph, and where its samples lie.
+
+    Attributes:
+        only_batch: The one number of samples that the graph takes, if it takes no other.
+        input_axes: The sample axis of each input. None for one that goes to every batch whole.
+        output_axes: The same for each output. That axis may hold several adjacent entries for each sample.
+        apart: Whether it is proved that no sample's outputs depend on the other samples of its batch.
+        conflict: Why the axes are only a guess, if the file's signs conflict.
+    """
 
     skeleton: ModelProto
     only_batch: int | None
+    input_axes: Mapping[str, int | None]
+    output_axes: Mapping[str, int | None]
+    apart: bool = False
+    conflict: str = ""
 
     @property
     def inputs(self) -> list[Port]:
         return [Port.of(entry) for entry in inputs_of(self.skeleton.graph)]
+
+    def require_axes(self) -> None:
+        """Call before cutting, shuffling or joining samples. One whole batch runs without the axes."""
+        if self.conflict:
+            raise ModelError(self.conflict)
+
+
+def on_first_axes(skeleton: ModelProto, size: int | None) -> Runnable:
+    inputs = {
+        port.name: 0
+        if port.dtype
+        and port.shape != ()
+        and (not port.shape or not isinstance(port.shape[0], int) or port.shape[0] == size)
+        else None
+        for port in map(Port.of, inputs_of(skeleton.graph))
+    }
+    outputs = {port.name: None if port.shape == () else 0 for port in map(Port.of, skeleton.graph.output)}
+    return Runnable(skeleton, size, inputs, outputs)
 
 
 def make_runnable(contents: Contents) -> Runnable:
     """Frees a fixed batch size if, on trial, each sample's outputs stay what the file gives."""
     size = batch.fixed_batch(contents.without_floats)
     if size is None:
-        return Runnable(contents.without_floats, None)
+        return on_first_axes(contents.without_floats, None)
     if has_unchecked_kernels(contents.without_floats):
-        return Runnable(contents.without_floats, size)
-    ports = Runnable(contents.without_floats, size).inputs
+        return on_first_axes(contents.without_floats, size)
+    ports = on_first_axes(contents.without_floats, size).inputs
     batched = {port.name for port in ports if port.shape and port.shape[0] == size}
     try:
         feeds, original = (
@@ -50,7 +80,7 @@ def make_runnable(contents: Contents) -> Runnable:
             for rows in (slice(size), slice(size, None))
         )
     except Error:
-        return Runnable(contents.without_floats, size)
+        return on_first_axes(contents.without_floats, size)
     uses = contents.uses
     for reshapes in (False, True):
         freed = batch.with_free_batch(contents.without_floats, size, uses, reshapes)
@@ -59,8 +89,8 @@ def make_runnable(contents: Contents) -> Runnable:
         except Error:
             continue
         if all(_joins(first[name], second[name], both[name], size) for name in both):
-            return Runnable(freed, None)
-    return Runnable(contents.without_floats, size)
+            return on_first_axes(freed, None)
+    return on_first_axes(contents.without_floats, size)
 
 
 def has_unchecked_kernels(skeleton: ModelProto) -> bool:
