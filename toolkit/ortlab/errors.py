@@ -1,7 +1,9 @@
 """The errors that ortlab raises on purpose."""
 
 import difflib
+import inspect
 import math
+import warnings
 from collections.abc import Iterable
 from numbers import Real
 
@@ -22,12 +24,22 @@ class ModelError(Error):
     """The graph cannot do what was asked of it."""
 
 
+class NothingToTrainError(ModelError):
+    """The loss depends on no trainable weight."""
+
+
+class OutOfMemoryError(Error, MemoryError):
+    """A call needed more memory than there is."""
+
+
 class ExtensionError(Error):
     """An op library cannot be registered, or a Python op failed."""
 
 
 class DataError(Error, ValueError):
     """Inputs or targets do not fit the model."""
+
+    place: tuple[int, ...] = ()  # The index of the value at fault, where the message names its row.
 
 
 class UsageError(Error, ValueError):
@@ -42,6 +54,15 @@ class UnknownNameError(UsageError, KeyError):
 
 class DivergedError(Error):
     """A step produced NaN or infinity, and was not applied."""
+
+
+def warn(message: str) -> None:
+    """A warning that points at the caller's own line, however deep in ortlab it arises."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "ortlab":
+        frame, level = frame.f_back, level + 1
+    del frame  # It may be this one, which would then hold itself.
+    warnings.warn(message, stacklevel=level)
 
 
 def listing(names: Iterable[object], limit: int = 6) -> str:

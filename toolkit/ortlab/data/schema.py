@@ -1,0 +1,57 @@
+"""The names that training data gave to a model's columns and classes."""
+
+import json
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any
+
+from onnx import ModelProto, helper
+
+from ortlab.errors import ModelError
+
+_PREFIX = "ortlab."
+
+
+@dataclass
+class Schema:
+    """`columns` are by input or output name, `categories` by column, and `classes` by output.
+
+    A table is replaced and never changed, so that a copy can share it.
+    """
+
+    columns: dict[str, list[str]] = field(default_factory=dict)
+    categories: dict[str, list[str]] = field(default_factory=dict)
+    classes: dict[str, list[str]] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, model: ModelProto) -> "Schema":
+        """Reads what `write_into` wrote."""
+        stored = {entry.key: entry.value for entry in model.metadata_props}
+        keys = {each.name: _PREFIX + each.name for each in fields(cls)}
+        return cls(**{name: _table(key, stored[key]) for name, key in keys.items() if key in stored})
+
+    def write_into(self, model: ModelProto) -> ModelProto:
+        """Puts the names into the metadata of `model`, and returns it."""
+        tables = {_PREFIX + name: table for name, table in asdict(self).items()}
+        if any(tables.values()) or any(entry.key in tables for entry in model.metadata_props):
+            others = {entry.key: entry.value for entry in model.metadata_props if entry.key not in tables}
+            helper.set_model_props(model, others | {k: json.dumps(v) for k, v in tables.items() if v})
+        return model
+
+    def copy(self) -> "Schema":
+        return Schema(self.columns, self.categories, self.classes)
+
+    def restore(self, other: "Schema") -> None:
+        self.columns, self.categories, self.classes = other.columns, other.categories, other.classes
+
+
+def _table(key: str, text: str) -> dict[str, list[str]]:
+    table: Any
+    try:
+        table = json.loads(text)
+    except (ValueError, RecursionError):
+        table = None
+    if not isinstance(table, dict) or not all(
+        isinstance(names, list) and all(isinstance(name, str) for name in names) for names in table.values()
+    ):
+        raise ModelError(f"The model's metadata '{key}' is damaged: it must be JSON with lists of names.")
+    return table

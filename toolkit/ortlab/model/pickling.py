@@ -1,0 +1,35 @@
+"""A model as plain data, for `pickle`."""
+
+from typing import Any
+
+from onnx import ModelProto
+
+from ortlab.model.contents import Contents
+from ortlab.model.core import ModelCore
+from ortlab.model.tensor import Tensor
+
+
+def reduced(make: type, core: ModelCore) -> tuple[Any, ...]:
+    """What `__reduce__` returns. External data is read in, so the pickle needs no other file."""
+    with core.lock:
+        for tensor in core.contents.tensors:
+            tensor.read()
+        graph = core.contents.without_floats.SerializeToString()
+        tensors = [tensor.copy() for tensor in core.contents.tensors]
+        return _restored, (make, graph, tensors, core.trainable, core.head, core.schema.copy())
+
+
+def _restored(
+    make: type,
+    graph: bytes,
+    tensors: list[Tensor],
+    trainable: frozenset[str],
+    head: frozenset[str],
+    schema: Any,
+) -> Any:
+    for tensor in tensors:  # Pickle's protocol 5 can hand over memory that is shared or read-only.
+        tensor.array = tensor.array.copy()
+    core = ModelCore(Contents(ModelProto.FromString(graph), tensors), trainable)
+    core.head = head
+    core.schema.restore(schema)
+    return make(core)
