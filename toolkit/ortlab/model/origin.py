@@ -1,0 +1,48 @@
+"""Which file a model came from, for as long as it still equals that file."""
+
+import os
+import weakref
+from collections.abc import Collection
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ortlab import files
+from ortlab.model.tensor import Tensor
+
+if TYPE_CHECKING:
+    from ortlab.model.model import Model
+
+
+class Origin:
+    """A file, and the other arguments that opened it."""
+
+    def __init__(self, path: files.PathLike, options: dict[str, Any]) -> None:
+        self.path, self.options, self.touched = files.as_path(path).absolute(), options, False
+        self._stamp = _stamp(self.path)
+
+    def before_change(self, tensors: Collection[Tensor]) -> None:
+        self.touched = True
+
+    def is_intact(self) -> bool:
+        """Whether the file is still the one that was opened."""
+        return self._stamp is not None and _stamp(self.path) == self._stamp
+
+
+_ORIGINS = weakref.WeakKeyDictionary[object, Origin]()
+
+
+def remember(model: "Model", source: object, **options: Any) -> None:
+    if isinstance(source, str | os.PathLike):
+        given = {key: each for key, each in options.items() if each is not None and each is not False}
+        origin = _ORIGINS[model.core] = Origin(source, given)
+        model.core.watch(origin)
+
+
+def origin_of(model: "Model") -> Origin | None:
+    """None for a model that came from memory, or that has changed since."""
+    origin = _ORIGINS.get(model.core)
+    return origin if origin and not origin.touched and not model.core.operations else None
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    return (path.stat().st_mtime_ns, path.stat().st_size) if path.is_file() else None
