@@ -28,6 +28,37 @@ function download(name, content, type) {
   setTimeout(() => URL.revokeObjectURL(href), 10_000);
 }
 
+// Chords such as Ctrl+S and Shift+Enter stay JupyterLab's, and so does an Escape that no control has used.
+const isOwnKey = ({ key, ctrlKey, metaKey, shiftKey, altKey, defaultPrevented }) =>
+  defaultPrevented || !(ctrlKey || metaKey || key === "Escape" || (key === "Enter" && (shiftKey || altKey)));
+
+// JupyterLab heeds this attribute only on the focused element itself. The tabs around the views need it too.
+function shieldKeys(event) {
+  if (event.target.closest?.(".ortlab, .ortlab-workbench")) event.target.toggleAttribute("data-lm-suppress-shortcuts", isOwnKey(event));
+}
+window.removeEventListener("keydown", window.ortlabShieldKeys, true);
+window.addEventListener("keydown", (window.ortlabShieldKeys = shieldKeys), true);
+
+// When a redraw removes or disables the focused control, its successor gets the focus, or else the widget.
+// A control whose label changes names its successor by `data-focus`.
+function keepFocus(root) {
+  const identity = (element) => element.dataset.focus ?? element.getAttribute("aria-label") ?? element.textContent;
+  const usable = (element) => root.contains(element) && !element.matches(":disabled") && element.getClientRects().length > 0;
+  let last = null;
+  root.addEventListener("focusin", ({ target }) => (last = target));
+  root.addEventListener("focusout", ({ target }) => queueMicrotask(() => last === target && usable(target) && (last = null)));
+  const observer = new MutationObserver(() => {
+    if (!last || last === root || usable(last)) return;
+    const [lost, active] = [last, document.activeElement];
+    last = null;
+    if (active !== lost && !active?.contains(root)) return; // The user has moved on.
+    const successor = [...root.querySelectorAll(lost.localName)].find((each) => usable(each) && identity(each) === identity(lost));
+    (successor ?? root).focus({ preventScroll: true });
+  });
+  observer.observe(root, { subtree: true, childList: true, attributeFilter: ["disabled", "hidden"] });
+  return () => observer.disconnect();
+}
+
 // `build` gets { get, set, send, watch, onMessage, onCleanup } and returns the widget's elements.
 function widget(className, build) {
   return {
@@ -52,12 +83,14 @@ function widget(className, build) {
       };
       const error = h("div", { class: "error", role: "alert" });
       tools.watch(["error"], () => (error.textContent = model.get("error")));
-      // The attribute keeps typed keys from reaching JupyterLab's own shortcuts.
-      el.append(h("div", { class: `ortlab ${className}`, "data-lm-suppress-shortcuts": "true" }, build(tools), error));
-      // JupyterLab takes Enter from the browser, which then does not commit the field.
-      el.addEventListener("keydown", ({ key, target }) => {
-        if (key === "Enter" && target.matches("input")) target.dispatchEvent(new Event("change"));
+      // It can hold the focus, so that keys after a click on any part of it do not act on the notebook.
+      const root = h("div", { class: `ortlab ${className}`, tabindex: -1, style: "outline: none" }, build(tools), error);
+      root.addEventListener("keydown", (event) => {
+        if (event.key === "Enter" && event.target.matches("input")) event.target.dispatchEvent(new Event("change"));
+        if (isOwnKey(event)) event.stopPropagation();
       });
+      cleanups.push(keepFocus(root));
+      el.append(root);
       return () => cleanups.forEach((cleanup) => cleanup());
     },
   };
