@@ -1,6 +1,6 @@
 // Shared by every widget. Text only ever enters the page as text nodes and attribute values.
 
-const SVG_TAGS = new Set(["svg", "g", "path", "line", "rect", "circle", "text", "title"]);
+const SVG_TAGS = new Set(["svg", "g", "path", "line", "rect", "circle", "polyline", "text", "tspan", "title"]);
 
 function h(tag, attributes = {}, ...children) {
   const element = SVG_TAGS.has(tag)
@@ -59,12 +59,14 @@ function keepFocus(root) {
   return () => observer.disconnect();
 }
 
-// `build` gets { get, set, send, watch, onMessage, onCleanup } and returns the widget's elements.
+// `build` gets { model, el, get, set, send, watch, onMessage, onCleanup } and returns the widget's elements.
 function widget(className, build) {
   return {
     render({ model, el }) {
       const cleanups = [];
       const tools = {
+        model,
+        el,
         get: (name) => model.get(name),
         set: (name, value) => (model.set(name, value), model.save_changes()),
         send: (action, details = {}) => model.send({ action, ...details }),
