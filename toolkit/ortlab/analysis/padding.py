@@ -1,0 +1,13 @@
+"""What a language model's graph does with its attention mask."""
+
+from ortlab.analysis.uses import Uses
+
+_MASK = "attention_mask"
+
+
+def hides_tokens(uses: Uses) -> bool:
+    """Whether the mask can hide any token. GroupQueryAttention only counts the ones in it."""
+    return any(
+        not use.node.op.startswith("Reduce") and use.node.op != "EmbedLayerNormalization"
+        for use in uses.of(_MASK)
+    )

@@ -1,0 +1,257 @@
+"""Finds the weights that a graph stores as integers, and the layers that multiply by them."""
+
+import math
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from onnx import ModelProto, NodeProto, TensorProto, helper
+
+from ortlab.analysis import naming
+from ortlab.analysis.uses import Use, Uses
+from ortlab.autodiff import quantized_ops
+from ortlab.autodiff.quantized_ops import BLOCKWISE, QUANTIZED
+from ortlab.graph import walking
+from ortlab.graph.signature import FLOATS
+
+# What ONNX Runtime's quantizers and onnxruntime-genai add to a weight's name.
+_SUFFIX = re.compile(r"(_quantized|(_DQ)?_Q\d(G\d+)?)$")
+_MOVES = ("Gather", "Transpose", "Reshape", "Identity")
+
+
+class Encoding(NamedTuple):
+    """How stored `codes` become real numbers. The other strings name tensors too, or are empty.
+
+    The scales run along `axis`, one for each `block` of entries if that is not 0. With `bits`, several
+    codes share a byte. `matrix` is MatMulNBits' (K, N).
+    """
+
+    codes: str
+    scales: tuple[str, ...]
+    zero: str = ""
+    axis: int = -1
+    block: int = 0
+    bits: int = 0
+    matrix: tuple[int, int] | None = None
+    groups: str = ""
+
+
+class Rescaled(NamedTuple):
+    """The nodes that turn an integer product into floats, and the scale of each of its operands."""
+
+    nodes: list[NodeProto]
+    scales: tuple[str, str]
+
+
+class Product(NamedTuple):
+    """A `node` that multiplies its first input by a quantized matrix. `last` gives the float result."""
+
+    node: NodeProto
+    last: NodeProto
+    outputs_first: bool
+
+
+class Weight(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    encoding: Encoding
+    products: list[Product]
+
+
+def attributes_of(node: NodeProto) -> dict[str, Any]:
+    return {entry.name: helper.get_attribute_value(entry) for entry in node.attribute}
+
+
+def input_at(node: NodeProto, slot: int | None) -> str:
+    return node.input[slot] if slot is not None and slot < len(node.input) else ""
+
+
+def float_name(codes: str) -> str:
+    """What the weight was called before it was quantized."""
+    return re.sub(r"\.qweight$", ".weight", _SUFFIX.sub("", codes))
+
+
+def is_scale(use: Use, uses: Uses) -> bool:
+    """Whether a quantized operator reads this input as a scale or a zero point."""
+    op, slot = use.node.op, use.slot
+    if op in BLOCKWISE:
+        return slot in BLOCKWISE[op][1:]
+    if op in QUANTIZED:
+        found = quantized_ops.operands(op, len(use.node.inputs))
+        return slot in (*(QUANTIZED[op].result or ()), *(at for each in found for at in each[1:]))
+    if op == "Mul":
+        other = uses.producer.get(uses.other_operand(use))
+        source = uses.maker(other.inputs[0]) if other and other.op == "Cast" else ""
+        return source in ("MatMulInteger", "ConvInteger") or bool(
+            other and other.op == "DynamicQuantizeLinear"
+        )
+    return op in ("QuantizeLinear", "DequantizeLinear") and slot > 0
+
+
+class Quantization:
+    """The quantized parts of a model's top graph."""
+
+    def __init__(self, skeleton: ModelProto, uses: Uses) -> None:
+        self._graph, self._uses = skeleton.graph, uses
+        self.makers = {name: node for node in self._graph.node for name in node.output if name}
+        self.stored: dict[str, TensorProto] = {tensor.name: tensor for tensor in self._graph.initializer}
+        for node in self._graph.node:
+            if node.op_type == "Constant" and node.attribute and node.attribute[0].HasField("t"):
+                self.stored[node.output[0]] = node.attribute[0].t
+
+    def weights(self) -> list[Weight]:
+        """In order of use, and named as they would be in the float model."""
+        found: dict[str, Weight] = {}
+        stand_ins = [node for node in self._uses.nodes if node.op == "Add"]
+        for node in self._graph.node:
+            for slot, encoding in self.encodings(node):
+                if encoding.codes not in self.stored or math.prod(shape := self.shape(encoding)) < 2:
+                    continue
+                name, products = float_name(encoding.codes), list(self._products(node, slot, shape))
+                weight = found.setdefault(encoding.codes, Weight(name, shape, encoding, []))
+                weight.products.extend(products)
+                stand_ins += self._as_float_layers(node, encoding, products)
+        taken = {name for name, tensor in self.stored.items() if tensor.data_type in FLOATS}
+        wanted = [weight.name for weight in found.values()]
+        readable = naming.readable_names(wanted, [*taken, *wanted], Uses(stand_ins, ()))
+        named = []
+        for codes, weight in found.items():
+            name = readable.get(weight.name, weight.name)
+            named.append(weight._replace(name=codes if name in taken else name))
+            taken.add(name)
+        return named
+
+    def encodings(self, node: NodeProto) -> Iterator[tuple[int, Encoding]]:
+        """Each input of `node` that is a stored tensor of codes, by its slot."""
+        op = node.op_type
+        if op not in quantized_ops.ALL or op in quantized_ops.ROUNDING or len(node.input) < 2:
+            return
+        form = attributes_of(node)
+        if op == "DequantizeLinear":
+            axis, block = form.get("axis", 1), form.get("block_size", 0)
+            codes = self._behind(node.input[0]) if self._is_single(node.input[1]) else node.input[0]
+            candidates = [(0, Encoding(codes, (node.input[1],), input_at(node, 2), axis, block))]
+        elif op in BLOCKWISE:
+            candidates = [(BLOCKWISE[op].codes, self._blockwise(node, form))]
+        else:
+            candidates = list(self._operands(node, form))
+        for slot, encoding in candidates:
+            if all(map(self.is_stored, filter(None, (encoding.codes, *encoding.scales, encoding.zero)))):
+                yield slot, encoding
+
+    def is_stored(self, name: str) -> bool:
+        """onnxruntime-genai reads the output layer's codes as the embedding table, through a Reshape."""
+        maker = self.makers.get(name)
+        reshaped = maker is not None and maker.op_type == "Reshape"
+        return name in self.stored or (reshaped and all(each in self.stored for each in maker.input))  # type: ignore[union-attr]
+
+    def shape(self, encoding: Encoding) -> tuple[int, ...]:
+        """Of the real tensor."""
+        dims = tuple(self.stored[encoding.codes].dims)
+        return encoding.matrix or ((*dims[:-1], dims[-1] * 8 // encoding.bits) if encoding.bits else dims)
+
+    def rescaled(self, node: NodeProto) -> Rescaled | None:
+        """For MatMulInteger and ConvInteger: a Cast follows, and then products with the two scales."""
+        nodes, factors = list[NodeProto](), list[str]()
+        while len(factors) < 2:
+            value = (nodes or [node])[-1].output[0]
+            readers = self._readers(value)
+            if len(readers) != 1 or readers[0].op_type != ("Mul" if nodes else "Cast"):
+                return None
+            nodes.append(readers[0])
+            for name in readers[0].input:
+                maker = self.makers.get(name)
+                if name != value:
+                    factors += maker.input if maker is not None and maker.op_type == "Mul" else [name]
+        own = [self._scale_of(name) for name in node.input[:2]]
+        if len(factors) == 2:
+            for first, second in (factors, factors[::-1]):
+                if first == own[0] or second == own[1]:
+                    return Rescaled(nodes, (first, second))
+        return None
+
+    def _scale_of(self, codes: str) -> str:
+        maker = self.makers.get(codes)
+        if maker is None or maker.op_type not in quantized_ops.ROUNDING:
+            return ""
+        return str(maker.input[1] if maker.op_type == "QuantizeLinear" else maker.output[1])
+
+    def _operands(self, node: NodeProto, form: dict[str, Any]) -> Iterator[tuple[int, Encoding]]:
+        op = node.op_type
+        found = quantized_ops.operands(op, len(node.input))
+        scales = [input_at(node, slots.scale) for slots in found]
+        if op.endswith("Integer") and (rescaled := self.rescaled(node)):
+            scales = list(rescaled.scales)
+        for slots, scale in zip(found, scales, strict=True):
+            if scale and (codes := input_at(node, slots.codes)):
+                axis = quantized_ops.channel_axis(op, slots, form)
+                yield slots.codes, Encoding(codes, (scale,), input_at(node, slots.zero), axis)
+        if (slot := QUANTIZED[op].integer_bias) is not None and input_at(node, slot):
+            yield slot, Encoding(node.input[slot], tuple(scales))
+
+    def _blockwise(self, node: NodeProto, form: dict[str, Any]) -> Encoding:
+        codes, scale, zero = (input_at(node, slot) for slot in BLOCKWISE[node.op_type])
+        block, bits = form.get("block_size", 128), form.get("bits", 4)
+        if node.op_type == "MatMulNBits":
+            matrix = form.get("K", 0), form.get("N", 0)
+            return Encoding(codes, (scale,), zero, -1, block, bits, matrix, input_at(node, 4))
+        source = self.stored.get(self._behind(codes))
+        packed = source is not None and source.data_type == TensorProto.UINT8
+        return Encoding(codes, (scale,), zero, form.get("quantize_axis", 1), block, bits if packed else 0)
+
+    def _behind(self, name: str) -> str:
+        while name not in self.stored and name in self.makers and self.makers[name].op_type in _MOVES:
+            name = self.makers[name].input[0]
+        return name
+
+    def _is_single(self, name: str) -> bool:
+        return name in self.stored and math.prod(self.stored[name].dims) == 1
+
+    def _readers(self, name: str) -> list[NodeProto]:
+        """A reader inside a body or a function shows as the node that holds it."""
+        return [use.node.outer for use in self._uses.direct.get(name, ())]
+
+    def _products(self, node: NodeProto, slot: int, shape: tuple[int, ...]) -> Iterator[Product]:
+        op = node.op_type
+        if len(shape) != 2:
+            return
+        if op == "DequantizeLinear":
+            if node.input[0] in self.stored:
+                yield from self._float_products(node.output[0], False)
+        elif op == "MatMulInteger":
+            if slot == 1 and (rescaled := self.rescaled(node)):
+                yield Product(node, rescaled.nodes[-1], False)
+        elif op == "MatMulNBits" or (op == "QAttention" and not input_at(node, 8)):
+            yield Product(node, node, False)
+        elif op in QUANTIZED and QUANTIZED[op].float_op in ("MatMul", "Gemm"):
+            if slot == QUANTIZED[op].operands[1].codes and not walking.attribute(node, "transA", 0):
+                yield Product(node, node, bool(walking.attribute(node, "transB", 0)))
+
+    def _float_products(self, weight: str, flipped: bool) -> Iterator[Product]:
+        for reader in self._readers(weight):
+            if reader.op_type == "Transpose":
+                swaps = walking.attribute(reader, "perm", [1, 0]) == [1, 0]
+                yield from self._float_products(reader.output[0], flipped != swaps)
+            elif (
+                reader.op_type in ("MatMul", "Gemm")
+                and reader.input[1] == weight
+                and not walking.attribute(reader, "transA", 0)
+            ):
+                yield Product(reader, reader, flipped != bool(walking.attribute(reader, "transB", 0)))
+
+    def _as_float_layers(
+        self, node: NodeProto, encoding: Encoding, products: list[Product]
+    ) -> list[walking.FlatNode]:
+        """Nodes that read the weight as the float model did, for `naming` to go by."""
+        name = float_name(encoding.codes)
+        if products:
+            product = products[0]
+            op = "Gemm" if "Gemm" in product.node.op_type else "MatMul"
+            return [walking.FlatNode(op, ["", name], list(product.last.output), product.node)]
+        if node.op_type == "DequantizeLinear":
+            return [
+                use.node._replace(inputs=[name if at == use.slot else "" for at in range(use.slot + 1)])
+                for use in self._uses.of(node.output[0])
+            ]
+        op = QUANTIZED[node.op_type].float_op.rpartition(":")[2] if node.op_type in QUANTIZED else "Gather"
+        return [walking.FlatNode(op, [""] * len(encoding.scales) + [name], list(node.output), node)]

@@ -1,0 +1,248 @@
+"""Rewrites a quantized graph as the float graph that it stands for."""
+
+from typing import Any
+
+import numpy as np
+from onnx import ModelProto, NodeProto, TensorProto, helper
+
+from ortlab.analysis.quantization import Encoding, Quantization, attributes_of, float_name, input_at
+from ortlab.autodiff import quantized_ops
+from ortlab.autodiff.quantized_ops import QUANTIZED
+from ortlab.errors import ModelError
+from ortlab.graph import editing, walking
+from ortlab.graph.external import External
+from ortlab.graph.reading import Opened
+from ortlab.graph.signature import FLOATS, Array
+from ortlab.model.contents import uses_in
+from ortlab.model.quantized import decoded, reader
+
+_RANGES = {"int4": (-8, 7), "uint4": (0, 15), "int2": (-2, 1), "uint2": (0, 3)}
+_BOUNDED = ("Relu", "Clip", "Sigmoid", "Softmax", "Tanh", "HardSigmoid")
+_INDEXING = ("Shape", "Size", "ArgMax", "ArgMin")
+
+
+def dequantized(opened: Opened) -> Opened:
+    """Weights are decoded, and activations are no longer rounded."""
+    skeleton = opened.skeleton
+    for owner in walking.owners(skeleton):
+        for node in owner.node if owner is not skeleton.graph else ():
+            if node.op_type in quantized_ops.ALL:
+                raise _refusal(node, "it lies in a branch, a loop or a function")
+    if not any(node.op_type in quantized_ops.ALL for node in skeleton.graph.node):
+        return opened
+    return _Rewriter(opened).rewritten()
+
+
+def _refusal(node: NodeProto, reason: str) -> ModelError:
+    return ModelError(
+        f"The node '{walking.label(node)}' ({node.op_type}) cannot be dequantized, because {reason}. "
+        "Open the file without dequantize=True."
+    )
+
+
+class _Rewriter:
+    """A value that held codes keeps its name, and holds the real numbers that they stood for."""
+
+    def __init__(self, opened: Opened) -> None:
+        self._opened, self._floats = opened, dict(opened.tensors)
+        self._source = Quantization(opened.skeleton, uses_in(opened.skeleton))
+        self._read = reader(self._source, self._float, opened.unread)
+        self._editor = editing.Editor(opened.skeleton)
+        self._outputs = {entry.name for entry in opened.skeleton.graph.output}
+        self._real: dict[str, tuple[str, str]] = {}  # With the scale and zero point that the codes had.
+        self._same: dict[str, str] = {}
+        self._decoded: dict[Encoding, str] = {}
+        self._made_by: dict[str, str] = {}
+        self._dropped: set[str] = set()
+        # Tables whose rows are picked first, and decoded afterwards.
+        self._tables = {
+            encoding.codes: encoding
+            for node in opened.skeleton.graph.node
+            if node.op_type == "DequantizeLinear"
+            for _, encoding in self._source.encodings(node)
+            if encoding.codes != node.input[0]
+        }
+
+    def rewritten(self) -> Opened:
+        for node in self._opened.skeleton.graph.node:
+            if self._dropped.isdisjoint(node.output):
+                self._rewrite(node)
+        graph = self._editor.graph
+        del graph.node[:], graph.value_info[:]
+        model = self._editor.finish()
+        editing.redirect(graph, self._same)
+        for entry in graph.output:
+            if entry.name in self._real:
+                entry.type.tensor_type.elem_type = TensorProto.FLOAT
+        needed = editing.needed_for(graph, self._outputs)
+        known = {*self._source.stored, *(name for node in graph.node for name in node.output)}
+        editing.remove(graph, known - needed - {""})
+        return self._opened._replace(
+            # Protobuf frees the codes only with the whole message.
+            skeleton=ModelProto.FromString(model.SerializeToString()),
+            tensors={name: array for name, array in self._floats.items() if name in needed},
+            unread={name: each for name, each in self._opened.unread.items() if name in needed},
+        )
+
+    def _rewrite(self, node: NodeProto) -> None:
+        op, stored = node.op_type, dict(self._source.encodings(node))
+        if op in quantized_ops.ROUNDING:
+            fixed = op == "QuantizeLinear"
+            scale, zero = (node.input[1], input_at(node, 2)) if fixed else ("", "")
+            self._saturate(node, node.input[0], node.output[0], scale, zero)
+        elif op == "DequantizeLinear" and node.input[0] in self._real:
+            self._alias(node.output[0], node.input[0])
+        elif op == "DequantizeLinear" and stored:
+            self._alias(node.output[0], self._weight(stored[0]))
+        elif op in quantized_ops.BLOCKWISE:
+            if not stored:
+                raise _refusal(node, "its weight is computed at run time")
+            (weight,) = map(self._weight, stored.values())
+            if op == "MatMulNBits":
+                self._layer(node, "MatMul", [node.input[0], weight], {}, input_at(node, 5), node.output[0])
+            else:
+                form = {"axis": walking.attribute(node, "gather_axis", 0)}
+                self._layer(node, "Gather", [weight, node.input[1]], form, "", node.output[0])
+        elif op in QUANTIZED:
+            self._float_form(node, stored)
+        else:
+            self._keep(node)
+
+    def _keep(self, node: NodeProto) -> None:
+        """Operators that only move or compare codes do the same to real numbers."""
+        copy = NodeProto.FromString(node.SerializeToString())
+        if node.input and (table := self._tables.get(node.input[0])) and node.op_type not in _INDEXING:
+            copy.input[0] = self._weight(table)
+            self._real[copy.input[0]] = table.scales[0], table.zero
+        units = next((self._real[name] for name in copy.input if name in self._real), None)
+        if units and node.op_type not in _INDEXING:
+            if node.op_type == "Cast":
+                raise _refusal(node, "it reads the integer codes themselves")
+            for slot, name in enumerate(copy.input):  # Such as the value that Pad fills in.
+                tensor = self._source.stored.get(name)
+                if tensor is not None and tensor.data_type in (TensorProto.INT8, TensorProto.UINT8):
+                    copy.input[slot] = self._weight(Encoding(name, units[:1], units[1]))
+            self._real.update(dict.fromkeys(node.output[: None if node.op_type == "Split" else 1], units))
+        self._append(copy)
+
+    def _float_form(self, node: NodeProto, stored: dict[int, Encoding]) -> None:
+        op, form, output = node.op_type, attributes_of(node), node.output[0]
+        kind = QUANTIZED[op]
+        if form.pop("channels_last", 0) or form.keys() - set(kind.attributes.split()):
+            raise _refusal(node, "no float operator has its attributes")
+        form.pop("opset", None)
+        if op.endswith("Integer"):
+            if (rescaled := self._source.rescaled(node)) is None:
+                raise _refusal(node, "no Cast and Mul by its two scales follow it")
+            self._dropped.update(each.output[0] for each in rescaled.nodes)
+            output = rescaled.nodes[-1].output[0]
+        inputs = []
+        for slots in quantized_ops.operands(op, len(node.input)):
+            name = input_at(node, slots.codes)
+            if slots.codes in stored:
+                name = self._weight(stored[slots.codes], swapped=kind.float_op == "LSTM")
+            elif name and name not in self._real and slots != quantized_ops.Slots(slots.codes):
+                if slots.scale is None:
+                    raise _refusal(node, f"its input '{name}' has no scale")
+                units = filter(None, (node.input[slots.scale], input_at(node, slots.zero)))
+                name = self._editor.add("DequantizeLinear", name, *units)
+            inputs.append(name)
+        if kind.integer_bias is not None and input_at(node, kind.integer_bias):
+            if kind.integer_bias not in stored:
+                raise _refusal(node, "its bias is computed at run time")
+            inputs.append(self._weight(stored[kind.integer_bias]))
+            form |= {"beta": form["alpha"]} if "alpha" in form else {}
+        scale, zero = (input_at(node, slot) for slot in kind.result or (None, None))
+        result = self._editor.unused(f"{output}_float") if scale else output
+        self._layer(node, kind.float_op, inputs, form, input_at(node, kind.float_bias), result)
+        if scale:
+            self._saturate(node, result, output, scale, zero)
+
+    def _layer(
+        self, node: NodeProto, op: str, inputs: list[str], form: dict[str, Any], bias: str, output: str
+    ) -> None:
+        domain, _, op = op.rpartition("::")
+        while not inputs[-1]:
+            inputs.pop()
+        first = self._editor.unused(f"{output}_unbiased") if bias else output
+        self._append(
+            helper.make_node(op, inputs, [first, *node.output[1:]], node.name, domain=domain, **form)
+        )
+        if bias:
+            self._append(
+                helper.make_node("Add", [first, bias], [output], self._editor.unused(f"{node.name}_bias"))
+            )
+
+    def _saturate(self, node: NodeProto, value: str, output: str, scale: str, zero: str) -> None:
+        """Quantizers drop a Relu or a Clip where the range of the codes does its work. It comes back."""
+        self._real[output] = scale, zero
+        low, high = self._bounds(node, value, output, scale, zero)
+        if low is None:
+            self._alias(output, value)
+            return
+        name = self._editor.unused(f"{node.name or output}_range")
+        if high is None:
+            self._append(helper.make_node("Relu", [value], [output], name))
+        elif walking.opsets(self._opened.skeleton).get("", 0) < 11:
+            self._append(helper.make_node("Clip", [value], [output], name, min=low, max=high))
+        else:
+            dtype = helper.tensor_dtype_to_np_dtype(self._source.stored[scale].data_type)
+            ends = [
+                self._store(f"{name}_{end}", np.asarray(x, dtype)) for end, x in (("min", low), ("max", high))
+            ]
+            self._append(helper.make_node("Clip", [value, *ends], [output], name))
+
+    def _bounds(
+        self, node: NodeProto, value: str, output: str, scale: str, zero: str
+    ) -> tuple[float | None, float | None]:
+        """A range that calibration merely observed is no part of the float model."""
+        known = self._source.stored
+        source = self._same.get(value, value)
+        if scale not in known or (zero and zero not in known) or source in known:
+            return None, None
+        step, offset = self._read(scale), self._read(zero) if zero else np.zeros((), np.uint8)
+        if step.size != 1 or "float" in offset.dtype.name or self._made_by.get(source) in _BOUNDED:
+            return None, None
+        ends = _RANGES.get(offset.dtype.name) or (np.iinfo(offset.dtype).min, np.iinfo(offset.dtype).max)
+        low, high = ((int(end) - int(offset.item())) * float(step.item()) for end in ends)
+        for usual in ((0.0, 6.0), (0.0, 1.0), (-1.0, 1.0)):
+            if np.allclose((low, high), usual, rtol=0, atol=step.item() * (0.51 if usual[0] else 0.01)):
+                return usual
+        # The value took over the name of the dropped node's output.
+        if "clip" in (output if node.op_type in QUANTIZED else value).rpartition("/")[2].lower():
+            return low, high
+        return (0.0, None) if low == 0 else (None, None)
+
+    def _alias(self, name: str, value: str) -> None:
+        value = self._same.get(value, value)
+        if name in self._outputs:
+            self._append(helper.make_node("Identity", [value], [name]))
+        else:
+            self._same[name] = value
+
+    def _append(self, node: NodeProto) -> None:
+        self._editor.nodes.append(node)
+        self._made_by.update(dict.fromkeys(node.output, node.op_type))
+
+    def _weight(self, encoding: Encoding, swapped: bool = False) -> str:
+        """The quantized LSTM keeps its matrices with the last two axes `swapped`."""
+        if encoding not in self._decoded:
+            array = decoded(encoding, self._read)
+            array = np.ascontiguousarray(array.swapaxes(-1, -2)) if swapped else array
+            scale = self._source.stored.get(encoding.scales[0])
+            dtype = scale.data_type if scale and scale.data_type in FLOATS else TensorProto.FLOAT
+            name = float_name(encoding.codes)
+            if name in (encoding.codes, *self._source.makers):  # That value is gone afterwards.
+                name += ".float" if name == encoding.codes else "_float"
+            array = array.astype(helper.tensor_dtype_to_np_dtype(dtype), copy=False)
+            self._decoded[encoding] = self._store(name, array)
+        return self._decoded[encoding]
+
+    def _store(self, name: str, array: Array) -> str:
+        name = self._editor.declare(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
+        self._floats[name] = array
+        return name
+
+    def _float(self, name: str) -> Array | None:
+        stored = self._floats.get(name)
+        return stored.read() if isinstance(stored, External) else stored

@@ -1,0 +1,80 @@
+"""The next-token loss of a language model."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ortlab.analysis.padding import hides_tokens
+from ortlab.analysis.uses import Uses
+from ortlab.arrays import as_array, numbers
+from ortlab.data.feeds import Feeds
+from ortlab.data.language import refuse_inner_padding
+from ortlab.errors import DataError
+from ortlab.step.losses.base import INT64, Loss, Sizes, Target, mismatch
+from ortlab.step.losses.classification import CrossEntropy
+from ortlab.step.losses.heads import Head
+
+
+@dataclass(frozen=True, kw_only=True)
+class CausalLM(CrossEntropy):
+    """Cross-entropy of each position's scores against the next label, as in `transformers`.
+
+    The labels are not shifted beforehand: they usually equal `input_ids`. Without labels, the model
+    learns every token that the attention mask shows. Empty caches and positions are supplied.
+
+    Args:
+        ignore_index: The label of a token that does not count, such as padding or a prompt.
+        label_smoothing: The share of each label that is spread over all tokens.
+        weight: A factor for each token of the vocabulary.
+
+    Example:
+        >>> CausalLM(label_smoothing=0.1).ignore_index
+        -100
+    """
+
+    ignore_index: int = -100
+    class_axis: int | None = -1
+
+    def prepare(self, given: Any, heads: list[Head], shapes: list[Sizes]) -> Target:
+        (head,), (shape,), labels = heads, shapes, numbers(given, INT64, "The labels")
+        if len(shape) != 3 or labels.shape != shape[:2]:
+            rule = "The loss 'causal_lm' needs logits [batch, length, tokens] and labels [batch, length]."
+            raise mismatch(labels.shape, shape, head.name, rule)
+        # The labels move, and not the logits, which are far larger.
+        following = np.full_like(labels, self.ignore_index)
+        following[:, :-1] = labels[:, 1:]
+        return super().prepare(following, heads, shapes)._replace(admits=None)
+
+
+def checked_labels(loss: Loss, given: Any, feeds: Feeds, uses: Uses, rows: int | None) -> Any:
+    """The target of `loss`, seen beside the tokens. With `rows`, `feeds` is the first batch of that many."""
+    ids, mask = feeds.get("input_ids"), feeds.get("attention_mask")
+    if not isinstance(loss, CausalLM):
+        if isinstance(loss, CrossEntropy) and ids is not None and given is not None:
+            _warn_if_unshifted(as_array(given, "The target")[: len(ids)], ids, loss.ignore_index)
+        return given
+    if mask is not None and not hides_tokens(uses):
+        refuse_inner_padding(mask, "reads the attention mask only as a length")
+    if given is not None:
+        return given
+    if ids is None:
+        raise DataError("The loss 'causal_lm' needs labels, since the model has no input 'input_ids'.")
+    labels = ids.astype(INT64)
+    if mask is not None and mask.shape == ids.shape:
+        labels[mask == 0] = loss.ignore_index
+        labels[:, 1:][mask[:, :-1] == 0] = loss.ignore_index  # Padding predicts nothing.
+    return labels if rows is None else np.broadcast_to(labels[:1], (rows, *labels.shape[1:]))
+
+
+def _warn_if_unshifted(labels: Any, ids: Any, ignored: int | None) -> None:
+    if labels.shape != ids.shape or ids.ndim != 2 or labels.dtype.kind not in "iu":
+        return
+    counted = labels != ignored
+    if counted.sum() > 1 and (labels == ids)[counted].all():
+        warnings.warn(
+            "The labels equal input_ids, so cross-entropy teaches the model to repeat each token. To "
+            "predict the next one, use loss='causal_lm', which shifts them.",
+            stacklevel=2,
+        )
