@@ -1,5 +1,5 @@
-"""Points in the plane, and small networks for them."""
+"""Small data sets, and small networks for them."""
 
-from ortlab.experiments.toys import mlp, points
+from ortlab.experiments.toys import digits, mlp, points
 
-__all__ = ["mlp", "points"]
+__all__ = ["digits", "mlp", "points"]

@@ -1,4 +1,4 @@
-"""Points in the plane, and small networks for them."""
+"""Small data sets, and small networks for them."""
 
 import itertools
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
-from ortlab.errors import UsageError, real_number, suggestion, whole_number
+from ortlab.errors import InstallationError, UsageError, real_number, suggestion, whole_number
 from ortlab.graph.signature import Array
 from ortlab.model.loading import load
 from ortlab.model.model import Model
@@ -39,6 +39,21 @@ def points(name: str, count: int = 400, noise: float = 0.0, seed: int = 0) -> tu
         "noise", noise, below=1e6
     ) * random.standard_normal((count, 2))
     return x.astype(np.float32), labels
+
+
+def digits() -> tuple[Array, Array]:
+    """scikit-learn's 1,797 handwritten digits, as rows of 64 pixels from 0 to 1, and their labels.
+
+    Example:
+        >>> ortlab.toys.digits()[0].shape
+        (1797, 64)
+    """
+    try:
+        from sklearn.datasets import load_digits
+    except ImportError as error:
+        raise InstallationError("The digits come with scikit-learn: pip install scikit-learn") from error
+    pixels, labels = load_digits(return_X_y=True)
+    return (pixels / 16).astype(np.float32), labels
 
 
 def mlp(widths: Sequence[int], activation: str = "tanh", seed: int = 0) -> Model:
