@@ -2,6 +2,7 @@
 
 from ortlab.step.losses.classification import BCE, CrossEntropy
 from ortlab.step.losses.graphs import Block, InGraph, Torch
+from ortlab.step.losses.language import CausalLM
 from ortlab.step.losses.regression import L1, MSE, Huber
 
-__all__ = ["BCE", "L1", "MSE", "Block", "CrossEntropy", "Huber", "InGraph", "Torch"]
+__all__ = ["BCE", "L1", "MSE", "Block", "CausalLM", "CrossEntropy", "Huber", "InGraph", "Torch"]

@@ -68,6 +68,15 @@ def checked_labels(loss: Loss, given: Any, feeds: Feeds, uses: Uses, rows: int |
     return labels if rows is None else np.broadcast_to(labels[:1], (rows, *labels.shape[1:]))
 
 
+def logits_shape(head: Head, feeds: Feeds) -> Sizes | None:
+    """A row of scores for each token. The graph's own shapes hang on the cache, and prove less."""
+    if "input_ids" not in feeds or not head.shape or len(head.shape) != 3:
+        return None
+    length, tokens = head.shape[1:]
+    # Some graphs give only the last position's scores.
+    return (*feeds["input_ids"].shape, tokens) if isinstance(tokens, int) and length != 1 else None
+
+
 def _warn_if_unshifted(labels: Any, ids: Any, ignored: int | None) -> None:
     if labels.shape != ids.shape or ids.ndim != 2 or labels.dtype.kind not in "iu":
         return
