@@ -5,7 +5,7 @@ from ortlab.analysis.uses import Use
 _ROLES = {
     "Attention": {1: "weight", 2: "bias"},
     "MultiHeadAttention": {3: "bias"},
-    "GroupQueryAttention": {11: "sinks"},
+    "GroupQueryAttention": {11: "sinks", 14: "q_norm", 15: "k_norm"},
     "EmbedLayerNormalization": {
         2: "word_embeddings",
         3: "position_embeddings",
@@ -14,8 +14,6 @@ _ROLES = {
         6: "bias",
     },
     "GemmFastGelu": {1: "weight", 2: "bias"},
-    "GroupNorm": {1: "weight", 2: "bias"},
-    "SkipGroupNorm": {1: "weight", 2: "bias", 4: "input_bias"},
     "BiasAdd": {1: "bias"},
     "BiasSplitGelu": {1: "bias"},
     "QAttention": {2: "bias"},

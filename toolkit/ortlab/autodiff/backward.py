@@ -10,7 +10,7 @@ from ortlab.autodiff.builder import Builder, settings_of
 from ortlab.autodiff.tensors import reshape_like, sum_to, zeros_like
 from ortlab.autodiff.values import FLOAT, Node, Unsupported, Value
 
-QUANTIZED = "it rounds to integers, which have no gradient"
+QUANTIZED = "it works on integers in a way that has no float form"
 
 
 class Pullback(NamedTuple):
@@ -132,12 +132,9 @@ def _stacked(g: Builder, parts: list[Value], primal: Value) -> list[Value]:
 
 
 def _apply(g: Builder, node: Node, dys: list[Value | None]) -> list[tuple[Value, Value]]:
-    if node.op in rules.QUANTIZING:
-        raise Unsupported(QUANTIZED)
-    if any(value.active and value.dtype not in (FLOAT, 0) for value in node.reads):
-        return [
-            (value, zeros_like(g, value)) for value in node.reads if value.active
-        ]  # On to the rounding node.
+    on_integers = any(value.active and value.dtype not in (FLOAT, 0) for value in node.reads)
+    if node.op in rules.QUANTIZING or (on_integers and node.rule is None):
+        raise Unsupported(node.refusal or QUANTIZED)
     rule = node.rule or rules.GRADIENTS.get(node.op)
     if node.refusal or rule is None:
         raise Unsupported(node.refusal or f"{node.op} has no gradient rule")

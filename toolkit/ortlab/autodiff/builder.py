@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from ortlab.autodiff import folding, rules
+from ortlab.autodiff import codes, folding, rules
 from ortlab.autodiff.dims import Symbol, Symbols
 from ortlab.autodiff.shapes import Inference, Type
 from ortlab.autodiff.shortcuts import SHORTCUTS
@@ -49,6 +49,8 @@ class Builder:
         self.guarded: set[Value] = set()
         # Free dimensions whose size a scalar holds.
         self.at_hand: dict[Symbol, Value] = {}
+        # For a decoded weight, what decodes it anew once a given value exists.
+        self.decoders: dict[Value, Callable[[Value], Value]] = {}
         self.depth = 0
         self.symbols = Symbols()
         self._inference = Inference(self.symbols)
@@ -84,6 +86,8 @@ class Builder:
     def op(self, op: str, inputs: Sequence[Any], attributes: dict[str, Any], count: int = 1) -> list[Value]:
         """Add a node, or what its rule rewrites it to."""
         values = self._values(inputs)
+        if codes.needs_float_form(self, op, values):
+            return codes.with_float_form(self, op, values, attributes, count)
         if op in SHORTCUTS and (cheaper := SHORTCUTS[op](self, op, *values, **attributes)):
             return [cheaper]
         rule = rules.LOWERINGS.get(op)

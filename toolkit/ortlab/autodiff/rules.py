@@ -34,10 +34,8 @@ GRADIENTS: dict[str, Rule] = {}
 
 # Steps and noise: the result is locally constant, so the right gradient is zero.
 FLAT = frozenset("Ceil Floor Round Sign Hardmax EyeLike RandomNormalLike RandomUniformLike Bernoulli".split())
-# These round to integers that stand for floats. A zero gradient would be true, and useless.
-QUANTIZING = frozenset(
-    ["QuantizeLinear", "DynamicQuantizeLinear", "com.microsoft::QuantizeLinear", "BitCast"]
-)
+# Their integers stand for floats. Where no rule passes the gradient on, they block it: zero would mislead.
+QUANTIZING = frozenset(["QuantizeLinear", "DynamicQuantizeLinear", "BitCast"])
 RANDOM = frozenset(
     "Dropout RandomNormal RandomNormalLike RandomUniform RandomUniformLike Bernoulli Multinomial".split()
 )

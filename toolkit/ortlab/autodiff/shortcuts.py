@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ortlab.autodiff import costs
+from ortlab.autodiff import codes, costs
 from ortlab.autodiff.values import FLOAT, Value
 
 if TYPE_CHECKING:
@@ -64,6 +64,8 @@ def _matmul(g: "Builder", op: str, x: Value, weight: Value) -> Value | None:
     if parts := _low_rank(g, weight):  # Applied to the input, an adapter spares the whole matrix's gradient.
         return x @ parts[0] + (x @ parts[1]) @ parts[2]
     stored = _transposed(weight)
+    if g.follows(x) and (product := codes.decoding_product(g, x, stored or weight, stored is not None)):
+        return product
     if stored is None or x.shape is None or x.rank < 2 or not g.follows(x, weight) or x.dtype != FLOAT:
         return None
     # torch's Linear. Neither the weight nor its gradient needs transposing.

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from ortlab.autodiff.builder import Builder
 from ortlab.autodiff.rules import lowers
 from ortlab.autodiff.tensors import (
+    chunks,
     move_axis,
     zeros_like,
 )
@@ -21,6 +22,22 @@ def gelu(g: Builder, x: Value, bias: Value | None = None) -> Value:
 @lowers("com.microsoft::FastGelu", always=True)
 def fast_gelu(g: Builder, x: Value, bias: Value | None = None) -> Value:
     return g.Gelu(x + bias if bias else x, approximate="tanh")
+
+
+@lowers("com.microsoft::GemmFastGelu", always=True)
+def gemm_fast_gelu(g: Builder, x: Value, weight: Value, bias: Value | None = None) -> Value:
+    return fast_gelu(g, x @ weight, bias)
+
+
+@lowers("com.microsoft::BiasSplitGelu", always=True)
+def bias_split_gelu(g: Builder, x: Value, bias: Value) -> Value:
+    value, gate = chunks(g, x + bias, 2)
+    return value * g.Gelu(gate)
+
+
+@lowers("com.microsoft::BiasAdd", always=True)
+def bias_add(g: Builder, x: Value, bias: Value, skip: Value) -> Value:
+    return x + bias + skip
 
 
 @lowers("com.microsoft::QuickGelu", always=True)
@@ -52,7 +69,7 @@ def skip_rms_norm(
     return [y, zeros_like(g, inverse), inverse, total]
 
 
-@lowers("com.microsoft::FusedMatMul", always=True)
+@lowers("com.microsoft::FusedMatMul", "com.microsoft::TransposeMatMul", always=True)
 def fused_matmul(
     g: Builder,
     a: Value,
