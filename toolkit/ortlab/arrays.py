@@ -28,7 +28,7 @@ def as_array(given: Any, what: str) -> Array:
             ).numpy(force=True)
         )
     if np.ma.is_masked(given):
-        raise DataError(f"{what} has masked values, the first{_where(np.ma.getmaskarray(given))}.")
+        raise _refusal(f"{what} has masked values, the first", np.ma.getmaskarray(given))
     if hasattr(given, "toarray"):
         return np.asarray(given.toarray())
     try:
@@ -39,29 +39,45 @@ def as_array(given: Any, what: str) -> Array:
         raise DataError(f"{what} is not an array: its rows must all have one length.") from error
 
 
-def numbers(given: Any, dtype: np.dtype[Any], what: str, finite: bool = True) -> Array:
+def numbers(
+    given: Any, dtype: np.dtype[Any], what: str, finite: bool = True, allow_nan: bool = False
+) -> Array:
     """A C-ordered array of `dtype`. Refuses whatever the conversion would change."""
     array = as_array(given, what)
+    if array.dtype == dtype and array.flags.carray and (not finite or surely_finite(array)):
+        return array
     if array.dtype == object:
-        array = _from_objects(array, what)
+        array = _from_objects(array, what, allow_nan)
     if array.dtype.type.__module__ == "ml_dtypes":  # bfloat16 and the 8-bit floats.
         array = array.astype(np.float32)
     if array.dtype.kind not in "biuf":
         holds = "text" if array.dtype.kind in "UST" else f"{array.dtype} values"
         raise DataError(f"{what} must hold numbers, but it holds {holds}.")
-    if finite and array.dtype.kind == "f" and not np.isfinite(array).all():
-        bad = ~np.isfinite(array)
-        raise DataError(f"{what} holds {'NaN' if np.isnan(array[bad][0]) else 'infinity'}{_where(bad)}.")
-    if array.dtype == dtype:
-        return array if array.flags.c_contiguous and array.flags.aligned else array.copy(order="C")
     with np.errstate(all="ignore"):
-        converted = np.asarray(array, dtype, order="C")
+        converted = np.require(array, dtype, ("C", "A"))
+    if dtype.kind == "f" and (array.dtype.kind == "b" or surely_finite(converted)):
+        return converted
+    if finite and array.dtype.kind == "f":
+        bad = np.isinf(array) if allow_nan else ~np.isfinite(array)
+        if bad.any():
+            raise _refusal(f"{what} holds {'NaN' if np.isnan(array[bad][0]) else 'infinity'}", bad)
+    if array.dtype == dtype:
+        return converted
     changed = np.isinf(converted) & np.isfinite(array) if dtype.kind == "f" else converted != array
     if changed.any():
         first = array[changed][0]
         why = "is not a whole number" if dtype.kind in "iu" and first % 1 else f"does not fit {dtype}"
-        raise DataError(f"{what} holds {first}{_where(changed)}, which {why}.")
+        raise _refusal(f"{what} holds {first}", changed, f", which {why}")
     return converted
+
+
+def renumber(error: DataError, rows: slice | Array, axis: int = 0) -> None:
+    """Makes an error about the piece `rows` of an array name the row of the whole array."""
+    if len(error.place) > axis:
+        at = error.place[axis]
+        row = (rows.start or 0) + at if isinstance(rows, slice) else rows[at]
+        error.args = (str(error).replace(f" in row {error.place[0]}", f" in row {row}", 1),)
+        error.place = ()
 
 
 def sum_of_squares(array: Array) -> float:
@@ -88,28 +104,25 @@ def texts(given: Any, what: str) -> Array:
         given if isinstance(given, list | tuple | str | bytes) else as_array(given, what), object
     )
     for index, entry in np.ndenumerate(array):
-        at = f" in row {index[0]}" if index else ""
         try:
             text = entry.decode() if isinstance(entry, bytes) else entry
             if isinstance(text, str):
                 text.encode()
         except UnicodeError as error:
-            raise DataError(f"{what} holds text that is not valid UTF-8{at}.") from error
+            raise _refusal(f"{what} holds text that is not valid UTF-8", index) from error
         if not isinstance(text, str):
             found = "a missing value" if _is_missing(text) else f"{type(text).__name__} {text!r:.40}"
-            raise DataError(f"{what} must hold text, but it holds {found}{at}.")
+            raise _refusal(f"{what} must hold text, but it holds {found}", index)
         array[index] = str(text)
     return np.asarray(array, order="C")
 
 
-def _from_objects(array: Array, what: str) -> Array:
-    """Frames with mixed or nullable columns, and series of vectors, come as objects."""
-    for index, entry in np.ndenumerate(array):
-        if _is_missing(entry):
-            raise DataError(
-                f"{what} holds a missing value (NaN or None)" + (f" in row {index[0]}." if index else ".")
-            )
-    return as_array(array.tolist(), what)
+def _from_objects(array: Array, what: str, allow_nan: bool) -> Array:
+    """Lists with None in them, and series of vectors, come as objects."""
+    missing = np.array(list(map(_is_missing, array.flat)), bool).reshape(array.shape)
+    if missing.any() and not allow_nan:
+        raise _refusal(f"{what} holds a missing value (NaN or None)", missing)
+    return as_array(np.where(missing, math.nan, array).tolist(), what)
 
 
 def _is_missing(entry: object) -> bool:
@@ -120,5 +133,9 @@ def _is_missing(entry: object) -> bool:
     )
 
 
-def _where(bad: Array) -> str:
-    return f" in row {np.unravel_index(np.argmax(bad), bad.shape)[0]}" if bad.ndim else ""
+def _refusal(fault: str, where: Array | tuple[int, ...], why: str = "") -> DataError:
+    """`where` is the index of the bad value, or a mask of all of them."""
+    place = where if isinstance(where, tuple) else np.unravel_index(np.argmax(where), where.shape)
+    error = DataError(fault + (f" in row {place[0]}" if place else "") + f"{why}.")
+    error.place = tuple(map(int, place))
+    return error

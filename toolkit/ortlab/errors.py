@@ -56,6 +56,10 @@ class DivergedError(Error):
     """A step produced NaN or infinity, and was not applied."""
 
 
+class LoneSampleError(DivergedError):
+    """BatchNorm got one value for each channel, which has no variance."""
+
+
 def warn(message: str) -> None:
     """A warning that points at the caller's own line, however deep in ortlab it arises."""
     frame, level = inspect.currentframe(), 1

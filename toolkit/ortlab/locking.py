@@ -1,42 +1,67 @@
-"""Keeping a step whole in the face of other threads and of interrupts."""
+"""Keeping a step whole in the face of other threads, of interrupts and of forks."""
 
 import _signal  # type: ignore[import-not-found]  # `signal` wraps it in enums, which doubles a small step.
+import _thread
+import os
 import signal
 import threading
+import weakref
 from types import FrameType
 from typing import Any
 
 
-class FairLock:
-    """A re-entrant lock that a busy loop cannot keep to itself.
+class FairLock(_thread.RLock):  # type: ignore[misc]
+    """A re-entrant lock that a busy loop cannot keep to itself, and that an interrupt cannot leave held.
 
-    A training thread takes a plain lock again before a waiting thread wakes. Here a waiter holds
-    the turnstile, which the loop must pass first.
+    A training thread takes a plain lock again before a waiting thread wakes. Here a waiter holds the
+    turnstile, which the loop must pass first.
+
+    Python raises an interrupt where a Python function begins and where any call returns. So `__exit__`
+    stays the inherited one, which is C, and `__enter__` undoes an `acquire` that has just returned.
     """
 
     def __init__(self) -> None:
         self._turnstile = threading.Lock()
-        self._lock = threading.RLock()
+        _LOCKS.add(self)
 
     @property
     def held(self) -> bool:
         """Whether this thread holds the lock."""
-        return bool(self._lock._is_owned())  # type: ignore[attr-defined]
+        return bool(self._is_owned())  # type: ignore[attr-defined]
 
-    def __enter__(self) -> None:
-        if self.held:
-            self._lock.acquire()
+    def __enter__(self) -> None:  # type: ignore[override]
+        if self._is_owned():  # type: ignore[attr-defined]
+            try:
+                self.acquire()
+            except BaseException:
+                self.release()
+                raise
             return
         try:
             with self._turnstile:
-                self._lock.acquire()
+                self.acquire()
         except BaseException:
-            if self.held:  # An interrupt came just after the lock was taken.
-                self._lock.release()
+            if self._is_owned():  # type: ignore[attr-defined]
+                self.release()
             raise
 
-    def __exit__(self, *_: object) -> None:
-        self._lock.release()
+    def after_fork(self) -> None:
+        """The child has only the thread that forked, so no other will ever release the lock."""
+        self._turnstile = threading.Lock()
+        if not self.held:
+            self._at_fork_reinit()  # type: ignore[attr-defined]
+
+
+_LOCKS = weakref.WeakSet[FairLock]()
+
+
+def _free_locks() -> None:
+    for lock in list(_LOCKS):
+        lock.after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_free_locks)
 
 
 class Uninterrupted:

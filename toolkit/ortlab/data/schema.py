@@ -1,6 +1,8 @@
 """The names that training data gave to a model's columns and classes."""
 
+import contextlib
 import json
+from collections.abc import Collection, Iterator
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
@@ -42,6 +44,20 @@ class Schema:
 
     def restore(self, other: "Schema") -> None:
         self.columns, self.categories, self.classes = other.columns, other.categories, other.classes
+
+    @contextlib.contextmanager
+    def kept_if_valid(self) -> Iterator[None]:
+        """Data that is refused leaves no names behind."""
+        before = self.copy()
+        try:
+            yield
+        except Exception:
+            self.restore(before)
+            raise
+
+    def forget_outputs(self, inputs: Collection[str]) -> None:
+        """After a new head, the old names of classes and of target columns mean nothing."""
+        self.columns, self.classes = {k: v for k, v in self.columns.items() if k in inputs}, {}
 
 
 def _table(key: str, text: str) -> dict[str, list[str]]:

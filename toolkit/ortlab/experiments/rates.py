@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from ortlab import display
-from ortlab.data.batches import Arrays, as_source
+from ortlab.data.batches import as_source
 from ortlab.errors import DataError, DivergedError, UsageError, real_number, whole_number
+from ortlab.exhaustion import guarded
 from ortlab.training.engine import Engine
 from ortlab.training.session import Session
 
@@ -36,6 +37,7 @@ class RateSearch:
         return f"RateSearch({found})"
 
 
+@guarded
 def find_lr(
     session: Session,
     data: Any,
@@ -58,9 +60,8 @@ def find_lr(
     own = session.core.engine
     optimizer = own.optimizer.replace(lr=rates.__getitem__)
     engine = Engine(own.model.copy(), own.objective.losses, optimizer, own.accumulate, own.seed, own.threads)
-    source = as_source(engine, data, batch_size, shuffle=True)
-    if isinstance(source, Arrays):
-        source.announce_limits(batch_size)
+    source = as_source(engine, data, batch_size, shuffle=True, learn=True)
+    source.announce_limits(batch_size)
     losses, smoothed, total, weight = list[float](), list[float](), 0.0, 0.0
     with contextlib.suppress(DivergedError):  # That is how a search usually ends.
         for batch in _endless(source):

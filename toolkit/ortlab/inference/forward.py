@@ -1,25 +1,39 @@
 """Runs the user's own graph on a model's current weights."""
 
-from collections.abc import Callable
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+from ortlab.autodiff import dims
+from ortlab.data.batches import DEFAULT_BATCH
+from ortlab.data.datasets import Samples, is_dataset
 from ortlab.data.feeds import Feeds, Signature
+from ortlab.data.items import split_item
+from ortlab.data.whole import WholeInputs
 from ortlab.errors import DataError
 from ortlab.graph.signature import FLOATS, Port
+from ortlab.inference.joining import in_batches as in_batches
+from ortlab.inference.joining import in_pieces, joined
 from ortlab.model.model import Model
 from ortlab.model.runnable import inference_graph
 from ortlab.runtime.bound import BoundGraph
 
+_LARGEST = 2**22  # Elements that the largest tensor of one run of `predict` should have at most.
+_UNKNOWN_ROWS = 64  # Of one run, where the size of some tensor shows only when it runs.
+
 
 class Forward:
     def __init__(self, model: Model, threads: int | None) -> None:
-        self.signature = Signature(model.core.runnable().inputs, model.core.runnable().only_batch)
+        self.signature = Signature.of(model.core)
+        self.output_axes = model.core.runnable().output_axes
         self._model, self._threads = model, threads
         self._built: tuple[int, BoundGraph] | None = None
         ports = map(Port.of, model.core.contents.without_weights.graph.output)
         self._float_types = {port.name: port.numpy_type for port in ports if port.dtype in FLOATS}
+        self._limit: tuple[Any, int] = None, 1  # The shapes of a sample, and the rows of one run for them.
 
     def run(self, feeds: Feeds) -> dict[str, Any]:
         """Every output by name, for one batch that the graph takes."""
@@ -33,27 +47,96 @@ class Forward:
             return self._built[1].run(feeds)
 
     def predict(self, inputs: Any) -> Any:
-        size = self.signature.only_batch
-        feeds = self.signature.clean(inputs, any_length=size is not None)
-        with self._model.core.lock:
-            fits = size in (None, self.signature.rows(feeds))
-            outputs = self.run(feeds) if fits else in_batches(self.run, self.signature, feeds)
-        outputs |= {
-            name: outputs[name].astype(dtype, copy=False) for name, dtype in self._float_types.items()
-        }
+        with self._model.core.lock:  # One set of weights for all batches, also during a background run.
+            if (batches := self._batches(inputs)) is None:
+                outputs = self._predict(inputs)
+            else:
+                self._model.core.runnable().require_axes()
+                outputs = joined(list(map(self._predict, batches)), self.output_axes)
         return next(iter(outputs.values())) if len(outputs) == 1 else outputs
 
-
-def in_batches(run: Callable[[Feeds], dict[str, Any]], signature: Signature, feeds: Feeds) -> dict[str, Any]:
-    """For a graph with one batch size. A last short batch is filled with repeats, whose results go."""
-    count, size = signature.rows(feeds), signature.only_batch or 1
-    parts = [
-        run(signature.take(feeds, np.minimum(np.arange(at, at + size), count - 1)))
-        for at in range(0, count, size)
-    ]
-    if not parts or any(np.shape(first)[:1] != (size,) for first in parts[0].values()):
-        raise DataError(
-            f"This graph takes batches of {size} only, and its outputs cannot be joined. Give it {size} "
-            f"rows, not {count}."
+    def _predict(self, inputs: Any) -> dict[str, Any]:
+        signature, runnable = self.signature, self._model.core.runnable()
+        if not signature.only_batch and (not runnable.apart or None in self.output_axes.values()):
+            return self._in_file_types(signature.clean(inputs))
+        whole = WholeInputs(signature, inputs)
+        size = signature.only_batch or self._rows_of_one_run(whole)
+        if whole.rows == size or (whole.rows < size and not signature.only_batch):
+            return self._in_file_types(whole.take(slice(0, size)))
+        runnable.require_axes()
+        fill = bool(signature.only_batch)
+        return in_pieces(
+            lambda rows: self._in_file_types(whole.take(rows)), whole.rows, size, fill, self.output_axes
         )
-    return {name: np.concatenate([part[name] for part in parts])[:count] for name in parts[0]}
+
+    def _in_file_types(self, feeds: Feeds) -> dict[str, Any]:
+        outputs = self.run(feeds)
+        return outputs | {
+            name: outputs[name].astype(dtype, copy=False) for name, dtype in self._float_types.items()
+        }
+
+    def _rows_of_one_run(self, whole: WholeInputs) -> int:
+        """From the proved shapes, and not from a clock, so that the same call gives the same bits."""
+        if whole.rows == 1:
+            return 1
+        shapes = {name: getattr(array, "shape", ()) for name, array in whole.take(slice(0, 1)).items()}
+        if shapes != self._limit[0]:
+            contents = self._model.core.contents
+            types = {
+                name: kind.shape for name, kind in contents.types.items() if name in contents.uses.from_inputs
+            }
+            given = {
+                symbol: size
+                for name, shape in shapes.items()
+                for symbol, size in zip(types.get(name) or (), shape, strict=False)
+                if isinstance(symbol, dims.Symbol)
+            }
+            sizes = [
+                [dims.evaluate(size, given) for size in shape]
+                for shape in types.values()
+                if shape is not None
+            ]
+            known = [math.prod(filter(None, shape)) for shape in (*sizes, *shapes.values())]
+            rows = max(_LARGEST // max(known, default=1), 1)
+            certain = len(sizes) == len(types) > 0 and not any(None in shape for shape in sizes)
+            self._limit = shapes, rows if certain else min(max(rows // 32, 1), _UNKNOWN_ROWS)
+        return self._limit[1]
+
+    def _batches(self, given: Any) -> Iterator[Any] | None:
+        """The inputs of each batch of a loader or a data set. None if `given` is inputs itself."""
+        if type(given) is np.ndarray:
+            return None
+        if is_dataset(given):
+            return self._cut(Samples(self, given, ()))
+        if not isinstance(given, Iterable) or isinstance(given, Mapping | tuple | str | bytes):
+            return None
+        if hasattr(given, "shape") or isinstance(given, range):
+            return None
+        if isinstance(given, list) and not (given and self._is_batch(given[0])):
+            return None
+        return map(self._inputs_of, given, itertools.count(1))
+
+    def _cut(self, samples: Samples) -> Iterator[Any]:
+        for group in samples.groups(DEFAULT_BATCH):
+            if samples.is_batch(group[0]):
+                yield from map(self._inputs_of, group, itertools.count(1))
+            else:
+                yield samples.collate(group)[0]
+
+    def _inputs_of(self, item: Any, number: int) -> Any:
+        return item if hasattr(item, "shape") else split_item(item, self.signature, (), f"batch {number}")[0]
+
+    def _is_batch(self, item: Any) -> bool:
+        """For the first item of a list, which could also be a row, or one of several inputs."""
+        ports = list(self.signature.ports.values())
+        if not all(port.dtype for port in ports) or (hasattr(item, "shape") and len(ports) != 1):
+            return False
+        if isinstance(item, Mapping):
+            return True
+        try:
+            first = next(iter(self.signature.by_name(self._inputs_of(item, 1)).values()), None)
+        except DataError:
+            return False
+        return (
+            hasattr(first, "shape") and ports[0].shape is not None and len(first.shape) == len(ports[0].shape)
+        )

@@ -1,26 +1,33 @@
 """A session's losses, matched to the model's outputs."""
 
+import copy
 import dataclasses
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from ortlab.arrays import Array, as_array
 from ortlab.autodiff import dims
 from ortlab.autodiff.values import FLOAT
+from ortlab.data import frames, labels
 from ortlab.data.batches import Reuse
 from ortlab.data.feeds import Feeds
+from ortlab.data.items import split_labels
 from ortlab.errors import DataError, ModelError, UsageError, listing, suggestion
 from ortlab.graph import modes
 from ortlab.inference.forward import Forward
 from ortlab.model.model import Model
 from ortlab.model.traced import Traced
 from ortlab.runtime import blocks
-from ortlab.step.losses import classification, graphs, regression
-from ortlab.step.losses.base import Form, Loss, Sizes, Target
+from ortlab.step.losses import classification, graphs, language, regression
+from ortlab.step.losses.base import FLOAT32, Form, Loss, Sizes, Target
 from ortlab.step.losses.heads import Head, head_of
 
 NAMED: dict[str, type[Loss]] = {
     "cross_entropy": classification.CrossEntropy,
+    "causal_lm": language.CausalLM,
     "bce": classification.BCE,
     "mse": regression.MSE,
     "l1": regression.L1,
@@ -34,16 +41,22 @@ class Term(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """Checked inputs, and a checked target for each term."""
+    """Checked inputs, and a checked target for each term. `rows` are its samples' places in whole arrays."""
 
     feeds: Feeds
     terms: tuple[Term, ...]
     targets: tuple[Target, ...]
     reuse: Reuse | None = None
+    rows: Array | None = None
 
     @property
     def forms(self) -> tuple[Form, ...]:
         return tuple([target.form for target in self.targets])
+
+    def copy(self) -> "Batch":
+        """One that shares no memory with the caller's data."""
+        targets = [each._replace(arrays=tuple(map(np.copy, each.arrays))) for each in self.targets]
+        return self._replace(feeds=copy.deepcopy(self.feeds), targets=tuple(targets))
 
     def named(self, target_names: list[str]) -> Feeds:
         if len(target_names) == len(self.targets) == 1:
@@ -86,12 +99,12 @@ class Objective:
         self._input_shapes = {name: value.shape for name, value in traced.inputs.items() if value.shape}
         # Labels that a loss node inside the graph reads, with the number of classes and the ignored label.
         self._labels = [
-            (labels.name, scores.sizes[1], ignored)
-            for labels, scores, ignored in traced.g.labels
-            if labels.name in traced.inputs and scores.shape
+            (value.name, scores.sizes[1], ignored)
+            for value, scores, ignored in traced.g.labels
+            if value.name in traced.inputs and scores.shape
         ]
         # Whether the inputs' shapes alone decide which targets are valid.
-        self.follows_shapes = not self._labels
+        self.follows_shapes = not self._labels and not forward.signature.roles.tokens
         scalar = [name for name, head in self.heads.items() if head.shape == ()]
         if isinstance(given, str) and given not in NAMED and given in self.heads:
             given = graphs.InGraph(given)
@@ -103,6 +116,11 @@ class Objective:
         for loss in self.losses:
             if loss.output is not None:
                 self._head(loss.output)
+        forward.signature.causal = any(isinstance(each, language.CausalLM) for each in self.losses)
+        # The outputs that may take a target.
+        self.targeted = (
+            [] if all(isinstance(each, graphs.InGraph) for each in self.losses) else list(self.heads)
+        )
         self._shapes: dict[Any, dict[str, Sizes]] = {}
         self._revision = model.core.revision
         self._terms: dict[Any, tuple[Term, ...]] = {}
@@ -122,30 +140,72 @@ class Objective:
                 self._terms[named] = tuple(Term(loss, self._heads_for(loss)) for loss in self.losses)
         return self._terms[named]
 
-    def batch(self, feeds: Feeds, target: Any, rows: int | None = None) -> Batch:
-        """With `rows`, `feeds` is the first batch of that many rows, and `target` is for all of them."""
+    def checked(self, inputs: Any, target: Any, learn: bool = False) -> Batch:
+        """One batch as a user gives it. With `learn`, the model keeps its names of columns and classes."""
+        signature = self._forward.signature
+        with signature.schema.kept_if_valid():
+            inputs, target = self.separate(inputs, target)
+            feeds = signature.clean(inputs, learn=learn)
+            return self.prepare(feeds, *self.split(feeds, target, learn))
+
+    def separate(self, inputs: Any, target: Any) -> tuple[Any, Any]:
+        """Takes the target out of a dict that holds its own labels."""
+        if target is not None or not isinstance(inputs, Mapping):
+            return inputs, target
+        return split_labels(inputs, self._forward.signature, self.targeted)
+
+    def split(self, feeds: Feeds, target: Any, learn: bool) -> tuple[tuple[Term, ...], list[Any]]:
+        """The terms, and each one's target with numbers in place of names. `feeds` is any batch of it."""
         terms = self.terms(tuple(target) if isinstance(target, Mapping) else ())
+        parts = zip(terms, self._split(terms, target), strict=True)
+        return terms, [self._without_names(feeds, terms, term, given, learn) for term, given in parts]
+
+    def prepare(
+        self, feeds: Feeds, terms: tuple[Term, ...], targets: list[Any], rows: int | None = None
+    ) -> Batch:
+        """With `rows`, `feeds` only stands for a batch of that many rows, which `targets` are for."""
         self._check_labels(feeds)
         try:
-            return self._batch(feeds, terms, target, rows)
+            return self._prepare(feeds, terms, targets, rows)
         except DataError:
-            if not self._shapes.pop(_key(feeds), None):
+            if not self._shapes.pop(_key(feeds, terms), None):
                 raise
-        return self._batch(feeds, terms, target, rows)  # An output's shape can depend on the data.
+        return self._prepare(feeds, terms, targets, rows)  # An output's shape can depend on the data.
 
-    def _batch(self, feeds: Feeds, terms: tuple[Term, ...], target: Any, rows: int | None) -> Batch:
-        shapes, count, targets = self.output_shapes(feeds), self._forward.signature.rows(feeds), []
-        for term, given in zip(terms, self._split(terms, target), strict=True):
+    def _prepare(self, feeds: Feeds, terms: tuple[Term, ...], targets: list[Any], rows: int | None) -> Batch:
+        shapes, count, prepared = self.output_shapes(feeds, terms), self._forward.signature.rows(feeds), []
+        for term, given in zip(terms, targets, strict=True):
             own = [shapes[head.name] for head in term.heads]
             if rows is not None:
-                own = [(rows, *shape[1:]) if shape else shape for shape in own]
-            prepared = term.loss.prepare(given, term.heads, own)
-            targets.append(prepared._replace(weight=count) if math.isnan(prepared.weight) else prepared)
-        return Batch(feeds, terms, tuple(targets))
+                axes = [self._forward.output_axes.get(head.name) or 0 for head in term.heads]
+                own = [_for_rows(shape, axis, count, rows) for shape, axis in zip(own, axes, strict=True)]
+            if "input_ids" in feeds or isinstance(term.loss, language.CausalLM):
+                given = language.checked_labels(term.loss, given, feeds, self._model.core.contents.uses, rows)
+            if own[0] and own[0][0] != (rows or count):
+                given = _flattened(given, rows or count, own[0][0])
+            target = term.loss.prepare(given, term.heads, own)
+            prepared.append(target._replace(weight=count) if math.isnan(target.weight) else target)
+        return Batch(feeds, terms, tuple(prepared))
 
-    def output_shapes(self, feeds: Feeds) -> dict[str, Sizes]:
-        """Worked out from the inputs' shapes where that is certain, and else seen in one run."""
-        key = _key(feeds)
+    def _without_names(
+        self, feeds: Feeds, terms: tuple[Term, ...], term: Term, given: Any, learn: bool
+    ) -> Any:
+        (head, *_), schema = term.heads, self._forward.signature.schema
+        if type(given) is np.ndarray and given.dtype.kind in "fiub":
+            return given
+        if frames.is_frame(given):
+            given = frames.aligned(given, head.name, schema, learn)
+            if given.shape[1] > 1:
+                return frames.frame_values(given, FLOAT32, schema, learn=False, finite=True, allow_nan=False)
+        classifies = isinstance(term.loss, classification.CrossEntropy | classification.BCE)
+        if not classifies or head.classes is not None or (text := labels.as_text(given)) is None:
+            return given
+        count = _class_count(term.loss, self.output_shapes(feeds, terms)[head.name], head, text.ndim)
+        return labels.class_numbers(text, labels.categories_of(given), head.name, count, schema, learn)
+
+    def output_shapes(self, feeds: Feeds, terms: tuple[Term, ...]) -> dict[str, Sizes]:
+        """Of the outputs that `terms` are on: from the inputs' shapes where that is certain, or else from a run."""
+        key = _key(feeds, terms)
         if self._revision != self._model.core.revision:  # A redefined op may give other shapes.
             self._shapes, self._revision = {}, self._model.core.revision
         if key not in self._shapes:
@@ -155,13 +215,19 @@ class Objective:
                 for s, n in zip(shape, feeds[name].shape, strict=True)
                 if isinstance(s, dims.Symbol)
             }
-            found: dict[str, Any] = {
-                name: None if h.shape is None else tuple(dims.evaluate(s, given) for s in h.shape)
-                for name, h in self.heads.items()
-            }
+            found: dict[str, Any] = {}
+            for loss, heads in terms:
+                for head in heads:
+                    stated = (
+                        language.logits_shape(head, feeds) if isinstance(loss, language.CausalLM) else None
+                    )
+                    proved = (
+                        None if head.shape is None else tuple(dims.evaluate(s, given) for s in head.shape)
+                    )
+                    found[head.name] = stated or proved
             if any(shape is None or None in shape for shape in found.values()):
                 outputs, self.follows_shapes = self._forward.run(feeds), False
-                found = {name: _shape_of(outputs[name]) for name in self.heads}
+                found = {name: _shape_of(outputs[name]) for name in found}
             if len(self._shapes) > 4096:
                 self._shapes.clear()
             self._shapes[key] = found
@@ -185,8 +251,8 @@ class Objective:
 
     def _check_labels(self, feeds: Feeds) -> None:
         for name, classes, ignored in self._labels:
-            labels = feeds[name][feeds[name] != ignored]
-            if isinstance(classes, int) and (wrong := labels[(labels < 0) | (labels >= classes)]).size:
+            counted = feeds[name][feeds[name] != ignored]
+            if isinstance(classes, int) and (wrong := counted[(counted < 0) | (counted >= classes)]).size:
                 raise DataError(
                     f"The input '{name}' holds class {wrong[0]}, but the graph's loss has {classes} classes "
                     f"(0 to {classes - 1})."
@@ -217,8 +283,38 @@ class Objective:
         return heads
 
 
-def _key(feeds: Feeds) -> Any:
-    return tuple([getattr(array, "shape", None) for array in feeds.values()])
+def _key(feeds: Feeds, terms: tuple[Term, ...]) -> Any:
+    return id(terms), *[getattr(array, "shape", None) for array in feeds.values()]
+
+
+def _for_rows(shape: Sizes, axis: int, count: int, rows: int) -> Sizes:
+    """The shape that an output has for `count` samples, for `rows` samples."""
+    if len(shape) <= axis:
+        return shape
+    return *shape[:axis], max(shape[axis] // count, 1) * rows, *shape[axis + 1 :]
+
+
+def _flattened(given: Any, rows: int, entries: int) -> Any:
+    """An output may list each sample's entries one below the other, where its target has them side by side."""
+    if given is None or isinstance(given, Mapping | tuple):
+        return given
+    array = as_array(given, "The target")
+    fits = array.ndim > 1 and array.shape[0] == rows and rows * array.shape[1] == entries
+    return array.reshape(entries, *array.shape[2:]) if fits else array
+
+
+def _class_count(loss: Loss, shape: Sizes, head: Head, rank: int) -> int:
+    """How many classes text labels of this rank can name."""
+    if not isinstance(loss, classification.CrossEntropy):
+        return 2
+    axis = head.softmax_axis if loss.class_axis is None else loss.class_axis
+    if axis is None or not -len(shape) <= axis < len(
+        shape
+    ):  # Images have their classes first, and texts last.
+        axis = (
+            1 if len(shape) > 3 and rank > 1 else max((at for at, n in enumerate(shape) if n > 1), default=0)
+        )
+    return shape[axis] if shape else 1
 
 
 def _shape_of(output: Any) -> Sizes:

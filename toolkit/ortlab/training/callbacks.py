@@ -24,6 +24,9 @@ class Callback:
     def on_end(self, session: "Session") -> None:
         """After the last epoch or a `stop`, but not after an error."""
 
+    def on_break(self, session: "Session") -> None:
+        """In place of `on_end`, when an error or an interrupt ends the run."""
+
 
 class EarlyStopping(Callback):
     """Stops when `monitor` has not improved for `patience` epochs, and puts the best weights back.

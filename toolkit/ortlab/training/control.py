@@ -2,42 +2,61 @@
 
 import atexit
 import contextlib
+import math
+import os
+import queue
 import threading
+import time
+import traceback
 import weakref
 from collections.abc import Callable
 from typing import Literal
 
-from ortlab.errors import UsageError
+from ortlab.errors import UsageError, warn
+from ortlab.locking import FairLock, Uninterrupted
 
 Status = Literal["idle", "running", "paused", "finished", "stopped", "failed"]
-_LIVE = weakref.WeakSet["Control"]()
+_CONTROLS = weakref.WeakSet["Control"]()
+_POLL = 0.2  # Seconds. An interrupt can swallow a wake-up call, so a waiter also looks by itself.
 
 
 class Control:
-    """The loop calls `proceed` before each step. A method that waits does so only in other threads."""
+    """The loop calls `proceed` before each step. A method that waits does so only in other threads.
+
+    An interrupt can break off any Python code, cleanup included. So a foreground run is active only while
+    its caller holds `claim`, whose release is C code; and waiting does without `threading.Condition`.
+    """
 
     def __init__(self, announce: Callable[[], None], paused: bool = False) -> None:
+        self.claim = threading.Lock()
         self.error: BaseException | None = None
         self.thread: threading.Thread | None = None
+        self.background = False
+        self.waiting: str | None = None  # Why the run cannot go on for now, as a sentence.
         self._announce = announce
-        self._changed = threading.Condition()
+        self._changing = FairLock()
+        self._waiters = set[queue.SimpleQueue[None]]()
         self._paused, self._stopping, self._resting = paused, False, False
         self._allowed = 0  # Steps to take in spite of the pause.
         self._outcome: Status | None = None
+        _CONTROLS.add(self)
 
     @property
     def status(self) -> Status:
-        return self._outcome or ("paused" if self._paused else "running")
+        if not self.active:
+            return self._outcome or "stopped"
+        return "paused" if self._paused or self.waiting else "running"
 
     @property
     def active(self) -> bool:
-        return self._outcome is None
+        return (self.claim.locked() or self.background) and self._outcome is None
 
     def stopping(self) -> bool:
         return self._stopping
 
     def run(self, loop: Callable[[], None]) -> None:
-        self.thread, outcome = threading.current_thread(), "stopped"
+        self.thread = threading.current_thread()
+        outcome: Status = "stopped"
         try:
             self._announce()
             loop()
@@ -46,73 +65,121 @@ class Control:
             self.error, outcome = error, "failed"
             raise
         finally:
-            with self._changed:
-                self._outcome = outcome  # type: ignore[assignment]
-                self._changed.notify_all()
+            self._outcome, self.waiting = outcome, None
+            self._wake()
             self._announce()
 
     def start(self, loop: Callable[[], None]) -> None:
-        def work() -> None:
-            with contextlib.suppress(Exception):  # Kept in `error`, for `wait` and the widgets.
-                self.run(loop)
+        with Uninterrupted():
+            self.thread = threading.Thread(
+                target=self._work, args=[loop], name="ortlab training", daemon=True
+            )
+            self.thread.start()
+            self.background = True
 
-        _LIVE.add(self)
-        self.thread = threading.Thread(target=work, name="ortlab training", daemon=True)
-        self.thread.start()
+    def _work(self, loop: Callable[[], None]) -> None:
+        self.background = True
+        try:
+            self.run(loop)
+        except Exception as error:  # It is kept for `wait` and the widgets, but not the arrays of its frames.
+            del loop
+            traceback.clear_frames(error.__traceback__)
 
     def proceed(self) -> bool:
         if self._paused:
             if not self._allowed:
                 self._announce()
-            with self._changed:
-                self._resting = True
-                self._changed.notify_all()
-                self._changed.wait_for(lambda: not self._paused or self._allowed or self._stopping)
+            self._resting = True
+            self._wake()
+            self._sleep_until(lambda: not self._paused or self._allowed or self._stopping)
+            with self._changing:
                 self._resting, self._allowed = False, max(self._allowed - 1, 0)
         return not self._stopping
 
+    def hold(self, why: str, until: Callable[[], object]) -> None:
+        """The loop waits here for something that only another thread can change."""
+        self.waiting = why
+        self._wake()
+        self._announce()
+        warn(why)
+        self._sleep_until(lambda: until() or self._stopping, poll=0.05)
+        self.waiting = None
+        self._announce()
+
     def pause(self, wait: bool) -> None:
         self._change(paused=True)
-        self._wait_until(lambda: not wait or not self._paused or self._resting)
+        self._wait_until(lambda: not wait or not self._paused or self._resting or self.waiting)
 
     def resume(self) -> None:
         self._change(paused=False)
 
     def advance(self, steps: int, wait: bool) -> None:
-        with self._changed:
+        with self._changing:
             if self.status != "paused":
                 raise UsageError(f"advance takes steps of a paused run, and this one is {self.status}.")
             self._allowed += steps
-            self._changed.notify_all()
-        self._wait_until(lambda: not wait or not self._paused or (self._resting and not self._allowed))
+        self._wake()
+        self._wait_until(lambda: not wait or not self._paused or self.waiting or self._has_advanced())
+
+    def _has_advanced(self) -> bool:
+        with self._changing:
+            return self._resting and not self._allowed
 
     def stop(self, wait: bool) -> None:
-        with self._changed:
-            self._stopping = True
-            self._changed.notify_all()
+        self._stopping = True
+        self._wake()
         if wait:
             self.join()
 
     def join(self, timeout: float | None = None) -> None:
         self._wait_until(lambda: False, timeout)
-        if not self.active and self in _LIVE and self.thread not in (None, threading.current_thread()):
+        if not self.active and self.background and self.thread not in (None, threading.current_thread()):
             self.thread.join(timeout)
 
+    def after_fork(self) -> None:
+        """The child has only the thread that forked."""
+        if self.thread is not threading.current_thread():
+            self._outcome, self.waiting = self._outcome or "stopped", None
+
     def _change(self, paused: bool) -> None:
-        with self._changed:
+        with self._changing:
             self._paused, self._allowed = paused, 0
-            self._changed.notify_all()
+        self._wake()
         self._announce()
+
+    def _wake(self) -> None:
+        for waiter in self._waiters.copy():
+            waiter.put(None)
 
     def _wait_until(self, reached: Callable[[], object], timeout: float | None = None) -> None:
         if self.thread is not threading.current_thread():
-            with self._changed:
-                self._changed.wait_for(lambda: reached() or not self.active, timeout)
+            self._sleep_until(lambda: reached() or not self.active, timeout)
+
+    def _sleep_until(
+        self, reached: Callable[[], object], timeout: float | None = None, poll: float = _POLL
+    ) -> None:
+        calls, end = queue.SimpleQueue[None](), math.inf if timeout is None else time.monotonic() + timeout
+        try:
+            self._waiters.add(calls)
+            while not reached() and (left := end - time.monotonic()) > 0:
+                with contextlib.suppress(queue.Empty):
+                    calls.get(timeout=min(left, poll))
+        finally:
+            self._waiters.discard(calls)
 
 
 @atexit.register
 def _stop_all() -> None:
     """A thread that is inside the runtime when Python exits aborts the process."""
-    for control in list(_LIVE):
+    for control in [each for each in _CONTROLS if each.background]:
         control.stop(wait=False)
         control.join(timeout=60)
+
+
+def _end_runs_in_child() -> None:
+    for control in list(_CONTROLS):
+        control.after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_end_runs_in_child)

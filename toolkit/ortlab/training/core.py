@@ -6,6 +6,7 @@ from ortlab.events import Events
 from ortlab.training.control import Control
 from ortlab.training.engine import Engine
 from ortlab.training.evaluation import Metric
+from ortlab.training.explosion import ExplosionAlarm
 from ortlab.training.loop import Loop
 
 
@@ -16,5 +17,6 @@ class SessionCore:
     engine: Engine
     metrics: dict[str, Metric]
     events: Events = field(default_factory=Events)
+    alarm: ExplosionAlarm = field(default_factory=ExplosionAlarm)
     loop: Loop | None = None
     control: Control | None = None

@@ -103,12 +103,12 @@ class Engine:
             return self.last_batch.terms, self.last_batch.forms
         return objective.terms(), tuple(term.loss.usual_form(term.heads) for term in objective.terms())
 
-    def batch(self, inputs: Any, target: Any) -> Batch:
+    def batch(self, inputs: Any, target: Any, learn: bool = False) -> Batch:
         revision = self.model.core.revision
         if self._fast_check and (batch := self._fast_check.batch(inputs, target, revision)):
             return batch
         objective = self.objective
-        batch = objective.batch(self.forward.signature.clean(inputs), target)
+        batch = objective.checked(inputs, target, learn)
         self._fast_check = (
             FastCheck.of(batch, revision)
             if objective.follows_shapes and not isinstance(target, Mapping)

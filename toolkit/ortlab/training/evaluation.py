@@ -2,11 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ortlab.data.batches import Arrays, Ready
+from ortlab.data.batches import Source
 from ortlab.errors import DataError, UsageError
 from ortlab.graph.signature import Array
 from ortlab.step.objective import Batch
@@ -51,10 +51,30 @@ def mean_loss(sums: list[list[float]]) -> float:
     return sum(total / weight for total, weight in sums)
 
 
-def evaluate(engine: Engine, source: Arrays | Ready, metrics: Mapping[str, Metric]) -> dict[str, float]:
+class _Seen(NamedTuple):
+    """A batch's output and target, for the metrics, and the sample axis of each."""
+
+    output: Array
+    target: Any
+    axes: tuple[int, int]
+
+    @classmethod
+    def of(cls, output: Array, targets: Sequence[Array], axis: int, repeats: int) -> "_Seen":
+        """It copies, since a loader may refill the target's buffer."""
+        output = np.atleast_1d(output)
+        axis = min(axis, output.ndim - 1)
+        share = np.arange(max(output.shape[axis] // repeats, 1))
+        target, own = np.atleast_1d(targets[0]) if targets else None, axis
+        if target is not None:
+            own = axis if target.shape[axis : axis + 1] == (output.shape[axis],) else max(axis - 1, 0)
+            target = target.take(np.arange(max(target.shape[own] // repeats, 1)), own)
+        return cls(output.take(share, axis), target, (axis, own))
+
+
+def evaluate(engine: Engine, source: Source, metrics: Mapping[str, Metric]) -> dict[str, float]:
     sums: list[list[float]] = []
     hits: dict[str, Any] = defaultdict(lambda: np.zeros(2))
-    kept: dict[str, list[tuple[Array, Any]]] = defaultdict(list)
+    kept: dict[str, list[_Seen]] = defaultdict(list)
     with engine.model.core.lock:  # One set of weights for all batches, also during a background run.
         for batch, repeats in source.whole():
             _, parts, outputs = engine.eval_program(batch).run(batch)
@@ -65,15 +85,13 @@ def evaluate(engine: Engine, source: Arrays | Ready, metrics: Mapping[str, Metri
             for name, (term, output, target) in by_output.items():
                 prefix = f"{name}_" if len(by_output) > 1 else ""
                 if counts := term.loss.hits(output, term.heads[0], target):
-                    hits[prefix] += np.array(counts) / repeats
-                if metrics:
-                    rows = slice(None if repeats == 1 else 1)
-                    kept[prefix].append(
-                        (
-                            output[rows] if output.ndim else output[None],
-                            target.arrays[0][rows] if target.arrays else None,
-                        )
+                    # An argmax over NaN picks the first class, which would pass for an answer.
+                    hits[prefix] += (
+                        np.array([np.nan if np.isnan(output).any() else counts[0], counts[1]]) / repeats
                     )
+                if metrics:
+                    axis = engine.forward.output_axes.get(name) or 0
+                    kept[prefix].append(_Seen.of(output, target.arrays[:1], axis, repeats))
     results = {"loss": mean_loss(sums)} | {
         f"{prefix}accuracy": float(right / total) for prefix, (right, total) in hits.items()
     }
@@ -82,12 +100,17 @@ def evaluate(engine: Engine, source: Arrays | Ready, metrics: Mapping[str, Metri
     return results
 
 
-def _measure(name: str, function: Metric, pairs: list[tuple[Array, Any]]) -> float:
+def _measure(name: str, function: Metric, batches: list[_Seen]) -> float:
     """One call on all the data, since F1 and the like are no means. Ragged batches are averaged."""
+    pairs, (axis, own) = [(each.output, each.target) for each in batches], batches[0].axes
     outputs, targets = zip(*pairs, strict=True)
-    if len({output.shape[1:] for output in outputs}) == 1:
-        pairs = [(np.concatenate(outputs), None if targets[0] is None else np.concatenate(targets))]
+    if len({output.shape[:axis] + output.shape[axis + 1 :] for output in outputs}) == 1:
+        pairs = [
+            (np.concatenate(outputs, axis), None if targets[0] is None else np.concatenate(targets, own))
+        ]
     values = [function(output, target) for output, target in pairs]
     if any(np.ndim(value) or isinstance(value, str | None) for value in values):
         raise UsageError(f"The metric '{name}' must return one number, not {values[0]!r:.60}.")
-    return float(np.average([float(value) for value in values], weights=[len(output) for output, _ in pairs]))
+    return float(
+        np.average([float(value) for value in values], weights=[output.shape[axis] for output, _ in pairs])
+    )

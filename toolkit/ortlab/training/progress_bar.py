@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from ortlab import display
+from ortlab.locking import Uninterrupted
 
 if TYPE_CHECKING:
     from ortlab.training.session import Session
@@ -19,15 +20,20 @@ def showing(session: "Session", steps: int | None) -> Iterator[None]:
         return
     from tqdm import tqdm
 
-    with tqdm(total=steps, unit="step", disable=None) as bar:
+    with Uninterrupted():
+        bar = tqdm(total=steps, unit="step", disable=None)
+    with bar:
+        if bar.disable:
+            yield
+            return
 
         def show(kind: str) -> None:
-            if kind == "step":
-                bar.update()
-            elif kind == "epoch":
-                bar.set_postfix(
-                    {name: value for name, value in session.history.epochs[-1].items() if name != "step"}
-                )
+            with Uninterrupted():  # An interrupt would leave the lock that all of tqdm's bars share held.
+                if kind == "step":
+                    bar.update()
+                elif kind == "epoch":
+                    results = session.history.epochs[-1]
+                    bar.set_postfix({name: value for name, value in results.items() if name != "step"})
 
         unsubscribe = session.core.events.subscribe(show)
         try:

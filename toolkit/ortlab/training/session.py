@@ -1,9 +1,7 @@
 """Trains a model."""
 
-import contextlib
 import functools
-import threading
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ortlab import files
 from ortlab.data.batches import as_source
@@ -11,16 +9,21 @@ from ortlab.errors import UsageError, whole_number
 from ortlab.graph.signature import Array
 from ortlab.inspection import gradient_check, probes
 from ortlab.inspection.inside import Profile
+from ortlab.locking import FairLock
 from ortlab.model.model import Model
 from ortlab.runtime.api import thread_count
 from ortlab.step.optimizers import AdamW, Optimizer, as_optimizer
 from ortlab.storage import device_export, device_import, session_file
-from ortlab.training import evaluation, progress_bar
+from ortlab.training import evaluation
 from ortlab.training.control import Control, Status
 from ortlab.training.core import SessionCore
 from ortlab.training.engine import Engine
 from ortlab.training.history import History
 from ortlab.training.loop import Loop
+
+if TYPE_CHECKING:
+    from ortlab.inspection.health import Health
+    from ortlab.inspection.report import Report
 
 
 class Session:
@@ -58,7 +61,7 @@ class Session:
             thread_count(threads),
         )
         self.core = SessionCore(engine, measures)
-        self._starting = threading.RLock()
+        self._starting = FairLock()
 
     @property
     def model(self) -> Model:
@@ -88,8 +91,9 @@ class Session:
         """One update. Returns the loss before it. A step that fails changes nothing."""
         if self.core.control is not None and self.core.control.status == "running":
             raise UsageError("The session is training already. Pause or stop it before taking a step.")
-        loss = self.core.engine.step(self.core.engine.batch(inputs, target))
+        loss = self.core.engine.step(self.core.engine.batch(inputs, target, learn=True))
         assert loss is not None
+        self.core.alarm.note(self.core.engine, loss)
         self.core.events.emit("step")
         return loss
 
@@ -104,6 +108,37 @@ class Session:
     def profile(self, inputs: Any, target: Any = None, *, runs: int = 10) -> Profile:
         """Each node's time in the forward and the backward pass. Changes nothing."""
         return probes.profile(self.core.engine, self.core.engine.batch(inputs, target), runs)
+
+    def report(self, data: Any, batch_size: int = 32) -> "Report":
+        """Predictions and losses by sample, with Dropout and BatchNorm off. It shows as a picture.
+
+        Args:
+            data: As for `evaluate`.
+            batch_size: How many samples run at a time.
+
+        Example:
+            >>> data = ortlab.toys.points("blobs")
+            >>> ortlab.Session(ortlab.toys.mlp([2, 2])).report(data).confusion.shape
+            (2, 2)
+        """
+        from ortlab.inspection.report import report
+
+        return report(self.core.engine, data, batch_size)
+
+    def health(self, inputs: Any, target: Any = None) -> "Health":
+        """Activations, gradients and the next update by layer, and `problems` in words. Changes nothing.
+
+        Args:
+            inputs: One batch, as for `step`.
+            target: Its target.
+
+        Example:
+            >>> ortlab.Session(ortlab.toys.mlp([2, 8, 2])).health(*ortlab.toys.points("xor")).problems
+            []
+        """
+        from ortlab.inspection.health import examine
+
+        return examine(self.core.engine, self.core.engine.batch(inputs, target))
 
     def check_gradients(self, inputs: Any, target: Any = None) -> gradient_check.GradientReport:
         """Compare each gradient with finite differences of the model's own graph. Use a small batch."""
@@ -135,16 +170,13 @@ class Session:
 
         What a frozen first part of the graph gives for each sample of array data is kept, up to `cache_mb`.
         """
-        with self._starting:
-            loop, control = self._prepare(
-                data, validation, epochs, batch_size, shuffle, callbacks, cache_mb, paused=False
-            )
-
-        def shown() -> None:
-            with progress_bar.showing(self, loop.steps) if progress else contextlib.nullcontext():
-                loop.run(control)
-
-        control.run(shown)
+        control = self._new_control(paused=False)
+        with control.claim:
+            with self._starting:
+                loop = self._prepare(
+                    control, data, validation, epochs, batch_size, shuffle, callbacks, cache_mb
+                )
+            control.run(functools.partial(loop.run, self, control, progress))
         return self.history
 
     def start(
@@ -160,11 +192,10 @@ class Session:
         cache_mb: float = 1024,
     ) -> None:
         """`fit` in the background. `wait` raises any error that it meets."""
-        with self._starting:
-            loop, control = self._prepare(
-                data, validation, epochs, batch_size, shuffle, callbacks, cache_mb, paused
-            )
-            control.start(functools.partial(loop.run, control))
+        control = self._new_control(paused)
+        with control.claim, self._starting:
+            loop = self._prepare(control, data, validation, epochs, batch_size, shuffle, callbacks, cache_mb)
+            control.start(functools.partial(loop.run, self, control))
 
     def pause(self, *, wait: bool = True) -> None:
         """Hold the run after its current step. With no run, this and `resume` and `stop` do nothing."""
@@ -211,7 +242,10 @@ class Session:
 
     def save(self, path: files.PathLike) -> None:
         """Write one file with all that is needed to go on exactly where the session is."""
-        session_file.save(self.core.engine, self.core.metrics, path)
+        with self.model.core.lock:
+            if self.core.loop is not None:
+                self.core.loop.identify_data()
+            session_file.save(self.core.engine, self.core.metrics, path)
 
     @classmethod
     def load(cls, path: files.PathLike, **functions: Any) -> "Session":
@@ -233,8 +267,12 @@ class Session:
     def __repr__(self) -> str:
         return f"Session({self.optimizer!r}, {len(self.history.loss)} steps, {self.status})"
 
+    def _new_control(self, paused: bool) -> Control:
+        return Control(functools.partial(self.core.events.emit, "status"), paused)
+
     def _prepare(
         self,
+        control: Control,
         data: Any,
         validation: Any,
         epochs: int,
@@ -242,13 +280,12 @@ class Session:
         shuffle: bool,
         callbacks: Any,
         cache_mb: float,
-        paused: bool,
-    ) -> tuple[Loop, Control]:
+    ) -> Loop:
         if self.core.control is not None and self.core.control.active:
             raise UsageError(
                 f"The session has a run already, which is {self.status}. Stop it, or wait for it."
             )
         self.core.loop = Loop(self, data, validation, epochs, batch_size, shuffle, callbacks, cache_mb)
-        self.core.control = Control(functools.partial(self.core.events.emit, "status"), paused)
-        self.model.core.runs.add(self.core.control)
-        return self.core.loop, self.core.control
+        self.model.core.runs.add(control)
+        self.core.control = control
+        return self.core.loop

@@ -1,0 +1,67 @@
+"""Gives text labels their class numbers, and keeps the names."""
+
+from typing import Any
+
+import numpy as np
+
+from ortlab.arrays import Array, as_array, texts
+from ortlab.data.schema import Schema
+from ortlab.errors import DataError, listing
+
+
+def as_text(given: Any) -> Array | None:
+    """The labels as strings, or None if they are not text."""
+    if given is None or getattr(getattr(given, "dtype", None), "kind", "O") not in "OUST":
+        return None
+    if hasattr(given, "tocsr") or hasattr(given, "detach"):
+        return None
+    array = as_array(given, "The target")
+    if array.dtype.kind not in "OUST" or not any(isinstance(each, str | bytes) for each in array.flat):
+        return None
+    return texts(given, "The target")
+
+
+def categories_of(given: Any) -> list[str]:
+    """A pandas Categorical states its classes and their order, also those that it does not hold."""
+    categories = getattr(getattr(given, "dtype", None), "categories", None)
+    return [] if categories is None else [str(each) for each in categories]
+
+
+def class_numbers(
+    labels: Array, stated: list[str], output: str, count: int, schema: Schema, learn: bool
+) -> Array:
+    """Classes are numbered in the `stated` order or else sorted, and later ones follow while there is room.
+
+    Without `learn`, only labels that hold all `count` classes can give a model its first names.
+    """
+    flat, known = labels.reshape(-1).tolist(), schema.classes.get(output, [])
+    present = set(flat)
+    if new := sorted(present.difference(known)):
+        if not known and present.issubset(digits := [str(at) for at in range(count)]):
+            names = digits  # Sorted as text, "10" would come before "2".
+        else:
+            ordered = [name for name in stated if name not in known]
+            if len(known) + len(ordered) > count:
+                ordered = [name for name in ordered if name in present]
+            names = [*known, *(ordered or new)]
+        _check(known, names, new[0], output, count, learn or names == [str(at) for at in range(count)])
+        schema.classes, known = schema.classes | {output: names}, names
+    columns = {name: at for at, name in enumerate(known)}
+    return np.array([columns[label] for label in flat], np.int64).reshape(labels.shape)
+
+
+def _check(known: list[str], names: list[str], new: str, output: str, count: int, learn: bool) -> None:
+    if known and (len(names) > count or not learn):
+        raise DataError(
+            f"The target holds the label {new!r}, but the model's classes are {listing(known, 12)}."
+        )
+    if len(names) > count:
+        raise DataError(
+            f"The target has {len(names)} labels, {listing(names, 12)}, but the output '{output}' has "
+            f"{count} classes. model.replace_head({len(names)}) makes room for all."
+        )
+    if len(names) < count and not learn:
+        raise DataError(
+            f"The model has no class names yet, and the labels {listing(names)} do not settle its {count} "
+            "classes. Train on text labels first, or pass class numbers."
+        )

@@ -1,0 +1,86 @@
+"""Reads a few rows at a time from an array that may be larger than memory."""
+
+import math
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ortlab.arrays import Array, as_array
+
+PIECE = 2**20  # Elements that are converted and checked at a time.
+Index = slice | Array
+
+
+class Rows:
+    """A NumPy array or memory map, a SciPy or torch sparse matrix, or an HDF5, Zarr or Dask array.
+
+    Each sample has `width` adjacent entries along `axis`.
+    """
+
+    def __init__(self, given: Any, what: str) -> None:
+        self.axis, self.width, self._what = 0, 1, what
+        self._sparse, self._tensor = hasattr(given, "tocsr"), getattr(given, "is_sparse", False) is True
+        if self._sparse:
+            given = given.tocsr()
+        elif not self._tensor and not hasattr(given, "chunks"):
+            given = as_array(given, what)
+        self._array = given
+        self.shape: tuple[int, ...] = tuple(given.shape)
+        self.stored_size: int = given.nnz if self._sparse else math.prod(self.shape)
+
+    @property
+    def count(self) -> int:
+        return self.shape[self.axis] // self.width
+
+    @property
+    def holds_objects(self) -> bool:
+        return bool(self._array.dtype == object)
+
+    def take(self, rows: Index) -> Array:
+        """Dense, but in the array's own type."""
+        array, before = self._array, (slice(None),) * self.axis
+        if self.width > 1:
+            rows = entries(rows, self.width)
+        if type(array) is np.ndarray:
+            return array[*before, rows]
+        if self._tensor:
+            import torch
+
+            index = (
+                torch.arange(self.shape[self.axis])[rows] if isinstance(rows, slice) else torch.tensor(rows)
+            )
+            return as_array(array.index_select(self.axis, index), self._what)
+        if self._sparse or isinstance(rows, slice):
+            return as_array(array[*before, rows], self._what)
+        ascending, order = np.unique(rows, return_inverse=True)  # HDF5 reads in no other order.
+        return as_array(array[*before, ascending], self._what)[*before, order]
+
+    def pieces(self) -> Iterator[slice]:
+        step = max(PIECE * self.count // max(math.prod(self.shape), 1), 1)
+        return (slice(at, min(at + step, self.count)) for at in range(0, self.count, step))
+
+    def stored_values(self) -> Array | None:
+        """Those of a sparse matrix, which can be checked without making any row dense."""
+        return self._array.data if self._sparse else None
+
+    def checksum(self) -> int:
+        array, total = self._array, zlib.crc32(repr(self.shape).encode())
+        parts = (array.data, array.indices, array.indptr) if self._sparse else map(self.take, self.pieces())
+        for part in parts:
+            total = checksum(part, total)
+        return total
+
+
+def entries(rows: Index, width: int) -> Index:
+    """The places of samples that have `width` adjacent entries each."""
+    if isinstance(rows, slice):
+        return slice((rows.start or 0) * width, rows.stop * width)
+    return (rows[:, None] * width + np.arange(width)).reshape(-1)
+
+
+def checksum(array: Any, total: int = 0) -> int:
+    if not isinstance(array, np.ndarray) or array.dtype.hasobject:
+        return zlib.crc32(ascii(array.tolist() if isinstance(array, np.ndarray) else array).encode(), total)
+    return zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data, total)
