@@ -58,7 +58,7 @@ class Loop:
                 "An iterator gives its batches once, so it cannot serve several epochs. Pass a list or a "
                 "DataLoader."
             )
-        with engine.model.core.schema.kept_if_valid():
+        with engine.forward.signature.schema.kept_if_valid():
             self._source = as_source(engine, data, batch_size, shuffle, learn=True)
             self._source.announce_limits(batch_size)
             self._validation = self._check_validation()
@@ -77,7 +77,7 @@ class Loop:
             return None
         if isinstance(self._source, Arrays):
             return self._open_validation()
-        schema = self._engine.model.core.schema
+        schema = self._engine.forward.signature.schema
         before = schema.copy()
         as_source(self._engine, given, self.arguments["batch_size"], learn=True)
         schema.restore(before)
