@@ -72,17 +72,21 @@ def test_loop_that_ends_on_its_counter():
     compare(LOOP.format(count="", condition="c2 = Less(i, three)"), repeated(4), **constants)
 
 
-@pytest.mark.parametrize(
-    ("condition", "trips", "reason"),
-    [
-        ("s = ReduceSum<keepdims=0>(h)  c2 = Less(s, limit)", 5, "depends on the data"),
-        ("c2 = Identity(c)", 10**9, "limit of 10,000"),
-    ],
-)
-def test_other_loops_are_refused_by_name(condition, trips, reason):
-    tensors = {"weight": W, "bias": B, "trips": np.array(trips), "go": np.array(True), "limit": np.float32(2)}
-    with pytest.warns(UserWarning, match=rf"\(Loop\), because .*{reason}"):
-        assert ortlab.load(graph(LOOP.format(count="", condition=condition), **tensors)).trainable == []
+@pytest.mark.parametrize("limit", [1.0, 4.0, 100.0])
+def test_loop_that_ends_on_the_data(limit):
+    h, trips = X, 1
+    while trips < 5 and np.abs(h).sum() < limit * 4:
+        h, trips = np.tanh(h @ W + B), trips + 1
+    text = LOOP.format(count="", condition="s = ReduceL1<keepdims=0>(h)  c2 = Less(s, limit)")
+    compare(text, repeated(trips), trips=np.array(5), go=np.array(True), limit=np.float32(limit * 4))
+
+
+def test_an_endless_loop_is_refused_by_name():
+    tensors = {"weight": W, "bias": B, "trips": np.array(10**9), "go": np.array(True)}
+    with pytest.warns(UserWarning, match=r"\(Loop\), because .*limit is 10,000"):
+        assert (
+            ortlab.load(graph(LOOP.format(count="", condition="c2 = Identity(c)"), **tensors)).trainable == []
+        )
 
 
 def test_scan_with_other_axes_and_directions():

@@ -6,8 +6,7 @@ from support import graph, mlp, normal
 
 TWO_BLOCKERS = """g (float[n, 4] x) => (float[n, 4] y) {
     a = MatMul(x, first)
-    [packs] q = QuantizeLinear(a, step)
-    b = DequantizeLinear(q, step)
+    [packs] b = com.microsoft.Inverse(a)
     c = Add(a, b)
     d = MatMul(x, second)
     [inverts] e = com.microsoft.Inverse(square)
@@ -22,7 +21,7 @@ def blocked():
         name: normal(4, 4, seed=seed)
         for seed, name in enumerate(["first", "second", "square.weight", "last", "unused.weight"])
     }
-    source = graph(TWO_BLOCKERS.replace("square", '"square.weight"'), step=np.float32(0.1), **tensors)
+    source = graph(TWO_BLOCKERS.replace("square", '"square.weight"'), **tensors)
     with pytest.warns(UserWarning, match="start frozen: 'first', 'square.weight'") as caught:
         model = ortlab.load(source)
     assert len(caught) == 1
@@ -32,13 +31,13 @@ def blocked():
 def test_every_blocker_is_listed_at_once_with_what_it_cuts_off():
     diagnosis = blocked().diagnose()
     assert [(each.node, each.op, each.weights) for each in diagnosis.blockers] == [
-        ("packs", "QuantizeLinear", ("first",)),
+        ("packs", "Inverse", ("first",)),
         ("inverts", "Inverse", ("square.weight",)),
     ]
     assert not diagnosis.ok and diagnosis.learnable == ("second", "last")
-    assert "quantize it afterwards" in repr(diagnosis) and "No gradient reaches 'unused.weight'" in repr(
+    assert "train only the layers after it" in repr(
         diagnosis
-    )
+    ) and "No gradient reaches 'unused.weight'" in repr(diagnosis)
 
 
 def test_a_weight_with_a_partly_blocked_gradient_stays_frozen_and_the_rest_trains():

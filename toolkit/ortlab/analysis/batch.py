@@ -1,45 +1,60 @@
 """Frees the batch dimension of a graph that was exported with a fixed one."""
 
-import numpy as np
-import onnx
-from onnx import ModelProto, TensorProto, numpy_helper
+from collections.abc import Mapping
 
-from ortlab.analysis.uses import Uses
-from ortlab.graph import walking
+import numpy as np
+from onnx import ModelProto, NodeProto, numpy_helper
+
+from ortlab.analysis.axis_flow import AxisFlow
+from ortlab.analysis.subscripts import BATCH
+from ortlab.autodiff.values import Value
 from ortlab.graph.modes import copy_of
 from ortlab.graph.signature import inputs_of, shape_of
 
 
-def fixed_batch(model: ModelProto) -> int | None:
-    """The first dimension of the first input that has one, if it is a number."""
-    shapes = [shape for entry in inputs_of(model.graph) if (shape := shape_of(entry.type))]
-    return shapes[0][0] if shapes and isinstance(shapes[0][0], int) else None
+def fixed_batch(model: ModelProto, axes: Mapping[str, int | None]) -> int | None:
+    """The number of samples, if an input declares one."""
+    for entry in inputs_of(model.graph):
+        shape, axis = shape_of(entry.type), axes[entry.name]
+        if shape and axis is not None and isinstance(size := shape[axis], int):
+            return size
+    return None
 
 
-def with_free_batch(model: ModelProto, batch: int, uses: Uses, reshapes: bool) -> ModelProto:
-    """A guess at the same graph for any batch size. The caller must test it against the original.
+def with_free_batch(model: ModelProto, axes: Mapping[str, int | None]) -> ModelProto:
+    model = copy_of(model)
+    for entry in inputs_of(model.graph):
+        if shape_of(entry.type) and (axis := axes[entry.name]) is not None:
+            entry.type.tensor_type.shape.dim[axis].dim_param = "batch"
+    return model
 
-    With `reshapes`, a Reshape to a constant shape that starts with the batch is freed too.
+
+def with_free_reshapes(model: ModelProto, values: Mapping[str, Value], flow: AxisFlow) -> ModelProto:
+    """Each constant shape leaves open the axis in which `flow` found the samples at the file's batch size.
+
+    At that size, nothing changes. For other sizes this is a guess, which the caller must prove.
     """
     model = copy_of(model)
-    graph = model.graph
-    for entry in inputs_of(graph):
-        if (shape_of(entry.type) or [None])[0] == batch:
-            entry.type.tensor_type.shape.dim[0].dim_param = "batch"
-    if not reshapes:
-        return model
-    stored = {tensor.name: tensor for tensor in graph.initializer}
-    stored |= {n.output[0]: walking.attribute(n, "value") for n in graph.node if n.op_type == "Constant"}
-    for node in graph.node:
-        if node.op_type != "Reshape" or node.input[0] not in uses.from_inputs:
-            continue
-        tensor = stored.get(node.input[1])
-        if tensor is None or tensor.data_type != TensorProto.INT64:
-            continue
-        shape = numpy_helper.to_array(tensor).copy()
-        if shape.size and shape[0] > 0 and shape[0] % batch == 0:
-            shape[0] = 0 if -1 in shape else -1
+    for node in model.graph.node:
+        if node.op_type == "Reshape" and (shape := _opened_shape(node, values, flow)):
             node.input[1] = f"{node.output[0]}/shape for any batch"
             del node.attribute[:]  # allowzero
-            graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(shape), node.input[1]))
+            model.graph.initializer.append(numpy_helper.from_array(np.array(shape, np.int64), node.input[1]))
     return model
+
+
+def _opened_shape(node: NodeProto, values: Mapping[str, Value], flow: AxisFlow) -> list[int] | None:
+    x, wanted, y = (values[name] for name in (*node.input[:2], node.output[0]))
+    before, after = (flow.places(value).get(BATCH) for value in (x, y))
+    if before is None or after is None or wanted.constant is None or x.shape is None or y.shape is None:
+        return None
+    shape, axis = wanted.ints("shape"), after.axis
+    if shape[axis] < 1 or (node.attribute and 0 in shape):
+        return None
+    if before == after and flow.resolve(x.shape[axis]) == shape[axis]:
+        return [*shape[:axis], 0, *shape[axis + 1 :]]
+    if -1 in shape:
+        if not isinstance(size := flow.resolve(y.shape[shape.index(-1)]), int):
+            return None
+        shape[shape.index(-1)] = size
+    return [*shape[:axis], -1, *shape[axis + 1 :]]

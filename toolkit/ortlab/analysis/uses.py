@@ -9,7 +9,7 @@ from ortlab.graph.walking import FlatNode
 # Operators that only rearrange their first input.
 _REARRANGING = frozenset(
     "Identity Cast CastLike Transpose Reshape Unsqueeze Squeeze Flatten Expand Tile Slice Split "
-    "Pad Resize".split()
+    "Pad Resize QuantizeLinear DequantizeLinear".split()
 )
 _MAX_USES = 512
 

@@ -87,15 +87,15 @@ class Inference:
     def _control_flow(self, node: Node, count: int) -> list[Type]:
         bodies = [body for body in node.attributes.values() if isinstance(body, Body)]
         if node.op == "If":
-            return [_either(a, b) for a, b in zip(bodies[0].outputs, bodies[1].outputs, strict=True)]
+            return [common_type(a, b) for a, b in zip(bodies[0].outputs, bodies[1].outputs, strict=True)]
         if node.op == "Loop":
             first, last = (
                 node.reads[len(node.reads) - len(node.captures) - len(node.inputs[2:]) :],
                 bodies[0].outputs[1:],
             )
             carried = len(node.inputs[2:])
-            types = [_either(a, b) for a, b in zip(first[:carried], last, strict=False)]
-            return types + [Type(value.dtype, _loose(value, 1)) for value in last[carried:]]
+            types = [common_type(a, b) for a, b in zip(first[:carried], last, strict=False)]
+            return types + [_stacked(value) for value in last[carried:]]
         carried = len(node.inputs) - node.attributes["num_scan_inputs"]
         types = [Type(value.dtype, value.shape) for value in node.reads[:carried]]
         if any(any(node.attributes.get(key, ())) for key in ("scan_input_axes", "scan_output_axes")):
@@ -171,10 +171,16 @@ def _entries(vector: Value) -> list[Any] | None:
     return [None] * length if isinstance(length, int) and length <= LIMIT else None
 
 
-def _either(a: Value, b: Value) -> Type:
+def common_type(a: Value | Type, b: Value) -> Type:
+    """What is certain of a value that may be either."""
     if a.shape is None or b.shape is None or len(a.shape) != len(b.shape):
         return Type(a.dtype, None, a.container)
     return Type(a.dtype, tuple(x if x == y else None for x, y in zip(a.shape, b.shape, strict=True)))
+
+
+def _stacked(value: Value) -> Type:
+    """A Loop's output for each trip. The runtime loses the sizes if there is no trip, but not the rank."""
+    return Type(value.dtype, None if value.shape is None else (None, *value.shape))
 
 
 def _loose(value: Value, extra: int) -> tuple[None, ...] | None:

@@ -10,12 +10,13 @@ import numpy as np
 import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto
 
-from ortlab.autodiff import rules, versions
+from ortlab.autodiff import ranks, rules, versions
 from ortlab.autodiff.builder import Builder
-from ortlab.autodiff.shapes import Type, plain, type_proto
+from ortlab.autodiff.shapes import Type, common_type, plain, type_proto
 from ortlab.autodiff.values import FLOAT, Body, Origin, Unsupported, Value
 from ortlab.errors import Error, ModelError
 from ortlab.graph import walking
+from ortlab.graph.reading import check_divisors
 from ortlab.graph.signature import FLOATS, shape_of, to_float32, working_type
 from ortlab.graph.writing import RUNTIME_ML_OPSET, RUNTIME_OPSET
 
@@ -48,7 +49,8 @@ def trace(
     """Every value of the top graph by name. `given` holds the inputs, and stands in for stored tensors."""
     functions = {(f.domain, f.name, f.overload): f for f in model.functions}
     declared = {info.name: info.type for info in (*model.graph.value_info, *model.graph.output)}
-    scope, names = _Scope(g, functions, walking.opsets(model), declared=declared), dict(given)
+    scope = _Scope(g, functions, walking.opsets(model), _Work(walking.growth_limit(model)), declared=declared)
+    names = dict(given)
     with _naming("A stored tensor is not valid"):
         scope.store(model.graph, names)
     for node in model.graph.node:
@@ -62,6 +64,8 @@ def trace(
                 value.dtype, rank = observed[name]
                 value.shape = tuple(g.symbols.fresh() for _ in range(rank))
                 value.active = value.active and value.dtype == FLOAT
+    if absent := [output.name for output in model.graph.output if output.name not in names]:
+        raise ModelError(f"No node gives the graph's output '{absent[0]}' a value.")
     return names
 
 
@@ -77,10 +81,27 @@ def _naming(fault: str) -> Iterator[None]:
 
 
 @dataclass
+class _Work:
+    """Counts the nodes that were replayed. A body counts again for each trip, and for its gradient."""
+
+    limit: int
+    done: int = 0
+
+    def count(self, origin: Origin) -> None:
+        self.done += 1
+        if self.done > self.limit:
+            raise ModelError(
+                f"The graph grows past {self.limit:,} nodes when the loops and calls in '{origin.name}' are "
+                "opened."
+            )
+
+
+@dataclass
 class _Scope:
     g: Builder
     functions: Mapping[tuple[str, str, str], FunctionProto]
     opsets: Mapping[str, int]
+    work: _Work
     arguments: Mapping[str, AttributeProto] = field(default_factory=dict)
     declared: Mapping[str, onnx.TypeProto] = field(default_factory=dict)
 
@@ -91,6 +112,7 @@ class _Scope:
                 names[tensor.name] = self._tensor(tensor)
 
     def node(self, node: NodeProto, names: Names) -> None:
+        self.work.count(self.g.origin)
         inputs = [names.get(name) if name else None for name in node.input]
         wanted = list(node.output)
         while len(wanted) > 1 and not wanted[-1]:
@@ -130,6 +152,8 @@ class _Scope:
             op = f"{domain}::{op}"
             if op in rules.LOWERINGS or domain != "ai.onnx.preview":
                 return g.op(op, inputs, {name: _decoded(entry) for name, entry in given.items()}, count)
+        if self.arguments:
+            check_divisors(g.origin.name, given)
         attributes = {name: _decoded(entry) for name, entry in given.items()}
         if op == "Constant":
             return [self._constant(attributes)]
@@ -142,6 +166,7 @@ class _Scope:
             )
         if op in _CONTROL_FLOW:
             return self._control_flow(op, version, inputs, attributes, count, names)
+        inputs = ranks.with_demanded_ranks(g, op, version, inputs, attributes)
         if function := self._definition(node, version, inputs, given):
             return self._call(function, inputs, given)
         return versions.restate(g, op, version, inputs, attributes, count)
@@ -183,7 +208,9 @@ class _Scope:
         self, function: FunctionProto, inputs: list[Value | None], given: dict[str, AttributeProto]
     ) -> Sequence[Value | None]:
         arguments = {entry.name: entry for entry in function.attribute_proto} | given
-        scope = _Scope(self.g, self.functions, {**self.opsets, **walking.opsets(function)}, arguments)
+        scope = _Scope(
+            self.g, self.functions, {**self.opsets, **walking.opsets(function)}, self.work, arguments
+        )
         names = {name: value for name, value in zip(function.input, inputs, strict=False) if value}
         for node in function.node:
             scope.node(node, names)
@@ -201,22 +228,30 @@ class _Scope:
             )
         if op == "Loop":
             inputs += [None] * (2 - len(inputs))
-            kinds = [Type(TensorProto.INT64, ()), Type(TensorProto.BOOL, ())]
-            # A carried value may change its shape from one iteration to the next.
-            kinds += [Type(value.dtype, None, value.container) for value in inputs[2:]]
-        elif version < 9:
+            return g.op(op, inputs, {"body": self._loop_body(attributes["body"], names, inputs[2:])}, count)
+        if version < 9:
             raise ModelError(
                 f"The node '{g.origin.name}' is a Scan of opset 8. Export with opset 9 or later."
             )
-        else:
-            carried = len(inputs) - attributes["num_scan_inputs"]
-            axes = attributes.get("scan_input_axes", [0] * len(inputs))
-            kinds = [Type(value.dtype, value.shape) for value in inputs[:carried]]
-            for value, axis in zip(inputs[carried:], axes, strict=False):
-                rest = value.shape and tuple(s for at, s in enumerate(value.shape) if at != axis % value.rank)
-                kinds.append(Type(value.dtype, rest))
+        carried = len(inputs) - attributes["num_scan_inputs"]
+        axes = attributes.get("scan_input_axes", [0] * len(inputs))
+        kinds = [Type(value.dtype, value.shape) for value in inputs[:carried]]
+        for value, axis in zip(inputs[carried:], axes, strict=False):
+            rest = value.shape and tuple(s for at, s in enumerate(value.shape) if at != axis % value.rank)
+            kinds.append(Type(value.dtype, rest))
         body = self._body(attributes["body"], names, [g.value(kind) for kind in kinds])
         return g.op(op, inputs, {**attributes, "body": body}, count)
+
+    def _loop_body(self, graph: GraphProto, names: Names, first: list[Value]) -> Body:
+        """A carried value may change its shape from trip to trip. Only what the body keeps is taken."""
+        kinds = [Type(value.dtype, value.shape, value.container) for value in first]
+        while True:
+            fixed = [Type(TensorProto.INT64, ()), Type(TensorProto.BOOL, ())]
+            body = self._body(graph, names, [self.g.value(kind) for kind in (*fixed, *kinds)])
+            kept = [common_type(kind, last) for kind, last in zip(kinds, body.outputs[1:], strict=False)]
+            if kept == kinds:
+                return body
+            kinds = kept
 
     def _body(self, graph: GraphProto, names: Names, inputs: list[Value]) -> Body:
         return self.g.body(lambda *values: self._run(graph, names, values), inputs)

@@ -4,9 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import onnx
+from onnx import TensorProto
 
 from ortlab.autodiff.builder import Builder
-from ortlab.autodiff.values import Value
+from ortlab.autodiff.values import FLOAT, Value
 
 Inputs = list[Any]
 Attributes = dict[str, Any]
@@ -42,6 +44,9 @@ def restate(
         inputs = [inputs[0], *(attributes.pop(name, None) for name in moved)]
     for name in _IRRELEVANT.get(op, ()):
         attributes.pop(name, None)
+    since, rewrite = _NEWER.get(op, (_NEVER, None))
+    if rewrite and version >= since and (result := rewrite(g, op, version, inputs, attributes, count)):
+        return result
     since, rewrite = _CHANGED.get(op, (0, None))
     if rewrite and version < since and (result := rewrite(g, op, version, inputs, attributes, count)):
         return result
@@ -81,7 +86,15 @@ def _batch_norm(
         x, *rest = inputs
         flat = [g.Flatten(x), *(g.Reshape(value, [-1]) for value in rest)]
         return [g.Reshape(g.op(op, flat, attributes)[0], g.Shape(x))]
-    return g.op(op, inputs, {**attributes, "training_mode": int(count > 1)}, min(count, 3))
+    outputs = g.op(op, inputs, {**attributes, "training_mode": int(count > 1)}, min(count, 3))
+    if count <= 3:
+        return outputs
+    x = inputs[0]  # The batch's own statistics, the second as the runtime gives it.
+    axes = [axis for axis in range(x.rank) if axis != 1]
+    centred = x - g.ReduceMean(x, axes)
+    variance = g.ReduceMean(centred * centred, axes, keepdims=0)
+    inverse = g.Reciprocal(g.Sqrt(variance + attributes.get("epsilon", 1e-5)))
+    return [*outputs, g.ReduceMean(x, axes, keepdims=0), inverse]
 
 
 def _group_norm(
@@ -123,9 +136,49 @@ def _scatter(
     return g.op("ScatterElements", inputs, attributes)
 
 
+def _hamming(
+    g: Builder, op: str, version: int, inputs: Inputs, attributes: Attributes, count: int
+) -> list[Value]:
+    """The coefficients became attributes, with other defaults."""
+    size = g.as_int(inputs[0])
+    period = g.as_float(size if attributes.get("periodic", 1) else size - 1)
+    wave = g.Cos(g.as_float(g.Range(0, size, 1)) * (2 * np.pi) / period)
+    window = attributes.get("alpha", 0.54) - attributes.get("beta", 0.46) * wave
+    return [g.Cast(window, to=attributes.get("output_datatype", FLOAT))]
+
+
+def _gemm(g: Builder, op: str, version: int, inputs: Inputs, attributes: Attributes, count: int) -> None:
+    """With a beta of 0, not even a NaN in C reaches the result."""
+    if attributes.get("beta") == 0:
+        del inputs[2:]
+
+
+def _bit_shift(
+    g: Builder, op: str, version: int, inputs: Inputs, attributes: Attributes, count: int
+) -> list[Value]:
+    """It takes signed types, and a shift past the width of the type has a meaning."""
+    kind = onnx.helper.tensor_dtype_to_np_dtype(inputs[0].dtype)
+    x, shift = map(g.as_int, inputs)
+    valid = (shift >= 0) & (shift < 8 * kind.itemsize)
+    # A negative number is shifted right as its complement, which fills it with ones.
+    sign = -g.as_int(x < 0) if kind.kind == "i" and attributes["direction"] == "RIGHT" else g.tensor(0)
+    bits, places = (
+        g.Cast(each, to=TensorProto.UINT64) for each in (g.BitwiseXor(x, sign), g.Where(valid, shift, 0))
+    )
+    shifted = g.Where(valid, g.as_int(g.BitShift(bits, places, **attributes)), 0)
+    return [g.Cast(g.BitwiseXor(shifted, sign), to=inputs[0].dtype)]
+
+
 _NEVER = 1000
+_Rewrite = Callable[..., list[Value] | None]
+# The opset, past the runtime's, from which an operator differs in a way that its rule does not show.
+_NEWER: dict[str, tuple[int, _Rewrite | None]] = {
+    "BitShift": (28, _bit_shift),
+    "Gemm": (29, _gemm),
+    "HammingWindow": (29, _hamming),
+}
 # The opset from which each operator has had its present meaning.
-_CHANGED: dict[str, tuple[int, Callable[..., list[Value] | None] | None]] = {
+_CHANGED: dict[str, tuple[int, _Rewrite | None]] = {
     "BatchNormalization": (14, _batch_norm),
     "DFT": (20, _dft),
     "GridSample": (20, _grid_sample),

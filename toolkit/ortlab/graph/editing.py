@@ -4,11 +4,12 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from ortlab.graph import walking
 from ortlab.graph.modes import copy_of
 
+_DEFAULT_OPSET = 13
 _AXES_AS_INPUT_SINCE = {"ReduceSum": 13, "Unsqueeze": 13, "ReduceMean": 18}
 
 
@@ -20,7 +21,10 @@ class Editor:
         self.graph = self.model.graph
         self.nodes: list[NodeProto] = []
         self.scope = ""
-        self._opset = walking.opsets(skeleton).get("", 0)
+        if not walking.uses_standard_operators(skeleton):
+            self._opset = 0  # Whatever the file imports, it does not depend on it.
+        else:
+            self._opset = walking.opsets(skeleton).get("", 0)
         self.taken = {
             name
             for graph in walking.graphs(self.graph)
@@ -39,6 +43,10 @@ class Editor:
 
     def add(self, op: str, *inputs: str, **attributes: Any) -> str:
         """Add a node, and return the name of its output."""
+        if not self._opset:
+            self._opset = _DEFAULT_OPSET
+            others = [entry for entry in self.model.opset_import if walking.domain_of(entry)]
+            replace(self.model.opset_import, [helper.make_opsetid("", self._opset), *others])
         if "axes" in attributes and self._opset >= _AXES_AS_INPUT_SINCE[op]:
             inputs = (*inputs, self.integers(attributes.pop("axes")))
         name = self.unused("/".join(["", *filter(None, self.scope.split(".")), op]))
@@ -73,7 +81,7 @@ def replace(field: Any, entries: Sequence[Any]) -> None:
     field.extend(copies)
 
 
-def redirect(graph: GraphProto, names: Mapping[str, str]) -> None:
+def redirect(graph: GraphProto | FunctionProto, names: Mapping[str, str]) -> None:
     """Make every node, also in bodies, read other values."""
     for inner in walking.graphs(graph):
         for node in inner.node:

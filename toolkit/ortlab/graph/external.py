@@ -18,6 +18,7 @@ from ortlab.errors import FileError
 from ortlab.graph.signature import Array
 
 _MOST_HELD = 32  # Some models have a file for each tensor.
+_HUB_FOLDERS = ("models--", "datasets--", "spaces--")
 _BITS = {"INT4": 4, "UINT4": 4, "FLOAT4E2M1": 4, "INT2": 2, "UINT2": 2, "FLOAT6E2M3": 6, "FLOAT6E3M2": 6}
 
 
@@ -110,5 +111,10 @@ def _lies_within(path: Path, folder: Path) -> bool:
         return False
     real, home = Path(os.path.realpath(path)), Path(os.path.realpath(folder))
     # Hugging Face's cache links each file in <repo>/snapshots/ to one in <repo>/blobs/.
-    blobs = [parent.parent / "blobs" for parent in home.parents if parent.name == "snapshots"]
-    return real.is_relative_to(home) or real.parent in blobs
+    # That may be a link in turn, to <cache>/blobs/xx/, which all repositories share.
+    repos = [parent.parent for parent in home.parents if parent.name == "snapshots"]
+    return real.is_relative_to(home) or any(
+        real.parent == repo / "blobs"
+        or (repo.name.startswith(_HUB_FOLDERS) and real.parent.parent == repo.parent / "blobs")
+        for repo in repos
+    )

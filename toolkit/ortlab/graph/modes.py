@@ -15,8 +15,10 @@ def copy_of(model: ModelProto) -> ModelProto:
 def normalizes_by_batch(node: NodeProto, opset: int) -> bool:
     if node.op_type != "BatchNormalization" or walking.domain_of(node):
         return False
-    if opset >= 14:
-        return bool(walking.attribute(node, "training_mode", 0))
+    if opset >= 14:  # A function's caller may be the one to say.
+        return any(
+            entry.name == "training_mode" and (entry.i or entry.ref_attr_name) for entry in node.attribute
+        )
     return any(node.output[1:])
 
 
@@ -39,7 +41,7 @@ def for_inference(model: ModelProto) -> ModelProto:
                 del node.output[1:]
                 for attribute in node.attribute:
                     if attribute.name == "training_mode":
-                        attribute.i = 0
+                        attribute.CopyFrom(onnx.helper.make_attribute("training_mode", 0))
     _drop_unread(model.graph, switches)
     return model
 

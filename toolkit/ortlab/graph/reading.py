@@ -1,7 +1,7 @@
 """Reads an ONNX file into a graph without weights, and its float tensors as arrays."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -140,7 +140,7 @@ def _is_text(model: ModelProto) -> bool:
 def _check_structure(model: ModelProto) -> None:
     graph, newest = model.graph, onnx.defs.onnx_opset_version()
     version = walking.opsets(model).get("", newest)
-    if not OLDEST_OPSET <= version <= newest:
+    if not OLDEST_OPSET <= version <= newest and walking.uses_standard_operators(model):
         raise ModelError(f"The model uses opset {version}. ortlab reads {OLDEST_OPSET} to {newest}.")
     if len(graph.node) > walking.MAX_NODES:
         raise ModelError(f"The graph has over {walking.MAX_NODES:,} nodes.")
@@ -154,7 +154,8 @@ def _check_structure(model: ModelProto) -> None:
     ordered = walking.in_order(graph)
     for owner in walking.owners(model):
         for node in owner.node:
-            _check_divisors(node)
+            if not walking.domain_of(node):
+                check_divisors(walking.label(node), {entry.name: entry for entry in node.attribute})
     for node in ordered:
         for name in walking.reads(node):
             if name not in known:
@@ -172,22 +173,26 @@ def _check_structure(model: ModelProto) -> None:
         graph.node.extend(copies)
 
 
-def _check_divisors(node: NodeProto) -> None:
+def check_divisors(node: str, attributes: Mapping[str, onnx.AttributeProto]) -> None:
     """Shape inference and the kernels divide by these, and a zero there kills the process."""
-    for entry in node.attribute:
-        if entry.name in _DIVISORS and not entry.ref_attr_name and not walking.domain_of(node):
+    for name, entry in attributes.items():
+        if name in _DIVISORS and not entry.ref_attr_name:
             values = entry.ints if entry.type == entry.INTS else [entry.i]
             if min(values, default=1) < 1:
-                raise ModelError(
-                    f"The node '{walking.label(node)}' has {entry.name} {list(values)}, which must be "
-                    "positive."
-                )
+                raise ModelError(f"The node '{node}' has {name} {list(values)}, which must be positive.")
 
 
 def _all_tensors(model: ModelProto) -> Iterator[TensorProto]:
     for owner in walking.owners(model):
         yield from getattr(owner, "initializer", ())
         yield from (entry.t for node in owner.node for entry in node.attribute if entry.HasField("t"))
+
+
+def taken_out(name: str, tensor: TensorProto) -> Array:
+    """The data of `tensor`, which is left without it."""
+    array = _array(name, tensor)
+    _strip(tensor)
+    return array
 
 
 def _array(name: str, tensor: TensorProto) -> Array:

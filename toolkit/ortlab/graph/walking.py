@@ -12,6 +12,8 @@ from ortlab.errors import ModelError
 
 MAX_NODES = 1_000_000
 MAX_NESTING = 24
+# Calls and loops let a small file stand for a huge graph. It may grow by this many nodes, and this factor.
+MAX_GROWTH, MAX_GROWTH_FACTOR = 100_000, 50
 # ONNX has no `detach`. An Identity with this metadata key is one for us, and plain to everyone else.
 STOP_GRADIENT = "ortlab.stop_gradient"
 
@@ -34,6 +36,15 @@ def owners(model: ModelProto) -> Iterator[GraphProto | onnx.FunctionProto]:
     """Everything that holds nodes: the graph, the local functions, and the bodies in both."""
     for top in (model.graph, *model.functions):
         yield from graphs(top)
+
+
+def growth_limit(model: ModelProto) -> int:
+    """The most nodes that `model` may have once its functions are inlined and its loops unrolled."""
+    return MAX_GROWTH + MAX_GROWTH_FACTOR * sum(len(owner.node) for owner in owners(model))
+
+
+def uses_standard_operators(model: ModelProto) -> bool:
+    return any(not domain_of(node) for owner in owners(model) for node in owner.node)
 
 
 def reads(node: NodeProto) -> list[str]:
@@ -109,15 +120,15 @@ def flatten(model: ModelProto) -> list[FlatNode]:
     """Every node, with bodies and calls of local functions opened in place."""
     functions = {(f.domain, f.name, f.overload): f for f in model.functions}
     flat: list[FlatNode] = []
-    visited = 0
+    visited, limit = 0, min(MAX_NODES, growth_limit(model))
 
     def visit(node: NodeProto, outer: NodeProto, names: Mapping[str, str], at: str, depth: int) -> None:
         nonlocal visited
         visited += 1
         if depth > MAX_NESTING:
             raise ModelError(f"The node '{label(outer)}' nests over {MAX_NESTING} levels deep.")
-        if visited > MAX_NODES:
-            raise ModelError(f"The graph has over {MAX_NODES:,} nodes, counting each function call.")
+        if visited > limit:
+            raise ModelError(f"The graph has over {limit:,} nodes, counting each function call.")
         inputs = [name and names.get(name, at + name) for name in node.input]
         outputs = [name and names.get(name, at + name) for name in node.output]
         if function := functions.get((node.domain, node.op_type, node.overload)):

@@ -10,16 +10,18 @@ from onnx import ModelProto, TensorProto
 
 from ortlab import files
 from ortlab.errors import ModelError
-from ortlab.graph import walking
+from ortlab.graph import coefficients, walking
 from ortlab.graph.external import External
 from ortlab.graph.modes import copy_of
-from ortlab.graph.reading import PROTOBUF_LIMIT, float_tensors, holds_floats
+from ortlab.graph.reading import OLDEST_OPSET, PROTOBUF_LIMIT, float_tensors, holds_floats
 from ortlab.graph.signature import Array, inputs_of
 
 RUNTIME_IR = 10
 RUNTIME_OPSET = 21
 RUNTIME_ML_OPSET = 4
 EXTERNAL_ABOVE = PROTOBUF_LIMIT - 2**24
+_REDUCING_IN_STEPS = ("ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceSumSquare")
+_CHECKED_FORMS = ("MaxPool", "AveragePool", "LpPool", "Conv", "ScatterND", *_REDUCING_IN_STEPS)
 _SMALL = 1024  # Shape inference must be able to read small tensors, so they stay in the graph.
 
 
@@ -28,6 +30,7 @@ def filled(skeleton: ModelProto, tensors: Mapping[str, Array]) -> ModelProto:
     for name, tensor in float_tensors(model):
         if name in tensors:
             tensor.raw_data = tensors[name].tobytes()
+    coefficients.put_back(model, tensors)
     return model
 
 
@@ -81,10 +84,17 @@ def runs_as_it_is(skeleton: ModelProto, any_floats: bool = False) -> bool:
     types |= {entry.type.tensor_type.elem_type for entry in skeleton.graph.input}
     others = {TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE}
     misread = any(_runtime_gets_wrong(node) for owner in walking.owners(skeleton) for node in owner.node)
-    return max(versions) <= RUNTIME_OPSET and (any_floats or not types & others) and not misread
+    readable = OLDEST_OPSET <= max(versions) <= RUNTIME_OPSET or not max(versions)
+    return readable and (any_floats or not types & others) and not misread
 
 
 def _runtime_gets_wrong(node: onnx.NodeProto) -> bool:
+    if coefficients.is_lifted(node):
+        return True
+    if node.op_type in _CHECKED_FORMS and any(entry.ref_attr_name for entry in node.attribute):
+        return True  # Its function's caller decides on the form.
+    if node.op_type in _REDUCING_IN_STEPS:  # With no axes, it skips the step that is not the sum, too.
+        return bool(walking.attribute(node, "noop_with_empty_axes"))
     if node.op_type in ("MaxPool", "AveragePool", "LpPool"):
         return bool(walking.attribute(node, "ceil_mode")) or b"SAME" in walking.attribute(
             node, "auto_pad", b""

@@ -2,32 +2,38 @@
 
 import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from ortlab.data.feeds import Signature
+from ortlab.data.schema import Schema
 from ortlab.errors import DataError, ModelError, UsageError, listing
+from ortlab.exhaustion import guarded
 from ortlab.graph import reading
 from ortlab.graph.signature import FLOATS
-from ortlab.inference.forward import in_batches
+from ortlab.inference.joining import in_batches
 from ortlab.inference.served import CARRIED, Served, serve_file, serve_model
 from ortlab.model.contents import Contents
 from ortlab.model.model import Model
 from ortlab.runtime import api
 from ortlab.runtime.serving import parse_device
 
-# What a tokenizer may add that a model need not take.
-_TOKENIZER_EXTRAS = frozenset(
-    "token_type_ids attention_mask offset_mapping special_tokens_mask "
-    "length overflow_to_sample_mapping".split()
-)
 
-
+@guarded
 class Predictor:
     """Runs a `Model`, whose training it follows, or a path, bytes or `ModelProto`. Safe from several threads.
 
-    With `io_binding`, inputs are read where they lie, and outputs can go straight into your buffers.
+    Args:
+        model: What to run.
+        io_binding: Read inputs where they lie, and let outputs go straight into your buffers.
+        device: Where to run it.
+        threads: For one run. By default, the runtime chooses.
+
+    Example:
+        >>> import ortlab
+        >>> ortlab.Predictor(ortlab.toys.mlp([2, 4, 3]))([[0.5, 1.0]]).shape
+        (1, 3)
     """
 
     def __init__(
@@ -67,6 +73,12 @@ class Predictor:
             self._refresh()
             return self._predict(inputs, out)
 
+    def __reduce__(self) -> NoReturn:
+        raise UsageError(
+            "A Predictor holds a runtime session and cannot be pickled or copied. Pickle or save its model, "
+            "and make a new Predictor from that."
+        )
+
     def _predict(self, inputs: Any, out: Any) -> Any:
         if out is not None or (feeds := self._as_they_are(inputs)) is None:
             return self._convert_and_predict(inputs, out)
@@ -80,14 +92,14 @@ class Predictor:
             inputs = {self._first: inputs}
         if self._types is None or type(inputs) is not dict or len(inputs) != len(self._types):
             return None
-        for name, (dtype, rank, rows) in self._types.items():
+        for name, (dtype, rank, axis) in self._types.items():
             given = inputs.get(name)
             if (
                 type(given) is not np.ndarray
                 or given.dtype != dtype
                 or given.ndim != rank
                 or not given.flags.carray
-                or (rows and len(given) != rows)
+                or (axis is not None and given.shape[axis] != self._served.only_batch)
             ):
                 return None
         return inputs
@@ -109,7 +121,8 @@ class Predictor:
         if served.only_batch is None or signature.rows(feeds) == served.only_batch:
             results = self._run(feeds, buffers)
         elif buffers is None:
-            results = in_batches(self._run, signature, feeds)
+            served.runnable.require_axes()
+            results = in_batches(self._run, signature, feeds, served.runnable.output_axes)
         else:
             raise DataError(f"With buffers, this graph takes batches of {served.only_batch} only.")
         for name, result in results.items():
@@ -134,11 +147,6 @@ class Predictor:
         ports = self._signature.ports
         if not isinstance(inputs, Mapping) or "input_ids" not in inputs or "input_ids" not in ports:
             return inputs
-        inputs = {
-            name: each for name, each in inputs.items() if name in ports or name not in _TOKENIZER_EXTRAS
-        }
-        if "token_type_ids" in ports and "token_type_ids" not in inputs:  # As transformers' own models do.
-            inputs["token_type_ids"] = np.zeros(np.shape(inputs["input_ids"]), np.int64)
         one_text = np.ndim(inputs["input_ids"][:1]) == 1 and len(ports["input_ids"].shape or ()) == 2
         return (
             {name: [each] for name, each in inputs.items()}
@@ -183,10 +191,9 @@ class Predictor:
             self._revision = self._model.core.revision
 
     def _use(self, served: Served) -> None:
-        self._served, self._signature = (
-            served,
-            Signature(served.inputs, served.only_batch, for_training=False),
-        )
+        self._served, runnable = served, served.runnable
+        schema = getattr(self._model and self._model.core, "schema", None) or Schema.of(runnable.skeleton)
+        self._signature = Signature(served.inputs, served.only_batch, False, runnable.input_axes, schema)
         self._output_types = {
             p.name: p.numpy_type
             for p in served.declared
@@ -199,9 +206,9 @@ class Predictor:
         simple = not (served.weights or self._passed or self._output_types) and all(
             p.dtype and p.shape is not None and p.numpy_type.kind != "O" for p in served.inputs
         )
-        rows = dict.fromkeys(self._signature.batched, served.only_batch)
+        fixed = self._signature.axes if served.only_batch else {}
         self._types = (
-            {p.name: (p.numpy_type, len(p.shape or ()), rows.get(p.name)) for p in served.inputs}
+            {p.name: (p.numpy_type, len(p.shape or ()), fixed.get(p.name)) for p in served.inputs}
             if simple
             else None
         )

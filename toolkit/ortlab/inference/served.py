@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 from onnx import ModelProto, TensorProto, helper
 
 from ortlab import files
-from ortlab.analysis import batch
 from ortlab.errors import ModelError
 from ortlab.graph import modes, reading, walking, writing
 from ortlab.graph.external import External
 from ortlab.graph.signature import Array, Port
+from ortlab.model.contents import Contents
 from ortlab.model.model import Model
-from ortlab.model.runnable import Runnable, first_that_opens, on_first_axes
+from ortlab.model.runnable import Runnable, as_written, first_that_opens, on_first_axes
 from ortlab.runtime import op_support
 from ortlab.runtime.serving import Server
 
@@ -39,6 +39,9 @@ def serve_file(source: reading.Source, settings: tuple[Any, ...]) -> Served:
         raise ModelError(
             "The runtime cannot run this graph as it is: it needs opset 21 or lower, and no Python op."
         )
+    runnable = on_first_axes(skeleton)
+    if _may_need_cutting(runnable):
+        runnable = as_written(skeleton, Contents.of_top_graph(reading.Opened(skeleton, tensors, unread)))
     graph = _with_plain_ports(writing.with_weights_as_inputs(modes.for_inference(skeleton), {}, ()))
     size = sum(each.nbytes for each in (*tensors.values(), *unread.values()))
     if size > writing.EXTERNAL_ABOVE and isinstance(source, str | os.PathLike):
@@ -48,7 +51,13 @@ def serve_file(source: reading.Source, settings: tuple[Any, ...]) -> Served:
         arrays = {name: each.read() if isinstance(each, External) else each for name, each in tensors.items()}
         whole = writing.filled(writing.with_integers(graph, unread), arrays)
         server = Server(whole.SerializeToString(), graph, *settings)
-    return _served(server, graph, on_first_axes(skeleton, batch.fixed_batch(skeleton)), {})
+    return _served(server, graph, runnable, {})
+
+
+def _may_need_cutting(runnable: Runnable) -> bool:
+    """Whether the graph may have a fixed batch size. Finding its axes takes as long as opening it."""
+    ops = {node.op_type for owner in walking.owners(runnable.skeleton) for node in owner.node}
+    return runnable.only_batch is not None or not ops.isdisjoint(("RNN", "GRU", "LSTM", "Scan", "Loop"))
 
 
 def serve_model(model: Model, settings: tuple[Any, ...]) -> Served:

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from onnx import ModelProto
 
 from ortlab import packing
-from ortlab.analysis import kinds, naming, ties
+from ortlab.analysis import judging, naming, ties
 from ortlab.analysis.uses import Uses
 from ortlab.autodiff.shapes import Type
-from ortlab.graph import walking
+from ortlab.graph import coefficients, hoisting, walking
 from ortlab.graph.external import External
 from ortlab.graph.reading import Opened
 from ortlab.graph.signature import Array, inputs_of
@@ -36,9 +36,19 @@ class Contents:
 
     @classmethod
     def of(cls, opened: Opened) -> "Contents":
+        """Weights that the file keeps in attributes, bodies or functions become the top graph's."""
+        opened = coefficients.lifted(opened)
+        if (raised := hoisting.hoisted(opened)) is not opened:
+            contents = cls.of_top_graph(raised)
+            if any(t.kind != "constant" for t in contents.tensors if t.initializer not in opened.tensors):
+                return contents  # Mere constants stay where the file has them.
+        return cls.of_top_graph(opened)
+
+    @classmethod
+    def of_top_graph(cls, opened: Opened) -> "Contents":
         skeleton, arrays, unread = opened
         uses = uses_in(skeleton)
-        verdicts = kinds.classify(skeleton, arrays, uses)
+        verdicts = judging.classify(skeleton, arrays, uses)
         tied = ties.find_ties(
             {name: a for name, a in arrays.items() if verdicts[name].kind == "weight"}, uses
         )

@@ -1,33 +1,29 @@
 """What blocks training, and which weights can learn all the same."""
 
+import functools
+import operator
 import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ortlab.analysis import naming
 from ortlab.analysis.kinds import slot_name
 from ortlab.analysis.uses import Uses
-from ortlab.autodiff.backward import QUANTIZED, refusals, upstream
-from ortlab.autodiff.values import UNKNOWN_RANK, Node
+from ortlab.autodiff.backward import refusals, upstream
+from ortlab.autodiff.emitting import needed
+from ortlab.autodiff.values import BOOL, UNKNOWN_RANK, Node, Origin, Value
 from ortlab.errors import ModelError, listing
+from ortlab.graph import coefficients, walking
+from ortlab.model import quantized
 from ortlab.model.contents import Contents
 from ortlab.model.traced import Traced
 from ortlab.model.trials import observe_ranks
 from ortlab.runtime import op_support
 
 UNREACHED = "no gradient reaches it from any output"
-_QUANTIZED_OPS = (
-    "Quantize",
-    "Dequantize",
-    "QLinear",
-    "MatMulInteger",
-    "ConvInteger",
-    "MatMulNBits",
-    "DynamicQuantize",
-    "QGemm",
-)
+_STOP = "Identity"  # The operator of a node that stops gradients on purpose.
 
 
 class Blocker(NamedTuple):
@@ -40,8 +36,6 @@ class Blocker(NamedTuple):
 
     @property
     def way_out(self) -> str:
-        if self.reason == QUANTIZED:
-            return "Train the float model, and quantize it afterwards."
         if self.reason.endswith("without a backward") or re.match(
             r"(?!com\.microsoft::|ai\.onnx\.ml)\S+::", self.reason
         ):
@@ -57,13 +51,15 @@ class Blocker(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Diagnosis:
-    """`learnable` names the weights that can learn. `stuck` gives each of the others with its reason."""
+    """`learnable` names the weights that can learn. `stuck` gives each of the others with its reason, and
+    `ends` with the nodes at which its gradient ends, the most telling first."""
 
     blockers: tuple[Blocker, ...]
     learnable: tuple[str, ...]
     stuck: Mapping[str, str]
     notes: tuple[str, ...]
     missing: tuple[op_support.Missing, ...]
+    ends: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
 
     @property
     def ok(self) -> bool:
@@ -77,8 +73,12 @@ class Diagnosis:
             lines += ["", str(blocker), f"  It cuts off: {listing(blocker.weights)}.", f"  {blocker.way_out}"]
         if self.blockers and self.learnable:
             lines += ["", f"These can still learn: {listing(self.learnable)}."]
-        if unreached := [name for name, reason in self.stuck.items() if reason == UNREACHED]:
-            lines += ["", f"No gradient reaches {listing(unreached)} from any output."]
+        unreached = defaultdict(list)
+        for name, reason in self.stuck.items():
+            if reason.startswith(UNREACHED):
+                unreached[reason.removeprefix(UNREACHED)].append(name)
+        for cause, names in unreached.items():
+            lines += ["", f"No gradient reaches {listing(names)} from any output{cause}."]
         for note in self.notes:
             lines += ["", note]
         return "\n".join(lines)
@@ -103,15 +103,55 @@ def diagnose(contents: Contents, candidates: Collection[str]) -> Diagnosis:
         return diagnose(contents, candidates)
     reaches, cut = upstream(forward, outputs, blocked)
     blockers = describe(traced, forward, blocked)
-    stuck = {}
+    stuck, ends = {}, dict[str, tuple[str, ...]]()
+    unreached = {
+        value: t.name for t, value in traced.weights.items() if value.active and not reaches.get(value)
+    }
+    flat = _flat_ends(traced, contents, forward, list(unreached))
     for tensor, value in traced.weights.items():
-        if value.active and not reaches.get(value):
-            stuck[tensor.name] = UNREACHED
+        if value in unreached:
+            stuck[tensor.name] = UNREACHED + (
+                f", since {_flat_reason(flat[value][0])}" if value in flat else ""
+            )
+            ends[tensor.name] = tuple(origin.name for origin in flat.get(value, ()))
         # A partial gradient is a wrong one. But another output may be reached by clear paths only.
         elif value.active and len(cut.get(value, ())) == reaches[value].bit_count():
             node = next(iter(cut[value].values()))
             stuck[tensor.name] = f"no gradient crosses the node '{node.origin.name}' ({node.origin.op})"
-    return Diagnosis(blockers, tuple(name for name in names if name not in stuck), stuck, notes, missing)
+            ends[tensor.name] = tuple(dict.fromkeys(node.origin.name for node in cut[value].values()))
+    learnable = tuple(name for name in names if name not in stuck)
+    stuck |= {each.name: each.reason for each in quantized.quantized_tensors(contents)}
+    return Diagnosis(
+        blockers, learnable, stuck, notes, missing, {n: found for n, found in ends.items() if found}
+    )
+
+
+def _flat_ends(
+    traced: Traced, contents: Contents, forward: list[Node], weights: list[Value]
+) -> dict[Value, list[Origin]]:
+    """For each of `weights` that shapes an output all the same: the nodes at which its slope becomes 0."""
+    if not weights:
+        return {}
+    behind = defaultdict(int, {value: 1 << at for at, value in enumerate(weights)})
+    stops: dict[tuple[bool, Origin], int] = defaultdict(int)
+    for node in needed(forward, traced.outputs.values()):
+        bits = functools.reduce(operator.or_, (behind[value] for value in node.reads), 0)
+        behind.update({output: bits for output in node.outputs if output.active})
+        reached = [output for output in node.outputs if output.active]
+        if bits and (not reached or node.op == "TopK") and node.op not in ("Shape", "Size"):
+            stops[node.outputs[0].dtype == BOOL, node.origin] |= bits
+    for written in filter(walking.stops_gradient, contents.without_weights.graph.node):
+        stops[False, Origin(walking.label(written), _STOP)] |= behind[traced.values[written.input[0]]]
+    # A comparison is rarely the cause, and the node that cuts off the most usually is.
+    ordered = sorted(stops, key=lambda key: (key[0], -stops[key].bit_count()))
+    found = {value: [key[1] for key in ordered if stops[key] >> at & 1] for at, value in enumerate(weights)}
+    return {value: origins for value, origins in found.items() if origins}
+
+
+def _flat_reason(origin: Origin) -> str:
+    if origin.op == _STOP:
+        return f"the node '{origin.name}' stops it on purpose"
+    return f"the node '{origin.name}' ({origin.op}) has a slope of zero"
 
 
 def describe(traced: Traced, forward: list[Node], blocked: Mapping[Node, str]) -> tuple[Blocker, ...]:
@@ -139,18 +179,14 @@ def describe(traced: Traced, forward: list[Node], blocked: Mapping[Node, str]) -
 
 def _notes(contents: Contents, uses: Uses) -> tuple[str, ...]:
     ops = sorted({node.op for node in uses.nodes})
-    notes = []
-    if quantized := [op for op in ops if op.startswith(_QUANTIZED_OPS)]:
-        notes.append(
-            f"This model is quantized ({listing(quantized)}). Integer weights have no gradient. "
-            "Train the float model, and quantize it afterwards."
-        )
+    notes = quantized.note(contents)
     if trees := [op for op in ops if op.startswith("TreeEnsemble")]:
         notes.append(
             f"This is a tree model ({listing(trees)}). Trees are grown, not trained by gradients. "
             "Fit it again with the library that made it."
         )
-    if classic := [op for op in ops if op.startswith(("SVM", "LinearClassifier", "LinearRegressor"))]:
+    fixed = (n for n in uses.nodes if n.op.startswith(("SVM", "LinearClassifier", "LinearRegressor")))
+    if classic := sorted({node.op for node in fixed if not coefficients.is_lifted(node.outer)}):
         notes.append(
             f"{listing(classic)} keeps its coefficients in attributes, which cannot learn. "
             "Fit it again with the library that made it."

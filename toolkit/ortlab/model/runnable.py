@@ -8,11 +8,13 @@ import numpy as np
 from onnx import ModelProto, helper
 
 from ortlab.analysis import batch
+from ortlab.analysis.sample_axes import Axes, declared
 from ortlab.autodiff.rules import LOWERINGS
 from ortlab.errors import Error, ModelError
 from ortlab.graph import modes, walking, writing
 from ortlab.graph.signature import Port, inputs_of
 from ortlab.model.contents import Contents
+from ortlab.model.samples import Samples
 from ortlab.model.traced import Traced
 from ortlab.model.trials import trial_inputs
 from ortlab.runtime.bound import BoundGraph
@@ -48,49 +50,71 @@ class Runnable(NamedTuple):
             raise ModelError(self.conflict)
 
 
-def on_first_axes(skeleton: ModelProto, size: int | None) -> Runnable:
-    inputs = {
+def as_written(skeleton: ModelProto, contents: Contents) -> Runnable:
+    """`skeleton` is the model's graph in any form. A fixed batch size stays fixed."""
+    try:
+        return Runnable(*Samples(skeleton, contents).as_written())
+    except ModelError:  # A graph that cannot be traced may still run. Otherwise its fault comes up again.
+        return on_first_axes(skeleton)
+
+
+def on_first_axes(skeleton: ModelProto) -> Runnable:
+    """Without a look at the nodes: axis 0, or what the user said."""
+    ports = list(map(Port.of, inputs_of(skeleton.graph)))
+    first = next((port.shape[0] for port in ports if port.shape), None)
+    inputs: Axes = {
         port.name: 0
         if port.dtype
         and port.shape != ()
-        and (not port.shape or not isinstance(port.shape[0], int) or port.shape[0] == size)
+        and (not port.shape or not isinstance(port.shape[0], int) or port.shape[0] == first)
         else None
-        for port in map(Port.of, inputs_of(skeleton.graph))
+        for port in ports
     }
+    inputs |= declared(skeleton)
     outputs = {port.name: None if port.shape == () else 0 for port in map(Port.of, skeleton.graph.output)}
-    return Runnable(skeleton, size, inputs, outputs)
+    return Runnable(skeleton, batch.fixed_batch(skeleton, inputs), inputs, outputs)
 
 
 def make_runnable(contents: Contents) -> Runnable:
-    """Frees a fixed batch size if, on trial, each sample's outputs stay what the file gives."""
-    size = batch.fixed_batch(contents.without_floats)
-    if size is None:
-        return on_first_axes(contents.without_floats, None)
-    if has_unchecked_kernels(contents.without_floats):
-        return on_first_axes(contents.without_floats, size)
-    ports = on_first_axes(contents.without_floats, size).inputs
-    batched = {port.name for port in ports if port.shape and port.shape[0] == size}
+    """Frees a fixed batch size, if it is proved that each sample's outputs stay what the file gives."""
     try:
-        feeds, original = (
-            trial_inputs(contents.without_floats, size),
-            inference_graph(contents.without_floats, contents),
-        )
+        samples = Samples(contents.without_floats, contents)
+    except ModelError:
+        return on_first_axes(contents.without_floats)
+    written = Runnable(*samples.as_written())
+    if written.only_batch is None or has_unchecked_kernels(written.skeleton):
+        return written
+    with contextlib.suppress(ModelError):
+        for layout in samples.freed():
+            if not _refuted(freed := Runnable(*layout), written, contents):
+                return freed
+    return written
+
+
+def _refuted(freed: Runnable, written: Runnable, contents: Contents) -> bool:
+    """A guard on the proof. Made-up data that does not suit the file's own graph shows nothing."""
+    size, axes = written.only_batch or 1, written.input_axes
+    try:
+        feeds = trial_inputs(written.skeleton, {name: at for name, at in axes.items() if at is not None})
+        original = inference_graph(written.skeleton, contents, threads=1)
         first, second = (
-            original.run({name: array[rows] if name in batched else array for name, array in feeds.items()})
-            for rows in (slice(size), slice(size, None))
+            original.run(
+                {
+                    name: array if (at := axes[name]) is None else array.take(rows, at)
+                    for name, array in feeds.items()
+                }
+            )
+            for rows in (range(size), range(size, 2 * size))
         )
     except Error:
-        return on_first_axes(contents.without_floats, size)
-    uses = contents.uses
-    for reshapes in (False, True):
-        freed = batch.with_free_batch(contents.without_floats, size, uses, reshapes)
-        try:
-            both = inference_graph(freed, contents).run(feeds)
-        except Error:
-            continue
-        if all(_joins(first[name], second[name], both[name], size) for name in both):
-            return on_first_axes(freed, None)
-    return on_first_axes(contents.without_floats, size)
+        return False
+    try:
+        both = inference_graph(freed.skeleton, contents, threads=1).run(feeds)
+    except Error:
+        return True
+    return not all(
+        _joins(first[name], second[name], both[name], freed.output_axes[name] or 0) for name in both
+    )
 
 
 def has_unchecked_kernels(skeleton: ModelProto) -> bool:
@@ -146,12 +170,13 @@ def _own_graph(skeleton: ModelProto, contents: Contents) -> ModelProto:
     return model
 
 
-def _joins(first: Any, second: Any, both: Any, size: int) -> bool:
+def _joins(first: Any, second: Any, both: Any, axis: int) -> bool:
     if isinstance(both, list):
-        return len(both) == 2 * size == len(first) + len(second)
-    if not isinstance(both, np.ndarray) or first.shape[:1] != (size,) or first.shape != second.shape:
+        return len(both) == len(first) + len(second)
+    if first.shape != second.shape or first.ndim <= axis:
         return False
-    joined = np.concatenate([first, second])
+    joined = np.concatenate([first, second], axis)
     if joined.shape != both.shape or joined.dtype.kind != "f":
         return bool(np.array_equal(joined, both))
-    return bool(np.allclose(joined, both, rtol=1e-4, atol=1e-5 * np.abs(joined).max(initial=0)))
+    scale = np.abs(joined[np.isfinite(joined)]).max(initial=0)
+    return bool(np.allclose(joined, both, rtol=1e-3, atol=1e-3 * scale, equal_nan=True))

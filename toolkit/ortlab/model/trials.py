@@ -1,6 +1,9 @@
 """Made-up inputs, for questions about a graph that only a run can answer."""
 
+import contextlib
 import math
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from onnx import ModelProto, TensorProto, helper
@@ -14,17 +17,23 @@ from ortlab.runtime import op_support
 from ortlab.runtime.bound import BoundGraph
 
 MAX_ELEMENTS = 2**28
+LENGTHS = (32, 224, 512, 3, 1)  # Sizes to try for a free axis. Many graphs need some least size.
 
 
-def trial_inputs(skeleton: ModelProto, doubled: int | None = None) -> dict[str, Array]:
-    """Inputs whose first dimension is `doubled` get twice as many rows."""
+def trial_inputs(
+    skeleton: ModelProto, doubled: Mapping[str, int] | None = None, length: int = LENGTHS[0]
+) -> dict[str, Array]:
+    """`doubled` names, by input, an axis that gets twice its size. `length` is for the free inner axes."""
     random, feeds = np.random.default_rng(0), {}
-    for port in map(Port.of, inputs_of(skeleton.graph)):
+    ports = list(map(Port.of, inputs_of(skeleton.graph)))
+    leading = {port.shape[0] for port in ports if port.shape} - {None}
+    for port in ports:
         shape = [
-            dim if isinstance(dim, int) else 32 if axis else 2 for axis, dim in enumerate(port.shape or ())
+            dim if isinstance(dim, int) else length if axis and dim not in leading else 2
+            for axis, dim in enumerate(port.shape or ())
         ]
-        if port.shape and doubled and port.shape[0] == doubled:
-            shape[0] *= 2
+        if port.shape and doubled and port.name in doubled:
+            shape[doubled[port.name]] *= 2
         if math.prod(shape) > MAX_ELEMENTS:
             raise ModelError(f"The input '{port.name}' is too large to try.")
         if port.dtype in FLOATS or not port.dtype:
@@ -37,11 +46,20 @@ def trial_inputs(skeleton: ModelProto, doubled: int | None = None) -> dict[str, 
     return feeds
 
 
+def run_on_trial(graph: BoundGraph, skeleton: ModelProto) -> dict[str, Any]:
+    """The outputs for the first made-up inputs that suit the graph."""
+    inner = [dim for port in map(Port.of, inputs_of(skeleton.graph)) for dim in (port.shape or ())[1:]]
+    for length in LENGTHS[:-1] if not all(isinstance(dim, int) for dim in inner) else ():
+        with contextlib.suppress(Error):
+            return graph.run(trial_inputs(skeleton, length=length))
+    return graph.run(trial_inputs(skeleton, length=LENGTHS[-1]))
+
+
 def shape_of(contents: Contents, name: str) -> tuple[int, ...]:
     """The shape of one value, for made-up inputs."""
     traced = Traced(modes.for_inference(contents.without_floats), contents)
     graph = BoundGraph(traced.to_model({"ortlab~seen": traced.values[name]}), contents.fed())
-    return tuple(graph.run(trial_inputs(contents.without_weights))["ortlab~seen"].shape)
+    return tuple(run_on_trial(graph, contents.without_weights)["ortlab~seen"].shape)
 
 
 def observe_ranks(contents: Contents) -> dict[str, tuple[int, int]]:
@@ -65,7 +83,7 @@ def observe_ranks(contents: Contents) -> dict[str, tuple[int, int]]:
             return {
                 name: found for name, found in zip(unknown, graph.inferred_outputs(), strict=True) if found
             }
-        results = graph.run(trial_inputs(contents.without_weights))
+        results = run_on_trial(graph, contents.without_weights)
     except Error:
         return {}  # The diagnosis then names each node that lacks a rank.
     arrays = {

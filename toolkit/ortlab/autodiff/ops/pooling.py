@@ -117,9 +117,12 @@ def irregular_average_pool(
         return NotImplemented
     amounts, window = _padding(g, x, window)
     means = g.AveragePool(_padded(g, x, amounts), **window)
-    if count_include_pad:
+    if count_include_pad and auto_pad != "NOTSET":
         return means
-    return means / g.AveragePool(_padded(g, g.Expand(1.0, [1, 1, *g.dims(x)[2:]]), amounts), **window)
+    counted = g.Expand(1.0, [1, 1, *g.dims(x)[2:]])
+    if count_include_pad and any(pads):  # As in torch, padding counts, and what hangs over it does not.
+        counted, amounts = _padded(g, counted, g.tensor(pads), 1.0), amounts - g.tensor(pads)
+    return means / g.AveragePool(_padded(g, counted, amounts), **window)
 
 
 @lowers("LpPool", always=True)

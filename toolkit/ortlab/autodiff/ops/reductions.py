@@ -1,6 +1,7 @@
 """Sums, extremes and norms over axes."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -90,10 +91,12 @@ def product(
 def _summing(
     op: str, before: Callable[[Builder, Value], Value], after: Callable[[Builder, Value], Value]
 ) -> None:
-    @lowers(op)
+    @lowers(op, always=True)  # With no axes to sum over, the runtime returns its input.
     def rule(
         g: Builder, x: Value, axes: Value | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
-    ) -> Value:
+    ) -> Any:
+        if not noop_with_empty_axes and not g.follows(x):
+            return NotImplemented
         return after(
             g, g.ReduceSum(before(g, x), axes, keepdims=keepdims, noop_with_empty_axes=noop_with_empty_axes)
         )
