@@ -90,7 +90,11 @@ def test_frozen_weights_hold_no_gradient_and_no_moments():
     session.model.add_lora("w2")
     session.step(*points())
     engine = session.core.engine
-    assert list(engine.progress.state.slots) == list(engine._updater.gradients) == ["w2.lora_A", "w2.lora_B"]
+    assert (
+        list(engine.progress.state.slots)
+        == list(engine._updating.ready[0].gradients)
+        == ["w2.lora_A", "w2.lora_B"]
+    )
 
 
 @pytest.mark.parametrize(

@@ -109,7 +109,7 @@ def test_forward_is_the_kernels_and_the_gradient_its_slope(name):
     feeds = {f"in{at}": array for at, array in enumerate(inputs) if array is not None}
     slots = [f"in{at}" if array is not None else "" for at, array in enumerate(inputs)]
     outputs = [f"out{at}" for at in range(count)]
-    types = {out: TensorProto.FLOAT for out in outputs} | (
+    types = dict.fromkeys(outputs, TensorProto.FLOAT) | (
         {"out1": TensorProto.INT32} if "Embed" in op[:5] else {}
     )
     ports = [

@@ -195,7 +195,7 @@ def test_image_classification():
 
 @pytest.mark.parametrize(
     ("device", "words"),
-    [("cuda", "no CUDAExecutionProvider"), ("tensorrt", "another environment"), ("gpu", "'cuda'")],
+    [("cuda", "no CUDAExecutionProvider"), ("tensorrt", "InferenceSession of your own"), ("gpu", "'cuda'")],
 )
 def test_a_missing_provider_is_an_error(device, words):
     with pytest.raises(ortlab.Error, match=words):

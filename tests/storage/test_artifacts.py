@@ -9,6 +9,7 @@ from torch import nn
 
 import ortlab
 from ortlab import optim
+from ortlab.runtime.optimizer import write_graph
 from support import assert_close, export, mlp, mlp_graph, normal, points, run_plain, weights
 
 X, Y = points()
@@ -113,7 +114,7 @@ def test_a_custom_blocks_setting_shows_in_the_numbers():
 
 
 def test_a_block_whose_update_would_be_lost_is_refused():
-    model = optim.SGD()._graph()
+    model = write_graph(optim.SGD().recipe())
     model.graph.node[0].input[1] = "copy"
     model.graph.node.insert(0, onnx.helper.make_node("Identity", ["params"], ["copy"]))
     with pytest.raises(ortlab.ModelError, match="would be lost"):

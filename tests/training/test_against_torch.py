@@ -89,9 +89,9 @@ def test_optimizers_with_decay_and_clipping_that_show(kind, settings):
     assert min(np.abs(results[0] - results[1]).max(), np.abs(results[1] - results[2]).max()) > 1e-2
 
 
-@pytest.mark.parametrize("kind", ["SGD", "Adam", "AdamW", "RMSprop"])
+@pytest.mark.parametrize("kind", ["SGD", "Adam", "AdamW", "RMSprop", "Adagrad", "Muon"])
 def test_defaults_are_torchs(kind):
-    ours, theirs = vars(getattr(optim, kind)()), getattr(torch.optim, kind)([torch.zeros(1)]).defaults
+    ours, theirs = vars(getattr(optim, kind)()), getattr(torch.optim, kind)([torch.zeros(1, 1)]).defaults
     assert ours == {name: theirs.get(name) for name in ours}
 
 
@@ -136,7 +136,7 @@ def test_changing_settings_keeps_the_moments():
             theirs.param_groups[0].update(lr=0.02, momentum=0.5, weight_decay=0.1)
 
     session = run_both(optim.SGD(0.05, 0.9), lambda p: torch.optim.SGD(p, 0.05, 0.9), change=change)
-    assert session.history.marks == [(20, "SGD 0.02")]
+    assert session.history.marks == [(20, "lr 0.05 → 0.02, momentum 0.9 → 0.5, weight_decay 0 → 0.1")]
 
 
 def test_changing_kind_starts_afresh():

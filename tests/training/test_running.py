@@ -96,9 +96,11 @@ def test_random_operators_follow_the_seed_and_their_distribution():
 
     first = noise()
     np.testing.assert_array_equal(noise(), first)
-    assert (
-        stats.kstest(first / 2, "norm").pvalue > 0.01 and abs(np.corrcoef(first[1:], first[:-1])[0, 1]) < 0.06
-    )
+    assert abs(np.corrcoef(first[1:], first[:-1])[0, 1]) < 0.06
+    pooled = []
+    for trainer.core.engine.seed in reversed(range(10)):
+        pooled += noise().tolist()
+    assert stats.kstest(np.array(pooled) / 2, "norm").pvalue > 0.01
     trainer.step(x, x)
     assert abs(np.corrcoef(first, noise())[0, 1]) < 0.06
 

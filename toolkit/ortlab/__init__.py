@@ -11,12 +11,14 @@ from ortlab.errors import (
     FileError,
     InstallationError,
     ModelError,
+    OutOfMemoryError,
     UsageError,
 )
 from ortlab.installation import doctor
 
 if TYPE_CHECKING:
     from ortlab import extensions, losses, optim, schedules, toys, widgets
+    from ortlab.data.reader import read_data
     from ortlab.experiments.rates import find_lr
     from ortlab.experiments.sweeps import sweep
     from ortlab.inference.generator import Generator
@@ -46,6 +48,7 @@ __all__ = [
     "Model",
     "ModelError",
     "ORTModule",
+    "OutOfMemoryError",
     "Parameter",
     "Predictor",
     "Session",
@@ -58,6 +61,7 @@ __all__ = [
     "load",
     "losses",
     "optim",
+    "read_data",
     "schedules",
     "sweep",
     "time_binding",
@@ -68,6 +72,7 @@ __all__ = [
 
 # Imported on first use, so that `import ortlab` is quick, and `doctor` works when the runtime does not.
 _HOMES = {
+    "read_data": "data.reader",
     "find_lr": "experiments.rates",
     "sweep": "experiments.sweeps",
     "export_generator": "pytorch.language_models",

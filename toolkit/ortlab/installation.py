@@ -1,4 +1,4 @@
-"""Checks that the training runtime is in place, and says how to mend it."""
+"""Tells which ONNX Runtime is in place, and how to mend one that does not load."""
 
 import importlib.metadata
 import platform
@@ -6,21 +6,33 @@ import subprocess
 import sys
 from dataclasses import dataclass
 
-RUNTIME_VERSION = "1.19.2"
-PYTHONS = ((3, 11), (3, 12))
+TRAINING_VERSION = "1.19.2"
 TRAINING_WHEELS = ("onnxruntime-training-cpu", "onnxruntime-training")
 # Each of these unpacks into the same `onnxruntime` folder as the training wheel.
-INFERENCE_WHEELS = (
+PLAIN_WHEELS = (
     "onnxruntime",
     "onnxruntime-gpu",
     "onnxruntime-directml",
     "onnxruntime-openvino",
     "onnxruntime-silicon",
 )
-_PROBE = (
-    "import sys; sys.modules['onnxruntime.training'] = None; import onnxruntime as o; "
-    "o.InferenceSession, o.capi._pybind_state.save_checkpoint"
+TO_TRAINING_WHEEL = (
+    "On Python 3.11 or 3.12, except on Arm Linux, make an environment with "
+    f"{TRAINING_WHEELS[0]}=={TRAINING_VERSION} in its place; `python lab.py` does so."
 )
+_OPTIONAL = ("torch", "onnxruntime-extensions", "onnxruntime-ep-webgpu", "jupyterlab")
+_PROBE = """
+import sys
+sys.modules["onnxruntime.training"] = None
+import onnxruntime
+from onnxruntime.capi import _pybind_state as native
+from onnx.parser import parse_model
+graph = parse_model('<ir_version: 10, opset_import: ["": 21]> g (float x) => (float y) { y = Neg(x) }')
+session = onnxruntime.InferenceSession(graph.SerializeToString(), providers=["CPUExecutionProvider"])
+session.io_binding().bind_output("y")
+print("onnxruntime-training" if hasattr(native, "save_checkpoint") else "plain onnxruntime")
+print(onnxruntime.__version__)
+"""
 
 
 @dataclass(frozen=True, repr=False)
@@ -39,66 +51,39 @@ class Report:
 
 
 def doctor() -> Report:
-    """Check the installation. The report shows each fault with the command that mends it."""
+    """Check the installation. The report names the runtime in use, and each fault with its remedy."""
     facts = [f"Python {platform.python_version()} on {platform.system()} {platform.machine()}"]
-    for package in (*TRAINING_WHEELS, *INFERENCE_WHEELS, "onnx", "numpy", "torch", "jupyterlab"):
+    for package in (*TRAINING_WHEELS, *PLAIN_WHEELS, "onnx", "numpy", *_OPTIONAL):
         if version := _version(package):
             facts.append(f"{package} {version}")
-    problems = _known_problems()
-    if not problems:
-        # In a child, because a damaged binary can take the process down, and because this process
-        # may hold a runtime that was loaded before the files changed.
-        probe = subprocess.run([sys.executable, "-P", "-c", _PROBE], capture_output=True, text=True)
-        if probe.returncode:
-            problems = [_damaged((probe.stderr.strip().splitlines() or ["it crashed"])[-1])]
-    return Report(tuple(problems), tuple(facts))
+    # In a child, because a damaged binary can take the process down, and because this process
+    # may hold a runtime that was loaded before the files changed.
+    probe = subprocess.run([sys.executable, "-P", "-c", _PROBE], capture_output=True, text=True)
+    if probe.returncode:
+        return Report((advice((probe.stderr.strip().splitlines() or ["it crashed"])[-1]),), tuple(facts))
+    facts.append(f"In use: {' '.join(probe.stdout.splitlines()[-2:])}")
+    if len(_wheels()) > 1:
+        facts.append("Several runtimes share one folder. Removing any of them breaks the one in use.")
+    return Report((), tuple(facts))
 
 
 def advice(cause: object) -> str:
     """What to say in place of the error that importing the runtime raised."""
-    return "\n\n".join(_known_problems() or [_damaged(cause)])
-
-
-def _known_problems() -> list[str]:
-    problems = []
-    if sys.version_info[:2] not in PYTHONS:
-        problems.append(
-            f"This is Python {sys.version_info[0]}.{sys.version_info[1]}, but onnxruntime-training "
-            f"{RUNTIME_VERSION}, its last release, has wheels for 3.11 and 3.12 only. "
-            "Make an environment with one of those; `python lab.py` does so."
+    if not (wheels := _wheels()):
+        return (
+            f"ONNX Runtime is not installed ({cause}). Run this, then restart the kernel:\n"
+            "    pip install onnxruntime"
         )
-    if platform.system() == "Linux" and platform.machine() != "x86_64":
-        problems.append(
-            f"onnxruntime-training has no wheel for Linux on {platform.machine()}. Use Linux on "
-            "x86-64 (in Docker: --platform linux/amd64), macOS or Windows."
-        )
-    if problems:
-        return problems
-    if intruders := [wheel for wheel in INFERENCE_WHEELS if _version(wheel)]:
-        return [
-            f"The inference wheel '{intruders[0]}' is installed. It shares a folder with the "
-            "training wheel and overwrites it; packages such as optimum-onnx pull it in. Run both "
-            f"of these, then restart the kernel:\n    pip uninstall -y {' '.join(intruders)}\n"
-            f"    {_reinstall()}"
-        ]
-    if RUNTIME_VERSION not in [(_version(wheel) or "").split("+")[0] for wheel in TRAINING_WHEELS]:
-        return [
-            f"The training runtime {RUNTIME_VERSION} is not installed. Run this, then restart the "
-            f"kernel:\n    pip install {TRAINING_WHEELS[0]}=={RUNTIME_VERSION}"
-        ]
-    return []
-
-
-def _damaged(cause: object) -> str:
+    kept = wheels[-1]  # A plain wheel, if there is one: some other package asked for it.
+    commands = [f"pip uninstall -y {' '.join(wheels)}", f"pip install {kept}=={_version(kept)}"]
     return (
-        f"The training runtime does not load ({cause}). Installing or removing plain onnxruntime "
-        f"leaves it so. Run this, then restart the kernel:\n    {_reinstall()}"
+        f"ONNX Runtime does not load ({cause}). Its wheels share one folder, so installing or removing one "
+        "can break another. Run both of these, then restart the kernel:\n    " + "\n    ".join(commands)
     )
 
 
-def _reinstall() -> str:
-    wheel = next((wheel for wheel in TRAINING_WHEELS if _version(wheel)), TRAINING_WHEELS[0])
-    return f"pip install --force-reinstall --no-deps {wheel}=={RUNTIME_VERSION}"
+def _wheels() -> list[str]:
+    return [wheel for wheel in (*TRAINING_WHEELS, *PLAIN_WHEELS) if _version(wheel)]
 
 
 def _version(package: str) -> str | None:

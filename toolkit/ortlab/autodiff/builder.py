@@ -12,6 +12,7 @@ from ortlab.autodiff import codes, folding, rules
 from ortlab.autodiff.dims import Symbol, Symbols
 from ortlab.autodiff.shapes import Inference, Type
 from ortlab.autodiff.shortcuts import SHORTCUTS
+from ortlab.autodiff.targets import STANDARD, Target
 from ortlab.autodiff.values import FLOAT, INT, Body, Function, Node, Origin, Phase, Unsupported, Value
 from ortlab.errors import ModelError
 from ortlab.graph.signature import FLOATS, Array, to_float32
@@ -27,7 +28,8 @@ class Builder:
     vector, whose entries may be values.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, target: Target = STANDARD) -> None:
+        self.target = target
         self.nodes: list[Node] = []
         self.origin = Origin("", "")
         self.phase: Phase = "forward"
@@ -38,13 +40,11 @@ class Builder:
         self.updates: dict[Value, Value] = {}
         # Class indices that a loss node reads, each with its scores and the index that it ignores.
         self.labels: list[tuple[Value, Value, int | None]] = []
-        # For finite differences, which need the same noise in every run.
-        self.fixed_noise = False
+        # Two integers that decide all noise, where the graph takes them as an input.
+        self.seed: Value | None = None
         self.draws = 0
         # Whether frozen layers get the faster forms too. Otherwise they stay the user's own nodes.
         self.tuned = False
-        # Whether every batch is checked before it runs. On a device it is not.
-        self.trusts_labels = False
         # Values that the graph tests or selects from, and which may therefore hold NaN.
         self.guarded: set[Value] = set()
         # Free dimensions whose size a scalar holds.
@@ -210,7 +210,7 @@ class Builder:
 
 
 def _passes_gradient(op: str, sources: list[Value], dtype: int) -> bool:
-    if op in rules.FLAT or op in _COUNTING or dtype == onnx.TensorProto.BOOL:
+    if (op in rules.FLAT and op not in rules.GRADIENTS) or op in _COUNTING or dtype == onnx.TensorProto.BOOL:
         return False
     quantized = op in rules.QUANTIZING or any(value.dtype not in (FLOAT, 0) for value in sources)
     return quantized or dtype in (FLOAT, 0)

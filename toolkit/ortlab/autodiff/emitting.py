@@ -38,7 +38,10 @@ def to_model(
     """The nodes that `outputs` need. Each node's name starts with that of the user's node."""
     model = onnx.ModelProto(ir_version=RUNTIME_IR, producer_name="ortlab")
     writer = _Writer(model.graph)
-    writer.graph(model.graph, inputs, needed(g.nodes, outputs.values(), given), outputs)
+    nodes = needed(g.nodes, outputs.values(), given)
+    if g.seed is not None and g.seed.node is None and any(g.seed in node.inputs for node in nodes):
+        inputs = [*inputs, g.seed]
+    writer.graph(model.graph, inputs, nodes, outputs)
     for output, value in zip(model.graph.output, outputs.values(), strict=True):
         if value.shape is not None:  # The runtime infers less, or otherwise, and warns of any difference.
             for dim in output.type.tensor_type.shape.dim:

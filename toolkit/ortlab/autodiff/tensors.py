@@ -8,6 +8,7 @@ import numpy as np
 from ortlab.autodiff.builder import Builder
 from ortlab.autodiff.dims import Symbol
 from ortlab.autodiff.shapes import Type
+from ortlab.autodiff.targets import BROADCAST_AXES
 from ortlab.autodiff.values import INT, Value
 
 Gradient = Value | Callable[[], Value] | None
@@ -38,13 +39,15 @@ def sum_to(g: Builder, gradient: Value, x: Value) -> Value:
             ones = [extra + at for at, (own, full) in enumerate(pairs) if own == 1 and full != 1]
             axes = [*range(extra), *ones]
             return reshape_like(g, g.ReduceSum(gradient, axes, keepdims=0), x) if axes else gradient
-    found = g.emit(
-        "com.microsoft::BroadcastGradientArgs",
-        [g.Shape(x), g.Shape(gradient)],
-        {},
-        types=[Type(INT, (None,))] * 2,
-    )
-    return reshape_like(g, g.ReduceSum(gradient, found[0], noop_with_empty_axes=1), x)
+    axes_at_run_time = _repeated_axes(g, g.Shape(x), g.Shape(gradient))
+    return reshape_like(g, g.ReduceSum(gradient, axes_at_run_time, noop_with_empty_axes=1), x)
+
+
+def _repeated_axes(g: Builder, own: Value, full: Value) -> Value:
+    if BROADCAST_AXES in g.target.kernels:
+        return g.emit(BROADCAST_AXES, [own, full], {}, types=[Type(INT, (None,))] * 2)[0]
+    aligned = g.Concat(g.Expand(1, g.Shape(full) - g.Shape(own)), own, axis=0)
+    return g.Reshape(g.NonZero(~aligned.equals(full)), [-1])
 
 
 def arange(g: Builder, count: Any) -> Value:

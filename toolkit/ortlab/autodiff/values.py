@@ -101,6 +101,15 @@ class Value:
     def __rtruediv__(self, other: float) -> "Value":
         return self._apply("Div", other, swapped=True)
 
+    def __pow__(self, other: "Value | float") -> "Value":
+        return self._apply("Pow", other)
+
+    def __rpow__(self, other: float) -> "Value":
+        return self._apply("Pow", other, swapped=True)
+
+    def __abs__(self) -> "Value":
+        return self.g.op("Abs", [self], {})[0]
+
     def __mod__(self, other: "Value | int") -> "Value":
         return self._apply("Mod", other)
 

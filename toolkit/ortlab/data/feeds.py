@@ -68,7 +68,14 @@ class Signature:
     def of(cls, core: "ModelCore") -> "Signature":
         runnable = core.runnable()
         roles = Roles.of(core.contents.uses, (port.name for port in runnable.inputs))
-        return cls(runnable.inputs, runnable.only_batch, True, runnable.input_axes, getattr(core, "schema", None), roles)
+        return cls(
+            runnable.inputs,
+            runnable.only_batch,
+            True,
+            runnable.input_axes,
+            getattr(core, "schema", None),
+            roles,
+        )
 
     def clean(self, inputs: Any, any_length: bool = False, learn: bool = False) -> Feeds:
         """With `any_length`, the inputs are a data set that is yet to be cut into batches."""

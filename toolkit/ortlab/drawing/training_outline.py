@@ -3,13 +3,14 @@
 from ortlab.analysis.items import Item, Tree
 from ortlab.analysis.outline import Outline
 from ortlab.autodiff import emitting
-from ortlab.autodiff.backward import backward
 from ortlab.autodiff.values import Origin, Value
 from ortlab.errors import ModelError
 from ortlab.model.model import Model
+from ortlab.model.pull_back import pull_back
 from ortlab.model.tensor import Tensor
 from ortlab.model.traced import Traced
-from ortlab.step.programs import LossGraph
+from ortlab.runtime import api
+from ortlab.step.compiling import StepGraph, StepSpec
 from ortlab.training.session import Session
 
 PHASES = ("forward", "loss", "backward")
@@ -17,9 +18,11 @@ PHASES = ("forward", "loss", "backward")
 
 def _with_loss(model: Model, session: Session | None) -> tuple[Traced, Value, dict[Tensor, Value]]:
     if session is not None:
-        graph = LossGraph(model, *session.core.engine.usual_loss(), True, model.core.trainable)
-        return graph, graph.loss, graph.differentiate()
-    traced = Traced(model.core.contents.without_weights, model.core.contents, model.core.trainable)
+        graph = StepGraph(model, StepSpec.of(model, *session.core.engine.usual_loss(), tuned=True))
+        return graph, graph.loss, graph.gradients
+    traced = Traced(
+        model.core.contents.without_weights, model.core.contents, model.core.trainable, api.cpu_target()
+    )
     g = traced.g
     g.phase, g.origin = "loss", Origin("loss", "loss")
     outputs = [traced.scores(name) for name in traced.outputs]
@@ -31,8 +34,7 @@ def _with_loss(model: Model, session: Session | None) -> tuple[Traced, Value, di
         if floats[1:]
         else g.ReduceMean(floats[0] * floats[0], keepdims=0)
     )
-    forward, g.phase = list(g.nodes), "backward"
-    gradients = backward(g, forward, [(loss, g.tensor(1.0))]).gradients
+    gradients = pull_back(traced, [(loss, g.tensor(1.0))], strict=False)
     return (
         traced,
         loss,

@@ -18,7 +18,7 @@ from ortlab.model.contents import Contents
 from ortlab.model.model import Model
 from ortlab.model.tensor import Tensor
 from ortlab.runtime import libraries, op_support, python_ops
-from ortlab.step.optimizers import Optimizer
+from ortlab.step.optimizers.base import Optimizer
 from ortlab.training.history import History
 from ortlab.training.session import Session
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ortlab.model.model import Model
-from ortlab.step.optimizers import Optimizer
+from ortlab.step.optimizers.base import Optimizer
 from ortlab.training.loop import Loop
 from ortlab.training.session import Session
 from ortlab.training.source_code import code_of, is_writable

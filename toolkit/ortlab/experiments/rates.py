@@ -59,7 +59,8 @@ def find_lr(
     rates = np.geomspace(start, real_number("end", end, least=start), steps).tolist()
     own = session.core.engine
     optimizer = own.optimizer.replace(lr=rates.__getitem__)
-    engine = Engine(own.model.copy(), own.objective.losses, optimizer, own.accumulate, own.seed, own.threads)
+    apart = [loss.detached() for loss in own.objective.losses]
+    engine = Engine(own.model.copy(), apart, optimizer, own.accumulate, own.seed, own.threads, own.device)
     source = as_source(engine, data, batch_size, shuffle=True, learn=True)
     source.announce_limits(batch_size)
     losses, smoothed, total, weight = list[float](), list[float](), 0.0, 0.0

@@ -14,7 +14,8 @@ from ortlab.experiments import toys
 from ortlab.graph import modes
 from ortlab.graph.signature import Array
 from ortlab.model.runnable import inference_graph
-from ortlab.step.optimizers import BUILT_IN, Optimizer
+from ortlab.step.optimizers.base import Optimizer
+from ortlab.step.optimizers.rules import BUILT_IN
 from ortlab.training.callbacks import Callback
 from ortlab.training.session import Session
 

@@ -13,7 +13,8 @@ from ortlab.experiments.job import Job, Outcome, Setting
 from ortlab.experiments.results import Sweep, Trial
 from ortlab.model.model import Model
 from ortlab.model.presets import PRESETS
-from ortlab.step.optimizers import Optimizer, as_optimizer
+from ortlab.step.optimizers.base import Optimizer
+from ortlab.step.optimizers.choosing import as_optimizer
 from ortlab.training.history import History
 from ortlab.training.loop import Loop
 from ortlab.training.session import Session

@@ -19,6 +19,7 @@ from ortlab.graph.signature import Array, inputs_of
 RUNTIME_IR = 10
 RUNTIME_OPSET = 21
 RUNTIME_ML_OPSET = 4
+SEED = "ortlab~seed"  # The input of a training graph that decides its noise.
 EXTERNAL_ABOVE = PROTOBUF_LIMIT - 2**24
 _REDUCING_IN_STEPS = ("ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceSumSquare")
 _CHECKED_FORMS = ("MaxPool", "AveragePool", "LpPool", "Conv", "ScatterND", *_REDUCING_IN_STEPS)

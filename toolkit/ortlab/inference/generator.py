@@ -15,7 +15,7 @@ from ortlab.graph.signature import Array, Port
 from ortlab.inference.decoding import Decoding
 from ortlab.inference.served import serve_file
 from ortlab.runtime import api
-from ortlab.runtime.serving import parse_device
+from ortlab.runtime.devices import Device
 
 PAST, PRESENT = "past_key_values.", "present."
 _INT64 = np.dtype(np.int64)
@@ -62,7 +62,7 @@ class Generator:
         *,
         threads: int | None = None,
     ) -> None:
-        parse_device(device)
+        Device.named(device)
         settings = (
             bool(io_binding),
             device,

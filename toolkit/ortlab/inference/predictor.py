@@ -17,7 +17,7 @@ from ortlab.inference.served import CARRIED, Served, serve_file, serve_model
 from ortlab.model.contents import Contents
 from ortlab.model.model import Model
 from ortlab.runtime import api
-from ortlab.runtime.serving import parse_device
+from ortlab.runtime.devices import Device
 
 
 @guarded
@@ -44,7 +44,7 @@ class Predictor:
         *,
         threads: int | None = None,
     ) -> None:
-        parse_device(device)
+        Device.named(device)
         self._settings = (
             bool(io_binding),
             device,

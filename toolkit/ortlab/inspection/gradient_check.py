@@ -14,8 +14,9 @@ from ortlab.inference.forward import Forward
 from ortlab.model.model import Model
 from ortlab.model.traced import Traced
 from ortlab.runtime.bound import BoundGraph
+from ortlab.step.compiling import StepGraph, StepSpec
 from ortlab.step.objective import Batch
-from ortlab.step.programs import EvalProgram, LossGraph, TrainingProgram
+from ortlab.step.programs import EvalProgram, TrainingProgram
 from ortlab.training.engine import Engine
 
 TOLERANCE = 0.01
@@ -86,15 +87,11 @@ def check(engine: Engine, batch: Batch) -> GradientReport:
     model = engine.model.copy()
     if not model.trainable:
         raise ModelError("Nothing is trainable, so there is no gradient to check.")
-    program = TrainingProgram(
-        LossGraph(model, batch.terms, batch.forms, True, model.core.trainable, fixed_noise=True),
-        engine.threads,
-    )
-    program.run(batch, 0)
-    # With nothing learning, the user's nodes are not lowered.
-    plain = EvalProgram(
-        LossGraph(model, batch.terms, batch.forms, True, fixed_noise=True), batch.terms, engine.threads
-    )
+    spec = StepSpec.of(model, batch.terms, batch.forms)
+    program = TrainingProgram(StepGraph(model, spec), engine.threads)
+    program.run(batch)
+    # With nothing learning, the user's nodes are not lowered. One seed gives both graphs the same noise.
+    plain = EvalProgram(StepGraph(model, spec._replace(learning=frozenset())), engine.threads)
     random, tensors = np.random.default_rng(0), {}
     for name in model.trainable:
         weight = model.parameters[name].tensor.array

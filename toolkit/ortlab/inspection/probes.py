@@ -1,5 +1,7 @@
 """Questions about a batch that change nothing."""
 
+import contextlib
+
 import numpy as np
 
 from ortlab.autodiff.values import FLOAT
@@ -7,8 +9,10 @@ from ortlab.errors import DivergedError, ModelError, whole_number
 from ortlab.graph.signature import Array
 from ortlab.inspection.inside import Profile
 from ortlab.runtime.bound import BoundGraph
+from ortlab.runtime.devices import CPU
+from ortlab.step.compiling import StepGraph, StepSpec
 from ortlab.step.objective import Batch
-from ortlab.step.programs import LossGraph, TrainingProgram
+from ortlab.step.programs import TrainingProgram, numbered
 from ortlab.training.engine import Engine
 
 
@@ -17,10 +21,10 @@ def input_gradients(engine: Engine, batch: Batch) -> dict[str, Array]:
     if not names:
         raise ModelError("The model has no float input. Integers and text have no gradient.")
     with engine.model.core.lock:
-        graph = LossGraph(engine.model, batch.terms, batch.forms, False, names)
-        found = graph.pull_back()
-        reached = {name: found[graph.inputs[name]] for name in names if graph.inputs[name] in found}
-        outputs = {f"ortlab~result{at}": value for at, value in enumerate([graph.loss, *reached.values()])}
+        spec = StepSpec.of(engine.model, batch.terms, batch.forms, learning=frozenset(names), training=False)
+        graph = StepGraph(engine.model, spec)
+        reached = graph.input_gradients
+        outputs = numbered([graph.loss, *reached.values()])
         feeds = batch.named([value.name for value in graph.targets])
         loss, *results = graph.bind(outputs, {}, engine.threads).run(feeds).values()
     if not all(np.isfinite(each).all() for each in (loss, *results)):
@@ -32,11 +36,14 @@ def input_gradients(engine: Engine, batch: Batch) -> dict[str, Array]:
 
 def profile(engine: Engine, batch: Batch, runs: int) -> Profile:
     model, runs = engine.model, whole_number("runs", runs, most=1000)
-    graph = LossGraph(
-        model, batch.terms, batch.forms, True, model.core.trainable, prepack=True, profiled=True
+    on_host = engine.device == CPU
+    spec = StepSpec.of(
+        model, batch.terms, batch.forms, target=engine.device.target, tuned=True, prepack=on_host
     )
-    program = TrainingProgram(graph, engine.threads)
-    for _ in range(runs + 1):
-        program.run(batch, 0)
+    # A time does not depend on the weights' values. But a device's buffers are not for two threads at once.
+    with contextlib.nullcontext() if on_host else model.core.step_lock:
+        program = TrainingProgram(StepGraph(model, spec), engine.threads, engine.memory, profiled=True)
+        for _ in range(runs + 1):
+            program.run(batch)
     assert isinstance(program.bound, BoundGraph)
     return Profile(model, program.bound.timings())

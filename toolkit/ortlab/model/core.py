@@ -2,10 +2,11 @@
 
 import threading
 import weakref
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
+from ortlab.data.schema import Schema
 from ortlab.errors import ModelError, UnknownNameError, UsageError, suggestion
 from ortlab.events import Events
 from ortlab.graph.signature import Array
@@ -14,8 +15,9 @@ from ortlab.model import custom_ops
 from ortlab.model.contents import Contents
 from ortlab.model.diagnosis import Diagnosis, diagnose
 from ortlab.model.graph_info import GraphInfo
+from ortlab.model.quantized import quantized_tensors
 from ortlab.model.runnable import Runnable, make_runnable
-from ortlab.model.snapshot import Watcher
+from ortlab.model.snapshot import Snapshot, Watcher
 from ortlab.model.tensor import Tensor
 
 
@@ -32,7 +34,12 @@ class ModelCore:
 
     def __init__(self, contents: Contents, trainable: Iterable[str] | None) -> None:
         self.events = Events()
-        self.lock = FairLock()  # Held while weights are read or written, so for a whole step.
+        self.step_lock = FairLock()  # Held while weights are read or written, so for a whole step.
+        # A session on a GPU leaves the newest weights there. This then brings them back.
+        self.newer_elsewhere: Callable[[], None] | None = None
+        self.last_writer: object = None  # The device copy that is known to be current, if any.
+        self.first_values: Callable[[], Snapshot | None] = lambda: None  # The latest session's, held weakly.
+        self.schema = Schema.of(contents.without_weights)  # Column and class names from training data.
         self.toggling = threading.RLock()  # A toggle does not wait for a step.
         self.revision = 0  # Counts the changes that make built graphs stale.
         self.operations: list[tuple[str, frozenset[str]]] = []  # Each call, and what learned before it.
@@ -51,11 +58,26 @@ class ModelCore:
         self._waiting = set(self.diagnose().stuck) if trainable is None else set()
         custom_ops.EVENTS.subscribe(self._extensions_changed)
 
+    @property
+    def lock(self) -> FairLock:
+        """`step_lock`, for all who read or write the host's arrays, which this brings up to date."""
+        if self.newer_elsewhere is not None:
+            self.catch_up()
+        return self.step_lock
+
+    def catch_up(self) -> None:
+        if self.newer_elsewhere is not None:
+            with self.step_lock, Uninterrupted():
+                if fetch := self.newer_elsewhere:
+                    fetch()
+                self.newer_elsewhere = None
+
     def copy(self) -> "ModelCore":
         with self.lock:
             twin = ModelCore(self.contents.copy(), self.trainable)
         twin._diagnosis, twin._runnable, twin._waiting = self._diagnosis, self._runnable, set(self._waiting)
         twin.head = self.head
+        twin.schema.restore(self.schema)
         return twin
 
     def adopt(self, contents: Contents, trainable: Collection[str], call: str) -> None:
@@ -98,7 +120,7 @@ class ModelCore:
         named = self.by_any_name.items()
         found = {each: None for alias, each in named if each.kind == "weight" and fnmatchcase(alias, pattern)}
         if not found:
-            weights = [each.name for each in self.contents.tensors if each.kind == "weight"]
+            weights = list({each.name: None for each in self.by_any_name.values() if each.kind == "weight"})
             is_scope = any(name.startswith(pattern + ".") for name in weights)
             hint = f"Did you mean '{pattern}.*'?" if is_scope else suggestion(pattern, weights)
             raise UnknownNameError(f"The pattern '{pattern}' matches no weight. {hint}")
@@ -134,13 +156,15 @@ class ModelCore:
             self._waiting = set()
 
     def watch(self, watcher: Watcher) -> None:
-        with self.lock:
+        with self.step_lock:
+            self.catch_up()
             self._watchers.add(watcher)
             self._preserved = None
 
     def preserve(self, tensors: Collection[Tensor]) -> None:
         """Call before changing `tensors`. Given the same collection as last time, it costs nothing."""
         if tensors is not self._preserved:
+            self.catch_up()
             for watcher in self._watchers:
                 watcher.before_change(tensors)
             self._preserved = tensors
@@ -151,8 +175,9 @@ class ModelCore:
 
     def write(self, values: Mapping[Tensor, Array]) -> None:
         """`assign` without the announcement, for a caller that holds the lock."""
-        with self.lock, Uninterrupted():
+        with self.step_lock, Uninterrupted():
             self.preserve(list(values))
+            self.last_writer = None
             for tensor, array in values.items():
                 tensor.array[...] = array
                 self.revision += tensor.embedded
@@ -160,7 +185,7 @@ class ModelCore:
     def _take(self, contents: Contents) -> None:
         self.by_any_name = {
             alias: tensor
-            for tensor in contents.tensors
+            for tensor in (*contents.tensors, *quantized_tensors(contents))
             for alias in (tensor.name, tensor.initializer, *tensor.copies)
         }
         self.contents = contents

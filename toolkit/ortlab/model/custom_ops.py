@@ -20,12 +20,14 @@ from ortlab.autodiff.tensors import Gradients
 from ortlab.autodiff.values import FLOAT, INT, Node, Unsupported, Value
 from ortlab.errors import ExtensionError, UsageError, suggestion
 from ortlab.events import Events
-from ortlab.runtime import libraries, op_support, python_ops
+from ortlab.graph import walking
+from ortlab.runtime import api, libraries, op_support, python_ops
 from ortlab.runtime.libraries import REGISTERED, Library
 from ortlab.runtime.python_ops import BACKWARDS, DOMAIN, FORWARDS, PACKAGE
 
 EVENTS = Events()
 _EDITING = threading.RLock()
+_EVER_DEFINED: set[tuple[str, str]] = set()  # Operators that have, or had, a gradient in Python.
 
 
 def register(library: files.PathLike) -> Library:
@@ -35,7 +37,7 @@ def register(library: files.PathLike) -> Library:
     with _EDITING:
         if str(path) in REGISTERED:
             return REGISTERED[str(path)]
-        found = libraries.examine(name, path)
+        found = libraries.examine(name, path, api.ort.__version__)
         if path.parent.name == PACKAGE and importlib.util.find_spec(PACKAGE):
             python_ops.declare_dispatchers()
         REGISTERED[found.path] = found
@@ -66,7 +68,7 @@ def remove(name: files.PathLike | Library) -> None:
             del REGISTERED[path]
         for key in keys:
             FORWARDS.pop(key, None), BACKWARDS.pop(key, None)
-            rules.LOWERINGS.pop("::".join(key), None), rules.GRADIENTS.pop("::".join(key), None)
+            rules.LOWERINGS.pop(_rule_name(*key), None), rules.GRADIENTS.pop(_rule_name(*key), None)
     EVENTS.emit("extensions")
 
 
@@ -98,32 +100,55 @@ def define(name: str, forward: Callable[..., Any], backward: Callable[..., Any] 
     EVENTS.emit("extensions")
 
 
-def define_gradient(name: str, backward: Callable[..., Any], *, domain: str) -> None:
-    """Give a library's operator a gradient: `backward(grad, *inputs)`, as for `define`."""
+def define_gradient(name: str, backward: Callable[..., Any], *, domain: str = "") -> None:
+    """Give an operator a gradient: a library's, or one of the runtime's own that has no rule.
+
+    Args:
+        name: The operator.
+        backward: `backward(grad, *inputs)`, as for `define`.
+        domain: The operator's domain. By default ONNX's own.
+
+    Example:
+        Let the gradient pass straight through rounding:
+
+        >>> ortlab.extensions.define_gradient("Round", lambda grad, x: grad)  # doctest: +SKIP
+    """
+    domain = "" if domain == "ai.onnx" else domain
     provided = [op for each in registered() for op in each.operators.get(domain, ())]
+    provided += api.built_in_operators(domain)
     if name not in provided:
         raise UsageError(
-            f"No registered library has '{name}' in the domain '{domain}'. {suggestion(name, provided)}"
+            f"No registered library has '{name}' in the domain '{domain}', and nor has the runtime. "
+            f"{suggestion(name, provided)}"
         )
+    rule = _rule_name(domain, name)
+    has_rule = rule in rules.GRADIENTS or rule in rules.LOWERINGS or rule in rules.EXPANDED
+    if has_rule and (domain, name) not in BACKWARDS:
+        raise UsageError(f"ortlab has a rule for '{name}' already. To use another, define a Python op.")
     if not callable(backward):
         raise UsageError(f"backward must be a function, not {backward!r:.60}.")
     register(PACKAGE)
     with _EDITING:
         BACKWARDS[domain, name] = backward
-        rules.GRADIENTS[f"{domain}::{name}"] = rules.Rule(_library_gradient, None, "", whole_node=True)
+        rules.GRADIENTS[rule] = rules.Rule(_library_gradient, None, "", whole_node=True)
+        _EVER_DEFINED.add((domain, name))
     EVENTS.emit("extensions")
 
 
 def concerns(model: ModelProto) -> bool:
     """Whether extensions can change what this graph does."""
-    return bool(op_support.foreign_operators(model))
+    used = {(walking.domain_of(node), node.op_type) for owner in walking.owners(model) for node in owner.node}
+    return bool(op_support.foreign_operators(model) or used & _EVER_DEFINED)
+
+
+def _rule_name(domain: str, op: str) -> str:
+    return f"{domain}::{op}" if domain else op
 
 
 def _locate(library: files.PathLike) -> tuple[str, Path]:
     path = files.as_path(library)
     package = library.replace("-", "_") if isinstance(library, str) and not path.is_file() else ""
     if package.isidentifier() and importlib.util.find_spec(package):
-        importlib.import_module("ortlab.runtime.api")  # Before the package imports the runtime its own way.
         try:
             return package, Path(os.path.realpath(importlib.import_module(package).get_library_path()))
         except (ImportError, AttributeError) as error:

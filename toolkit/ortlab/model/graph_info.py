@@ -10,7 +10,6 @@ from onnx import TensorProto, helper
 
 from ortlab.analysis.outline import Outline
 from ortlab.autodiff import costs, emitting
-from ortlab.autodiff.backward import backward
 from ortlab.autodiff.dims import Size, Symbol
 from ortlab.autodiff.shapes import Type
 from ortlab.autodiff.values import Value
@@ -18,6 +17,7 @@ from ortlab.errors import ModelError
 from ortlab.graph import walking
 from ortlab.graph.signature import Port, inputs_of
 from ortlab.model.contents import Contents
+from ortlab.model.pull_back import pull_back
 from ortlab.model.traced import Traced
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -166,10 +166,9 @@ def _type_name(dtype: int) -> str:
 
 
 def _kept_bytes(traced: Traced) -> int | None:
-    g, forward = traced.g, list(traced.g.nodes)
-    g.phase = "backward"
+    g = traced.g
     outputs = [traced.scores(name) for name in traced.outputs]
-    gradients = backward(g, forward, [(output, g.detach(output)) for output in outputs]).gradients
+    gradients = pull_back(traced, [(output, g.detach(output)) for output in outputs], strict=False)
     kept = {}
     for node in emitting.needed(g.nodes, gradients.values()):
         for value in node.operands if node.phase == "backward" and node.op not in ("Shape", "Size") else ():

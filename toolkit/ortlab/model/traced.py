@@ -7,8 +7,10 @@ from onnx import ModelProto
 from ortlab.autodiff import emitting, tracing
 from ortlab.autodiff.builder import Builder
 from ortlab.autodiff.shapes import Type
-from ortlab.autodiff.values import FLOAT, Origin, Value
+from ortlab.autodiff.targets import STANDARD, Target
+from ortlab.autodiff.values import FLOAT, INT, Origin, Value
 from ortlab.graph.signature import inputs_of
+from ortlab.graph.writing import SEED
 from ortlab.model.contents import Contents
 from ortlab.model.tensor import Tensor
 
@@ -19,6 +21,7 @@ class Traced:
     """`learning` names the tensors and inputs that gradients must reach. Only their paths are lowered.
 
     `shapes` replaces the declared shapes of inputs. None in it stands for the one symbol `batch`.
+    A graph without a `target` is for analysis or inference, and takes no seed.
     """
 
     def __init__(
@@ -26,12 +29,14 @@ class Traced:
         skeleton: ModelProto,
         contents: Contents,
         learning: Collection[str] = (),
-        fixed_noise: bool = False,
+        target: Target | None = None,
         shapes: Shapes | None = None,
         tuned: bool = False,
     ) -> None:
-        g = self.g = Builder()
-        g.fixed_noise, g.tuned, self.batch = fixed_noise, tuned, g.symbols.fresh()
+        g = self.g = Builder(target or STANDARD)
+        g.tuned, self.batch = tuned, g.symbols.fresh()
+        if target and target.seeded:
+            g.seed = g.value(Type(INT, (2,)), SEED)
         self.inputs: dict[str, Value] = {}
         for entry in inputs_of(skeleton.graph):
             kind = tracing.declared_type(entry.type)
@@ -68,8 +73,8 @@ class Traced:
         return {name: Type(value.dtype, value.shape) for name, value in self.values.items()}
 
     def scores(self, output: str) -> Value:
-        """An output as a tensor: scikit-learn's classifiers wrap theirs in a list of dicts."""
-        value = self.outputs[output]
+        """An output or an inner value as a tensor: scikit-learn's classifiers wrap theirs in a list of dicts."""
+        value = self.values[output]
         return value.node.reads[0] if value.node and value.node.op == "ai.onnx.ml::ZipMap" else value
 
     def to_model(self, outputs: Mapping[str, Value], targets: Sequence[Value] = ()) -> ModelProto:

@@ -5,14 +5,13 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 
 from ortlab.autodiff import emitting, rules
-from ortlab.autodiff.backward import backward
 from ortlab.autodiff.shapes import Type
 from ortlab.autodiff.values import Value
-from ortlab.errors import ModelError
 from ortlab.graph.signature import Array
 from ortlab.model.contents import Contents
-from ortlab.model.diagnosis import describe
+from ortlab.model.pull_back import pull_back
 from ortlab.model.traced import Traced
+from ortlab.runtime import api
 from ortlab.runtime.bound import BoundGraph
 
 
@@ -24,13 +23,12 @@ class Split:
     """
 
     def __init__(self, contents: Contents, learning: Collection[str]) -> None:
-        traced = self._traced = Traced(contents.without_floats, contents, learning)
+        traced = self._traced = Traced(contents.without_floats, contents, learning, api.cpu_target())
         self._g, self._nodes = traced.g, list(traced.g.nodes)
         self._leaves = traced.inputs | {tensor.name: value for tensor, value in traced.weights.items()}
         outputs = list(traced.outputs.values())
         self.differentiable = [output.active for output in outputs]
         self._arriving = [self._g.value(Type(output.dtype, output.shape)) for output in outputs]
-        self._g.phase = "backward"
         later = emitting.needed(
             self._g.nodes, self._differentiate(self.differentiable).values(), self._forward_names()
         )
@@ -63,7 +61,7 @@ class Split:
         self, leaves: Mapping[str, Array], seed: int
     ) -> tuple[list[Array], list[Array], dict[str, Array]]:
         """The outputs, the new BatchNorm statistics, and what `backward` needs."""
-        results = self._forward.run_unowned(self._feeds(leaves), seed)
+        results = self._forward.run_unowned(self._feeds(leaves), (seed, 0))
         outputs, kept = len(self._arriving), len(self._arriving) + len(self.statistics)
         saved = dict(zip(self._kept_names, results[kept:], strict=True))
         return [result.copy() for result in results[:outputs]], results[outputs:kept], saved
@@ -98,9 +96,7 @@ class Split:
 
     def _differentiate(self, used: Sequence[bool]) -> dict[str, Value]:
         pairs = zip(self._traced.outputs.values(), self._arriving, used, strict=True)
-        gradients, blocked = backward(self._g, self._nodes, [(y, dy) for y, dy, present in pairs if present])
-        for blocker in describe(self._traced, self._nodes, blocked):
-            raise ModelError(str(blocker))
+        gradients = pull_back(self._traced, [(y, dy) for y, dy, present in pairs if present])
         return {name: gradients[value] for name, value in self._leaves.items() if value in gradients}
 
     def _graph(self, inputs: list[Value], outputs: list[Value], given: Collection[str]) -> BoundGraph:

@@ -2,11 +2,15 @@
 
 import re
 import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from onnx import ModelProto
 
-from ortlab import installation
+from ortlab import files, installation
+from ortlab.autodiff import targets
 from ortlab.errors import InstallationError, ModelError, whole_number
 from ortlab.runtime import op_support
 
@@ -19,18 +23,21 @@ try:
     import onnxruntime as ort
     from onnxruntime.capi import _pybind_state as native
 
-    native.save_checkpoint, ort.InferenceSession  # noqa: B018 (only a whole training build has both)
+    ort.InferenceSession, native.Fail  # noqa: B018 (what is left of a removed wheel has neither)
 except (ImportError, AttributeError, OSError) as _error:
     raise InstallationError(installation.advice(_error)) from _error
 finally:
     if sys.modules[_TRAINING_PACKAGE] is None:
         del sys.modules[_TRAINING_PACKAGE]
 
-__all__ = ["FAILURES", "QUIET", "explain", "native", "open_session", "options", "ort", "thread_count"]
+__all__ = ["native", "ort"]
 
+TRAINING_WHEEL = hasattr(native, "save_checkpoint")
 _MOST_THREADS = 1024
+_LARGE = 2**25  # Bytes of a graph.
 _FATAL_ONLY = 4  # Every error also comes back as an exception.
 FAILURES = (
+    native.EPFail,
     native.Fail,
     native.InvalidArgument,
     native.InvalidGraph,
@@ -41,6 +48,22 @@ FAILURES = (
 )
 QUIET = ort.RunOptions()
 QUIET.log_severity_level = _FATAL_ONLY
+
+
+def cpu_target() -> targets.Target:
+    return targets.TRAINING_CPU if TRAINING_WHEEL else targets.PLAIN_CPU
+
+
+def require_training_wheel(what: str) -> None:
+    if not TRAINING_WHEEL:
+        raise InstallationError(
+            f"{what} needs onnxruntime-training, and this is plain onnxruntime {ort.__version__}. "
+            f"{installation.TO_TRAINING_WHEEL}"
+        )
+
+
+def built_in_operators(domain: str) -> list[str]:
+    return sorted({schema.name for schema in native.get_all_operator_schema() if schema.domain == domain})
 
 
 def thread_count(threads: int | None) -> int | None:
@@ -64,16 +87,33 @@ def options(model: ModelProto, threads: int | None = None, for_serving: bool = F
     return settings
 
 
-def open_session(model: ModelProto, threads: int | None = None, profile_prefix: str | None = None) -> Any:
+def open_session(
+    model: ModelProto,
+    threads: int | None = None,
+    profile_prefix: str | None = None,
+    opener: Callable[[bytes | str, Any], Any] = lambda *given: ort.InferenceSession(
+        *given, ["CPUExecutionProvider"]
+    ),
+) -> Any:
     try:
-        settings = options(model, threads)
+        settings, data = options(model, threads), model.SerializeToString()
         if profile_prefix:
             settings.enable_profiling, settings.profile_file_prefix = True, profile_prefix
-        return ort.InferenceSession(model.SerializeToString(), settings, ["CPUExecutionProvider"])
+        if len(data) < _LARGE:
+            return opener(data, settings)
+        with tempfile.TemporaryDirectory(prefix="ortlab") as folder:  # A session keeps the bytes it is given.
+            with files.replacing(path := Path(folder, "graph.onnx")) as file:
+                file.write(data)
+            del data
+            return opener(str(path), settings)
     except FAILURES as error:
-        if missing := op_support.missing_operators(model):
-            raise ModelError(" ".join(map(str, missing[:3]))) from error
-        raise ModelError(f"The runtime cannot load this graph: {explain(error)}") from error
+        raise load_error(model, error) from error
+
+
+def load_error(model: ModelProto, error: Exception) -> ModelError:
+    if missing := op_support.missing_operators(model):
+        return ModelError(" ".join(map(str, missing[:3])))
+    return ModelError(f"The runtime cannot load this graph: {explain(error)}")
 
 
 def explain(error: Exception) -> str:

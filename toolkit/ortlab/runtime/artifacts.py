@@ -15,6 +15,7 @@ from ortlab.graph.signature import Array
 from ortlab.runtime import api, checkpoints, op_support, python_ops
 
 TRAINING, EVAL, OPTIMIZER, CHECKPOINT = "training_model", "eval_model", "optimizer_model", "checkpoint"
+_OPTIONAL = {"nominal_checkpoint", f"{CHECKPOINT}.data", *(f"{n}.ort" for n in (TRAINING, EVAL, OPTIMIZER))}
 
 
 def add_accumulators(model: ModelProto, gradients: Mapping[str, Sequence[int]]) -> None:
@@ -46,6 +47,8 @@ def write(
 ) -> None:
     """Makes every file before it replaces any, so that a failure leaves an earlier export whole."""
     target = files.as_path(folder)
+    if ort_format:
+        api.require_training_wheel("ort_format=True")
     for graph in graphs.values():
         for node in (node for body in walking.graphs(graph.graph) for node in body.node):
             if node.op_type.startswith(python_ops.DISPATCHER):
@@ -72,6 +75,9 @@ def write(
                     copy = pending.enter_context(files.replacing(target / path.name))
                     shutil.copyfileobj(source, copy)
                     copy.flush()
+        # An app would load what an earlier export left beside the new checkpoint.
+        for name in _OPTIONAL.difference(path.name for path in made.iterdir()):
+            (target / name).unlink(missing_ok=True)
 
 
 def _convert(graph: ModelProto, path: Path) -> None:

@@ -5,31 +5,35 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 from onnx import ModelProto, TensorProto
 
-from ortlab.errors import DataError
+from ortlab.errors import DataError, ModelError
 from ortlab.graph import walking
 from ortlab.graph.signature import Array
+from ortlab.graph.writing import SEED
 from ortlab.locking import Uninterrupted
 from ortlab.runtime import api, python_ops
+from ortlab.runtime.devices import CPU, Device
 from ortlab.runtime.profiling import Profiler, Timed
 
-HOST = api.native.OrtDevice(api.native.OrtDevice.cpu(), api.native.OrtDevice.default_memory(), 0)
+Seed = tuple[int, int]  # A session's own, and the number of the step.
 # The runtime has one Dropout seed for the whole process.
 _SEEDED = threading.Lock()
 _CHEAPER_TO_COPY = 2**14  # Bytes. Binding an input takes longer than copying this into one that is bound.
 
 
-def on_host(array: Array) -> tuple[Any, Any, list[int], int]:
+def on_host(array: Array) -> tuple[str, int, Any, list[int], int]:
     """Where an array lies, as IOBinding's `bind_input` and `bind_output` take it."""
-    return HOST, array.dtype, list(array.shape), array.ctypes.data
+    return "cpu", 0, array.dtype, list(array.shape), array.ctypes.data
 
 
 class BoundGraph:
     """A graph that reads `weights` and writes `buffers` in place, through IOBinding.
 
     A run copies neither, and releases the GIL. All arrays must be C-ordered and in native byte
-    order, since only their addresses are passed on. One thread at a time may call `run`.
+    order, since only their addresses are passed on. On a `device`, any may be a buffer there.
+    One thread at a time may call `run`.
     """
 
     def __init__(
@@ -39,29 +43,42 @@ class BoundGraph:
         buffers: Mapping[str, Array] | None = None,
         threads: int | None = None,
         profiled: bool = False,
+        device: Device = CPU,
     ) -> None:
+        self._device = device
         self._weights, self._buffers = dict(weights), dict(buffers or {})
         self._returned = [output.name for output in model.graph.output if output.name not in self._buffers]
         ops = {node.op_type for graph in walking.graphs(model.graph) for node in graph.node}
-        self.draws = "Dropout" in ops
-        self._guards: list[Any] = [_SEEDED] * self.draws
+        self._takes_seed = any(entry.name == SEED for entry in model.graph.input)
+        self._runtime_draws = "Dropout" in ops
+        self.draws = self._takes_seed or self._runtime_draws
+        self._guards: list[Any] = [_SEEDED] * self._runtime_draws
         if any(op.startswith(python_ops.DISPATCHER) for op in ops):
             self._guards.append(Uninterrupted())  # An interrupt inside the runtime's callback aborts.
         self._profiler = Profiler(model) if profiled else None
-        self._session = api.open_session(model, threads, self._profiler.prefix if self._profiler else None)
+        self._session = api.open_session(
+            model, threads, self._profiler.prefix if self._profiler else None, device.open
+        )
         self._binding = None
         self._staged: dict[str, Array] = {}
         # Strings, sequences and maps cannot be bound.
         ports = [entry.type.tensor_type.elem_type for entry in (*model.graph.input, *model.graph.output)]
-        if self._buffers and all(kind not in (0, TensorProto.STRING) for kind in ports):
-            self._holder = self._session.io_binding()
-            self._binding = self._holder._iobinding
+        bindable = all(kind not in (0, TensorProto.STRING) for kind in ports)
+        if device != CPU and not bindable:
+            raise ModelError(
+                f"This graph takes text or a sequence, which '{device}' cannot. Use device='cpu'."
+            )
+        if bindable and (self._buffers or device != CPU):
+            self._binding = self._session.io_binding()
             for name, array in self._weights.items():
-                self._binding.bind_input(name, *on_host(array))
+                self._bind_input(name, array)
             for name, array in self._buffers.items():
-                self._binding.bind_output(name, *on_host(array))
+                if isinstance(array, np.ndarray):
+                    self._binding.bind_output(name, *on_host(array))
+                else:
+                    self._binding.bind_ortvalue_output(name, array)
 
-    def run(self, feeds: Mapping[str, Any], seed: int = 0) -> dict[str, Any]:
+    def run(self, feeds: Mapping[str, Any], seed: Seed = (0, 0)) -> dict[str, Any]:
         """Fills the buffers, and returns the other outputs. `seed` decides all noise."""
         results = self.run_unowned(feeds, seed)
         return dict(zip(self._returned, map(_owned, results), strict=True)) if results else {}
@@ -80,24 +97,54 @@ class BoundGraph:
             for output in self._session.get_outputs()
         ]
 
-    def run_unowned(self, feeds: Mapping[str, Any], seed: int = 0) -> list[Any]:
+    def run_unowned(self, feeds: Mapping[str, Any], seed: Seed = (0, 0)) -> list[Any]:
         """Like `run`, without copying: the outputs are views of the runtime's arena, and keep it alive."""
+        if self._takes_seed:
+            feeds = {**feeds, SEED: np.array([seed[0] % 2**32, seed[1]], np.int64)}
         try:
             if not self._guards:
                 return self._run(feeds)
             with contextlib.ExitStack() as stack:
                 for guard in self._guards:
                     stack.enter_context(guard)
-                if self.draws:
-                    api.native.set_seed(seed)
+                if self._runtime_draws:
+                    # Hashed, because the runtime's seed counts up: the next step would repeat this one's noise.
+                    api.ort.set_seed(int(np.random.SeedSequence(seed).generate_state(1)[0]) >> 2)
                 return self._run(feeds)
         except api.FAILURES as error:
             python_ops.raise_failure()
             raise DataError(f"The graph does not run on this batch: {api.explain(error)}") from error
 
+    def run_resident(self, feeds: Mapping[str, Any]) -> list[Any]:
+        """On a device: the outputs as new buffers there."""
+        return self._run_on_device(feeds, self._device)
+
+    def _bind_input(self, name: str, given: Any) -> None:
+        assert self._binding is not None
+        if isinstance(given, np.ndarray):
+            self._binding.bind_input(name, *on_host(given))
+        else:
+            self._binding.bind_ortvalue_input(name, given)
+
+    def _run_on_device(self, feeds: Mapping[str, Any], results_on: Device = CPU) -> list[Any]:
+        """Binding an input is what copies it to the device, so each is bound anew."""
+        binding = self._binding
+        assert binding is not None
+        for name, given in feeds.items():
+            self._bind_input(name, given)
+        for name in self._returned:
+            binding.bind_output(name, *results_on)
+        binding.synchronize_inputs()
+        self._session.run_with_iobinding(binding, api.QUIET)
+        binding.synchronize_outputs()
+        results = binding.get_outputs()[len(self._buffers) :] if self._returned else []
+        return [each.numpy() if results_on == CPU else each for each in results]
+
     def _run(self, feeds: Mapping[str, Any]) -> list[Any]:
+        if self._device != CPU:
+            return self._run_on_device(feeds)
         if self._binding is None or self._returned:
-            results = self._session._sess.run(
+            results = self._session.run(
                 [*self._returned, *self._buffers], {**self._weights, **feeds}, api.QUIET
             )
             for buffer, result in zip(self._buffers.values(), results[len(self._returned) :], strict=True):
@@ -112,7 +159,7 @@ class BoundGraph:
                 if array.nbytes <= _CHEAPER_TO_COPY:
                     array = self._staged[name] = array.copy()
                 self._binding.bind_input(name, *on_host(array))
-        self._session._sess.run_with_iobinding(self._binding, api.QUIET)
+        self._session.run_with_iobinding(self._binding, api.QUIET)
         return []
 
 

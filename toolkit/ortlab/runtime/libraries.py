@@ -27,9 +27,9 @@ class Library(NamedTuple):
 REGISTERED: dict[str, Library] = {}  # By path.
 
 
-def examine(name: str, path: Path) -> Library:
-    """Try a library in child processes, alone and then beside those registered."""
-    listed = _trial(name, "list", str(path))
+def examine(name: str, path: Path, runtime: str) -> Library:
+    """Try a library in child processes, alone and then beside those registered. `runtime` is the version."""
+    listed = _trial(name, "list", runtime, str(path))
     if listed.get("fault") == "unloadable":
         raise ExtensionError(
             f"'{name}' is not a shared library that this machine can load: {listed['detail']}"
@@ -41,7 +41,7 @@ def examine(name: str, path: Path) -> Library:
     if listed.get("fault") == "newer":
         raise ExtensionError(
             f"'{name}' was built for a newer runtime (API {listed['detail']}). Build it against the headers "
-            "of ONNX Runtime 1.19 or older."
+            f"of ONNX Runtime {runtime.rpartition('.')[0]} or older."
         )
     operators = {domain: tuple(ops) for domain, ops in listed.get("operators", {}).items()}
     for other in REGISTERED.values():

@@ -1,7 +1,7 @@
 """Tries op libraries. Run as a script in a child process, because a library can crash whoever loads it.
 
-library_trial.py list PATH     prints the library's operators by domain, as JSON
-library_trial.py load PATH...  loads them together into the runtime
+library_trial.py list VERSION PATH  prints the library's operators by domain, as JSON
+library_trial.py load PATH...       loads them together into the runtime
 """
 
 import ctypes
@@ -9,7 +9,6 @@ import json
 import sys
 from typing import Any
 
-RUNTIME_API = 19
 # Places in the runtime's C API table, and in its record of an operator. Both only ever grow at the end.
 _CREATE_DOMAIN, _ADD_TO_DOMAIN, _TABLE_SIZE, _GET_NAME = 26, 27, 1024, 2
 _POINTER = ctypes.c_void_p
@@ -20,7 +19,7 @@ def report(**result: Any) -> None:
     print(f"\n{MARK}{json.dumps(result)}", flush=True)
 
 
-def list_operators(path: str) -> None:
+def list_operators(runtime: str, path: str) -> None:
     """The runtime cannot list custom operators, so the library registers with a stand-in for its API."""
     try:
         library = ctypes.CDLL(path)
@@ -28,7 +27,7 @@ def list_operators(path: str) -> None:
         return report(fault="unloadable", detail=str(error))
     if not hasattr(library, "RegisterCustomOps"):
         return report(fault="no entry point")
-    versions = [0]
+    newest, versions = int(runtime.split(".")[1]), [0]
     domains: list[tuple[str, list[str]]] = []
 
     @ctypes.CFUNCTYPE(_POINTER, ctypes.c_char_p, ctypes.POINTER(_POINTER))
@@ -52,17 +51,17 @@ def list_operators(path: str) -> None:
 
     @ctypes.CFUNCTYPE(_POINTER, ctypes.c_uint32)
     def get_api(version: int) -> int | None:
-        if version > RUNTIME_API:
+        if version > newest:
             report(fault="newer", detail=version)  # It stands unless the library settles for an older one.
             return None
         report()
         return ctypes.addressof(table)
 
-    version = ctypes.create_string_buffer(b"1.19.2")
+    version = ctypes.create_string_buffer(runtime.encode())
     get_version = ctypes.CFUNCTYPE(_POINTER)(lambda: ctypes.addressof(version))
     base = (_POINTER * 2)(ctypes.cast(get_api, _POINTER), ctypes.cast(get_version, _POINTER))
     library.RegisterCustomOps(ctypes.create_string_buffer(8), base)
-    if max(versions) > RUNTIME_API:  # The runtime itself would notice only when a graph uses the operator.
+    if max(versions) > newest:  # The runtime itself would notice only when a graph uses the operator.
         report(fault="newer", detail=max(versions))
     elif domains:
         report(
@@ -93,6 +92,6 @@ def load(paths: list[str]) -> None:
 
 if __name__ == "__main__":
     if sys.argv[1] == "list":
-        list_operators(sys.argv[2])
+        list_operators(*sys.argv[2:])
     else:
         load(sys.argv[2:])

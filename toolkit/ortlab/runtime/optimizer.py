@@ -1,7 +1,7 @@
 """ORT's optimizer graph: writing one, reading one, and running it on our arrays."""
 
-from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -123,44 +123,19 @@ def settings(node: onnx.NodeProto) -> dict[str, Any]:
     return {name: float(str(np.float32(v))) if isinstance(v, float) else v for name, v in values.items()}
 
 
-class OptimizerGraph:
-    """Updates lists of C-ordered arrays in place."""
+class OptimizerKernel:
+    """The training wheel's optimizer graph. It updates lists of C-ordered arrays in place."""
 
-    def __init__(self, model: ModelProto) -> None:
+    def __init__(self, model: ModelProto, rate: Array, step: Array) -> None:
+        """`rate` and `step` are read at every run."""
         self._inputs = [entry.name for entry in model.graph.input]
-        self.moments = [name for name in MOMENTS if name in self._inputs]
         self._outputs = [entry.name for entry in model.graph.output]
-        self._session = api.open_session(model, threads=1)
-        self._helpers = ThreadPoolExecutor(thread_name_prefix="ortlab optimizer")  # They start on demand.
-        self._rate, self._step = np.zeros(1, np.float32), np.zeros(1, np.int64)
+        self._session, self._scalars = api.open_session(model, threads=1), [rate, step]
 
-    def feeds(self, rows: Sequence[Sequence[Array]]) -> dict[str, Any]:
-        """Each row has a weight, its gradient and its moments."""
+    def job(self, rows: Sequence[Sequence[Array]]) -> Callable[[], object]:
+        """What updates `rows`, each of which has a weight, its gradient and its moments."""
         columns = [list(column) for column in zip(*rows, strict=True)]
-        everything = dict(zip(_INPUTS[ADAMW], [self._rate, self._step, *columns], strict=False))
-        return {name: everything[name] for name in self._inputs}
-
-    def run(self, shares: list[dict[str, Any]], rate: float, step: int) -> None:
-        """The kernel uses one thread, so each further share of the feeds gets its own."""
-        self._rate[0], self._step[0] = rate, step
-        try:
-            if len(shares) == 1:
-                self._session._sess.run(self._outputs, shares[0], api.QUIET)
-            else:
-                self._run_together(shares)
-        except api.FAILURES as error:
-            raise ModelError(f"The optimizer graph failed: {api.explain(error)}") from error
-
-    def _run_together(self, shares: list[dict[str, Any]]) -> None:
-        own, helped, run = shares[:1], [], self._session._sess.run
-        for share in shares[1:]:
-            try:
-                helped.append(self._helpers.submit(run, self._outputs, share, api.QUIET))
-            except RuntimeError:  # Python is shutting down.
-                own.append(share)
-        try:
-            for share in own:
-                run(self._outputs, share, api.QUIET)
-        finally:
-            for future in helped:
-                future.result()
+        everything = dict(zip(_INPUTS[ADAMW], [*self._scalars, *columns], strict=False))
+        # An SGD block declares first moments, which it never reads.
+        feeds = {name: everything.get(name, everything["gradients"]) for name in self._inputs}
+        return functools.partial(self._session.run, self._outputs, feeds, api.QUIET)

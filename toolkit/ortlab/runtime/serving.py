@@ -7,32 +7,11 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto
 
-from ortlab.errors import DataError, InstallationError, ModelError, UsageError, listing
+from ortlab.errors import DataError
 from ortlab.locking import Uninterrupted
 from ortlab.runtime import api, op_support, python_ops
-from ortlab.runtime.bound import HOST, on_host
-
-_PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
-
-
-def parse_device(device: object) -> tuple[str, int]:
-    kind, _, index = str(device).lower().partition(":")
-    available = api.ort.get_available_providers()
-    if kind in ("tensorrt", "trt"):
-        raise UsageError(
-            "ortlab does not run on TensorRT, with or without binding; this runtime has "
-            f"{listing(available)}. Use device='cuda'. "
-            "Or save the model, and run it with onnxruntime-gpu in another environment: that wheel would "
-            "overwrite the training one."
-        )
-    if kind not in _PROVIDERS or not (index or "0").isdecimal():
-        raise UsageError(f"device must be 'cpu', 'cuda' or 'cuda:N', not {device!r}.")
-    if _PROVIDERS[kind] not in available:
-        raise InstallationError(
-            f"This runtime has no {_PROVIDERS[kind]}, only {listing(available)}. Put the CUDA wheel "
-            "onnxruntime-training in place of onnxruntime-training-cpu."
-        )
-    return kind, int(index or 0)
+from ortlab.runtime.bound import on_host
+from ortlab.runtime.devices import CPU, Device
 
 
 class Server:
@@ -41,22 +20,11 @@ class Server:
     def __init__(
         self, source: bytes | str, graph: ModelProto, io_binding: bool, device: object, threads: int | None
     ) -> None:
-        kind, self._index = parse_device(device)
-        self._on_gpu, self._calls_python = kind == "cuda", op_support.calls_python(graph)
-        places = api.native.OrtDevice
-        self._device = places(places.cuda(), places.default_memory(), self._index) if self._on_gpu else HOST
-        settings = api.options(graph, threads, for_serving=True)
-        provider = (_PROVIDERS[kind], {"device_id": self._index} if self._on_gpu else {})
+        self._device, self._calls_python = Device.named(device), op_support.calls_python(graph)
         try:
-            self._session = api.ort.InferenceSession(source, settings, [provider])
+            self._session = self._device.open(source, api.options(graph, threads, for_serving=True))
         except api.FAILURES as error:
-            missing = op_support.missing_operators(graph)
-            raise ModelError(
-                str(missing[0]) if missing else f"The runtime cannot load this graph: {api.explain(error)}"
-            ) from error
-        if self._session.get_providers()[0] != provider[0]:  # The runtime itself only logs this.
-            raise InstallationError(f"The {provider[0]} did not start. Check the driver, CUDA and cuDNN.")
-        self._native = self._session._sess
+            raise api.load_error(graph, error) from error
         self.outputs = [output.name for output in self._session.get_outputs()]
         # Strings, sequences and maps cannot be bound.
         ports = (*self._session.get_inputs(), *self._session.get_outputs())
@@ -80,7 +48,7 @@ class Server:
         try:
             if self.binds:
                 return self._run_bound(feeds, out, resident)
-            results: list[Any] = self._native.run(self.outputs, feeds, api.QUIET)
+            results: list[Any] = self._session.run(self.outputs, feeds, api.QUIET)
         except api.FAILURES as error:
             python_ops.raise_failure()
             raise DataError(f"The graph does not run on these inputs: {api.explain(error)}") from error
@@ -97,28 +65,26 @@ class Server:
     def _run_bound(
         self, feeds: Mapping[str, Any], out: Mapping[str, Any] | None, resident: Collection[str]
     ) -> list[Any]:
-        binding = api.native.SessionIOBinding(
-            self._native
-        )  # One for each call, so that threads share nothing.
+        binding, on_gpu = self._session.io_binding(), self._device != CPU  # Threads share no binding.
         for name, given in feeds.items():
             if type(given) is np.ndarray:
-                binding.bind_input(name, given)
-            elif type(given) is api.native.OrtValue:
+                binding.bind_cpu_input(name, given)
+            elif type(given) is api.ort.OrtValue:
                 binding.bind_ortvalue_input(name, given)
             else:
                 binding.bind_input(name, *self._place(given))
-        to_device = self._on_gpu and any(getattr(given, "is_cuda", False) for given in feeds.values())
+        to_device = on_gpu and any(getattr(given, "is_cuda", False) for given in feeds.values())
         for name in self.outputs:
             if out and name in out:
                 binding.bind_output(name, *self._place(out[name]))
             else:
-                binding.bind_output(name, self._device if to_device or name in resident else HOST)
-        if self._on_gpu:
+                binding.bind_output(name, *(self._device if to_device or name in resident else CPU))
+        if on_gpu:
             if to_device:  # torch works on a stream of its own.
-                sys.modules["torch"].cuda.synchronize(self._index)
+                sys.modules["torch"].cuda.synchronize(self._device.number)
             binding.synchronize_inputs()
-        self._native.run_with_iobinding(binding, api.QUIET)
-        if self._on_gpu:
+        self._session.run_with_iobinding(binding, api.QUIET)
+        if on_gpu:
             binding.synchronize_outputs()
         values, results = binding.get_outputs(), []
         for at, name in enumerate(self.outputs):
@@ -128,19 +94,19 @@ class Server:
                 results.append(values[at])
             else:
                 results.append(
-                    sys.modules["torch"].from_dlpack(values[at].to_dlpack())
+                    sys.modules["torch"].from_dlpack(binding.get_outputs_as_ortvaluevector()[at].to_dlpack())
                     if to_device
                     else values[at].numpy()
                 )
         return results
 
-    def _place(self, tensor: Any) -> tuple[Any, Any, list[int], int]:
+    def _place(self, tensor: Any) -> tuple[str, int, Any, list[int], int]:
         if isinstance(tensor, np.ndarray):
             return on_host(tensor)
-        if not self._on_gpu or tensor.device.index != self._index:
+        if self._device != Device("cuda", tensor.device.index):
             raise DataError(f"A tensor is on {tensor.device}, which is not this predictor's device.")
         return (
-            self._device,
+            *self._device,
             np.dtype(str(tensor.dtype).removeprefix("torch.")),
             list(tensor.shape),
             tensor.data_ptr(),

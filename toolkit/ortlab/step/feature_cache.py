@@ -13,10 +13,10 @@ from ortlab.data.feeds import Feeds
 from ortlab.errors import DataError
 from ortlab.graph.signature import Array
 from ortlab.model.tensor import Tensor
-from ortlab.runtime.bound import BoundGraph
+from ortlab.runtime.bound import BoundGraph, Seed
 
 if TYPE_CHECKING:
-    from ortlab.step.programs import LossGraph
+    from ortlab.step.compiling import StepGraph
 
 # Looking a sample up takes about as long as this many multiply-adds: in all, and for each of its numbers.
 _LOOKUP, _LOOKUP_EACH = 100_000, 100
@@ -31,7 +31,7 @@ class Reusing:
 
     _rest: BoundGraph
 
-    def __init__(self, graph: "LossGraph", part: prefix.Prefix, budget: int, threads: int | None) -> None:
+    def __init__(self, graph: "StepGraph", part: prefix.Prefix, budget: int, threads: int | None) -> None:
         self._model, self._budget = graph.model, budget
         self._axes = {value.name: axis for value, axis in part.results.items()}
         first = graph.to_model({f"ortlab~early{at}": value for at, value in enumerate(part.results)})
@@ -44,7 +44,7 @@ class Reusing:
     @classmethod
     def of(
         cls,
-        graph: "LossGraph",
+        graph: "StepGraph",
         outputs: list[Value],
         rest: Callable[[Collection[Value]], BoundGraph],
         reuse: Reuse,
@@ -52,7 +52,9 @@ class Reusing:
     ) -> "Reusing | None":
         """None where no part can be reused, or where that would not pay. `rest` makes the graph that is
         given the first part's results."""
-        changing = {*graph.weights.values(), *graph.targets} - {graph.weights[each] for each in graph.frozen}
+        changing = {*graph.weights.values(), *graph.targets, *filter(None, [graph.g.seed])} - {
+            graph.weights[each] for each in graph.frozen
+        }
         inputs, one = list(graph.inputs.values()), {graph.batch: 1}
         part = prefix.find(graph.g.nodes, outputs, inputs, changing, graph.batch)
         work = sum(costs.multiply_adds(node, one) or 0 for node in part.nodes)
@@ -69,7 +71,7 @@ class Reusing:
     def draws(self) -> bool:
         return self._rest.draws
 
-    def run(self, feeds: Feeds, seed: int = 0) -> dict[str, Any]:
+    def run(self, feeds: Feeds, seed: Seed = (0, 0)) -> dict[str, Any]:
         inputs = {name: feeds[name] for name in self._inputs}
         keys = [_digest(row) for row in zip(*(array[:, None] for array in inputs.values()), strict=True)]
         found = [self._kept.get(key) for key in keys]

@@ -21,9 +21,11 @@ from ortlab.inference.forward import Forward
 from ortlab.model.model import Model
 from ortlab.model.traced import Traced
 from ortlab.runtime import blocks
+from ortlab.step.inner_tensors import InnerTensors
 from ortlab.step.losses import classification, graphs, language, regression
 from ortlab.step.losses.base import FLOAT32, Form, Loss, Sizes, Target
 from ortlab.step.losses.heads import Head, head_of
+from ortlab.step.losses.torch_loss import Torch
 
 NAMED: dict[str, type[Loss]] = {
     "cross_entropy": classification.CrossEntropy,
@@ -36,8 +38,15 @@ NAMED: dict[str, type[Loss]] = {
 
 
 class Term(NamedTuple):
+    """It is made once, and known by its identity: a loss may hold a graph, which has no hash."""
+
     loss: Loss
     heads: list[Head]
+
+    __hash__ = object.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
 
 
 class Batch(NamedTuple):
@@ -85,7 +94,7 @@ def as_losses(given: Any) -> list[Loss]:
     if blocks.is_block(given):
         return [graphs.Block(given)]
     if callable(given) and not isinstance(given, type):
-        return [graphs.Torch(given)]
+        return [Torch(given)]
     raise UsageError(f"Expected a loss such as 'mse' or ortlab.losses.MSE(), not {given!r:.60}.")
 
 
@@ -113,15 +122,18 @@ class Objective:
         )
         if not self.losses:
             raise UsageError("There must be at least one loss.")
+        self._shapes: dict[Any, dict[str, Sizes]] = {}
+        self._inner = InnerTensors(model)
         for loss in self.losses:
             if loss.output is not None:
                 self._head(loss.output)
         forward.signature.causal = any(isinstance(each, language.CausalLM) for each in self.losses)
         # The outputs that may take a target.
         self.targeted = (
-            [] if all(isinstance(each, graphs.InGraph) for each in self.losses) else list(self.heads)
+            []
+            if all(isinstance(each, graphs.InGraph) for each in self.losses)
+            else [*self.heads, *self._inner.heads]
         )
-        self._shapes: dict[Any, dict[str, Sizes]] = {}
         self._revision = model.core.revision
         self._terms: dict[Any, tuple[Term, ...]] = {}
 
@@ -227,7 +239,8 @@ class Objective:
                     found[head.name] = stated or proved
             if any(shape is None or None in shape for shape in found.values()):
                 outputs, self.follows_shapes = self._forward.run(feeds), False
-                found = {name: _shape_of(outputs[name]) for name in found}
+                seen = {name: _shape_of(outputs[name]) for name in found if name in self.heads}
+                found = seen | self._inner.shapes(feeds)
             if len(self._shapes) > 4096:
                 self._shapes.clear()
             self._shapes[key] = found
@@ -259,16 +272,19 @@ class Objective:
                 )
 
     def _head(self, name: str) -> Head:
-        if name not in self.heads:
-            raise UsageError(f"The model has no float output {name!r}. {suggestion(str(name), self.heads)}")
-        return self.heads[name]
+        """An output, or else a tensor inside the graph."""
+        if name in self.heads:
+            return self.heads[name]
+        if name not in self._inner.heads:
+            self._inner.add(name, self.heads)
+        return self._inner.heads[name]
 
     def _heads_for(self, loss: Loss) -> list[Head]:
         heads = list(self.heads.values())
-        if not heads:
-            raise ModelError("The model has no float output for a loss to work on. See model.diagnose().")
         if loss.output is not None:
             return [self._head(loss.output)]
+        if not heads:
+            raise ModelError("The model has no float output for a loss to work on. See model.diagnose().")
         if isinstance(loss, graphs.Block) and loss.reads > 1:
             return heads[: loss.reads]
         wants_scalar = isinstance(loss, graphs.InGraph)

@@ -1,156 +1,180 @@
-"""Applies an optimizer to the weights, and keeps its state."""
+"""Applies an optimizer to weights in the host's memory."""
 
 import copy
+import functools
+import math
 import os
 from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from ortlab import packing
-from ortlab.errors import DivergedError, UsageError
-from ortlab.exporter.running import import_torch
+from ortlab.arrays import sum_of_squares
+from ortlab.errors import DivergedError
 from ortlab.graph.signature import Array
-from ortlab.runtime.optimizer import OptimizerGraph
-from ortlab.step.optimizers import Block, Optimizer, Torch
+from ortlab.runtime import api, in_place
+from ortlab.runtime.optimizer import OptimizerKernel, Recipe, write_graph
+from ortlab.step import formulas
+from ortlab.step.optimizers.base import Optimizer, Setting
+from ortlab.step.optimizers.foreign import Block, Torch
+from ortlab.step.optimizers.rules import Adam, AdamW
+from ortlab.step.state import Group, State, groups
+from ortlab.step.torch_updates import TorchUpdate
 
 _WORTH_A_THREAD = 100_000  # Weights.
 _MOST_THREADS = 8  # Beyond a few, memory sets the pace.
+Row = list[Array]  # A weight, its gradient, and its state.
 
 
 def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-@dataclass
-class State:
-    """What an optimizer has gathered. `slots` holds each weight's moments and the like."""
-
-    kind: str = ""
-    moment_scale: float = 1.0
-    updates: int = 0
-    slots: dict[str, dict[str, Any]] = field(default_factory=dict)
+def undone(name: str, rates: Mapping[str, float]) -> DivergedError:
+    return DivergedError(
+        f"The update made '{name}' NaN or infinite, and was undone. Lower the learning rate "
+        f"({max(rates.values()):g})."
+    )
 
 
 class Updater:
-    """One optimizer on one set of arrays. Making it carries `state` over, as far as that still holds."""
+    """One optimizer on one set of arrays. `state` must be fitted to both."""
 
     def __init__(
         self,
         optimizer: Optimizer,
+        settings: Mapping[str, Setting],
         weights: Mapping[str, Array],
         gradients: Mapping[str, Array],
         state: State,
         threads: int | None,
     ) -> None:
-        self.optimizer, self.gradients = optimizer, gradients
-        self._weights, self._state, self.names = weights, state, set(weights)
-        self._threads = threads or _cores()
-        decay = getattr(optimizer, "weight_decay", 0)
-        self._safe_rate = -1 if isinstance(optimizer, Torch | Block) or decay > 10 else 1 / max(decay, 0.1)
-        self._graph = None if isinstance(optimizer, Torch) else OptimizerGraph(optimizer._graph())
-        kept = state.slots if state.kind == optimizer._kind else {}
-        state.kind, state.slots = optimizer._kind, {name: kept[name] for name in weights if name in kept}
-        if optimizer._moment_scale != state.moment_scale:
-            for slot in state.slots.values():
-                slot["first_order_moments"] *= optimizer._moment_scale / state.moment_scale
-        state.moment_scale = optimizer._moment_scale
-        self._groups: dict[int, list[dict[str, Any]]] = {}
-        self._torch: Any = None
-        self._connect()
+        self._weights, self._gradients, self._state = weights, gradients, state
+        self._clip_norm, self._groups = optimizer.clip_norm, groups(state, settings)
+        self._torch = (
+            TorchUpdate(optimizer, settings, weights, gradients, state)
+            if isinstance(optimizer, Torch)
+            else None
+        )
+        self._safe_at: Mapping[str, float] = {}
+        self._scalars: list[tuple[str, str, Array, Array]] = []
+        self._scratch: list[Array] = []
+        if isinstance(optimizer, Block):  # It may need all gradients at once, and takes one step count.
+            oldest = sorted(settings, key=state.missed.__getitem__)
+            self._groups = [Group(settings[oldest[0]], oldest)]
+            if not api.TRAINING_WHEEL:
+                self._clip_norm = optimizer.as_rule().clip_norm
+        size = sum(weight.size for weight in weights.values())
+        count = max(min(size // _WORTH_A_THREAD, threads or _cores(), _MOST_THREADS), 1)
+        self.shares: list[list[in_place.Job]] = [[] for _ in range(count)]
+        for group in () if self._torch else self._groups:
+            self._plan(group)
 
-    def release(self) -> None:
-        """Let go of the gradients, whose program is about to be replaced."""
-        self.gradients, self._groups, self._torch = {}, {}, None
-
-    def apply(self, rate: float, norm: float) -> None:
-        """Update the weights from `gradients`, whose joint norm is `norm`; or raise and change nothing."""
-        optimizer = self.optimizer
-        if optimizer.clip_norm is not None and (factor := optimizer.clip_norm / (norm + 1e-6)) < 1:
-            for gradient in self.gradients.values():
-                gradient *= factor
-        # A finite gradient and a sane rate cannot overflow our own formulas, so those need no backup.
-        if rate <= self._safe_rate:
-            self._run(rate)
+    def apply(self, rates: Mapping[str, float], norm: float | None) -> None:
+        """Update the weights; or raise and change nothing. `norm` is the gradients' joint one, if known."""
+        if self._clip_norm is not None:
+            norm = math.sqrt(sum(map(sum_of_squares, self._gradients.values()))) if norm is None else norm
+            if (factor := formulas.clip_factor(norm, self._clip_norm, max)) < 1:
+                for gradient in self._gradients.values():
+                    gradient *= factor
+        if rates == self._safe_at or all(rule.cannot_overflow(rates[key]) for (key, rule), _ in self._groups):
+            self._safe_at = rates
+            self._run(rates)
         else:
-            self._run_or_undo(rate)
-        self._state.updates += 1
+            self._run_or_undo(rates)
 
-    def _run_or_undo(self, rate: float) -> None:
-        weights, slots = copy.deepcopy((dict(self._weights), self._state.slots))
+    def _run(self, rates: Mapping[str, float]) -> None:
+        if self._torch:
+            self._torch.step(rates)
+            return
+        state = self._state
+        for pattern, name, rate, step in self._scalars:
+            rate[0], step[0] = rates[pattern], state.updates - state.missed[name] + 1
+        in_place.run_shares(self.shares)
+
+    def _run_or_undo(self, rates: Mapping[str, float]) -> None:
+        slots = {name: self._state.slots[name] for name in self._weights}
+        live = [*self._weights.values(), *(each for slot in slots.values() for each in slot.values())]
+        saved, entries = copy.deepcopy(live), {name: dict(slot) for name, slot in slots.items()}
         try:
             with np.errstate(over="ignore"):
-                self._run(rate)
+                self._run(rates)
             for name, array in self._weights.items():
                 if not np.isfinite(array).all():
-                    raise DivergedError(
-                        f"The update made '{name}' NaN or infinite, and was undone. Lower the learning rate "
-                        f"({rate:g})."
-                    )
+                    raise undone(name, rates)
         except BaseException:
-            for name, array in weights.items():
-                self._weights[name][...] = array
-            self._state.slots = slots
-            self._connect()
+            for each, before in zip(live, saved, strict=True):
+                if hasattr(each, "shape") and not isinstance(each, np.generic):
+                    each[...] = before
+                elif isinstance(each, list):
+                    each[:] = before
+            for name, slot in slots.items():
+                slot.clear()
+                slot.update(entries[name])
             raise
 
-    def _run(self, rate: float) -> None:
-        if self._graph is None:
-            self._torch.param_groups[0]["lr"] = rate
-            self._torch.step()
-            return
-        for joined, shares in self._groups.items():
-            self._graph.run(shares, rate, self._state.updates - joined + 1)
-
-    def _connect(self) -> None:
-        if self._graph is None:
-            self._connect_torch()
-            return
-        # As in torch, a weight that was unfrozen later has its own step count for the bias correction.
-        # The graph takes one count, so it runs once for each. A block may need all gradients at once.
-        slots, groups = self._state.slots, defaultdict(list)
-        for name, weight in self._weights.items():
-            slot = slots.setdefault(name, {"joined": self._state.updates})
-            slot.update({key: np.zeros_like(weight) for key in self._graph.moments if key not in slot})
-            groups[slots[name]["joined"]].append(name)
-        for key in self._graph.moments:
-            own = [slots[name] for name in self._weights]
-            for slot, view in zip(own, packing.packed([slot[key] for slot in own]), strict=True):
-                slot[key] = view
-        if isinstance(self.optimizer, Block):
-            groups = defaultdict(list, {min(groups): list(self._weights)})
-        self._groups = {joined: self._shares(self._graph, names) for joined, names in groups.items()}
-
-    def _shares(self, graph: OptimizerGraph, names: list[str]) -> list[dict[str, Any]]:
-        """The feeds for each thread. Our own formulas work number by number, so any cut will do."""
-        slots = self._state.slots
-        rows = [
-            [self._weights[name], self.gradients[name], *(slots[name][key] for key in graph.moments)]
-            for name in names
-        ]
-        if isinstance(self.optimizer, Block):
-            return [graph.feeds(rows)]
-        pieces = packing.pieces(rows)
-        count = max(
-            min(sum(piece[0].size for piece in pieces) // _WORTH_A_THREAD, self._threads, _MOST_THREADS), 1
-        )
-        return [graph.feeds(share) for share in packing.shares(pieces, count)]
-
-    def _connect_torch(self) -> None:
-        torch, optimizer = import_torch(), self.optimizer
-        assert isinstance(optimizer, Torch)
-        views = {name: torch.from_numpy(weight).requires_grad_() for name, weight in self._weights.items()}
-        first = optimizer.lr(0) if callable(optimizer.lr) else optimizer.lr
-        try:
-            self._torch = optimizer.cls(list(views.values()), lr=first, **dict(optimizer.arguments))
-        except ValueError as error:
-            raise UsageError(f"{optimizer.cls.__name__} cannot train these weights: {error}") from error
-        for name, view in views.items():
-            view.grad = torch.from_numpy(self.gradients[name])
-            slot = self._state.slots.setdefault(name, self._torch.state[view])
-            slot.update(
-                {key: torch.from_numpy(value) for key, value in slot.items() if isinstance(value, np.ndarray)}
+    def _plan(self, group: Group) -> None:
+        (pattern, rule), slots = group.setting, self._state.slots
+        kernel = _kernel_graph(rule)
+        rate, step = np.zeros(1, np.float32), np.zeros(1, np.int64 if kernel else np.float32)
+        self._scalars.append((pattern, group.names[0], rate, step))
+        rows = {n: [self._weights[n], self._gradients[n], *slots[n].values()] for n in group.names}
+        if kernel:
+            job = OptimizerKernel(kernel, rate, step).job
+            whole = isinstance(rule, Block)
+            shares = (
+                [list(rows.values())]
+                if whole
+                else packing.shares(packing.pieces(rows.values()), len(self.shares))
             )
-            self._torch.state[view] = slot
+            for jobs, share in zip(self.shares, shares, strict=False):
+                jobs += [job(share)] if share else []
+            return
+        rule = rule.as_rule() if isinstance(rule, Block) else rule
+        made = functools.cache(lambda shape, state: formulas.formula(rule, shape, dict(state)))
+        alike: dict[formulas.Formula, list[Row]] = defaultdict(list)
+        for name, row in rows.items():
+            if row[0].size:
+                alike[made(row[0].shape, tuple((k, each.shape) for k, each in slots[name].items()))].append(
+                    row
+                )
+        scalars = {"lr": rate.reshape(()), "step": step.reshape(())}
+        for formula, own in alike.items():
+            pieces = packing.pieces(own) if formula.flat else own
+            for jobs, share in zip(self.shares, packing.shares(pieces, len(self.shares)), strict=False):
+                jobs += self._jobs(formula, share, scalars)
+
+    def _jobs(
+        self, formula: formulas.Formula, rows: Sequence[Row], scalars: dict[str, Array]
+    ) -> list[in_place.Job]:
+        """What cannot be written in place goes to a scratch array first, which one thread's rows share."""
+        olds = [[row[0], *row[2:]] for row in rows]
+        scratch = [
+            np.empty(0 if direct else max((old[at].size for old in olds), default=0), np.float32)
+            for at, direct in enumerate(formula.in_place)
+        ]
+        self._scratch += scratch
+        jobs: list[Callable[[], Any]] = []
+        for row, old in zip(rows, olds, strict=True):
+            new = [
+                each if direct else room[: each.size].reshape(each.shape)
+                for each, direct, room in zip(old, formula.in_place, scratch, strict=True)
+            ]
+            inputs = scalars | {"gradient": row[1]} | {f"old{at}": each for at, each in enumerate(old)}
+            jobs.append(
+                in_place.job(formula.graph, inputs, {f"new{at}": each for at, each in enumerate(new)})
+            )
+            jobs += [functools.partial(np.copyto, a, b) for a, b in zip(old, new, strict=True) if a is not b]
+        return jobs
+
+
+def _kernel_graph(rule: Optimizer) -> Any:
+    """The training wheel's own optimizer graph, where that computes the same formula faster."""
+    if not api.TRAINING_WHEEL:
+        return None
+    if isinstance(rule, Block):
+        return rule.graph()
+    recipe = rule.recipe() if isinstance(rule, Adam | AdamW) else None
+    return write_graph(recipe) if isinstance(recipe, Recipe) and not recipe.l2 else None

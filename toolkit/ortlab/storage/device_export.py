@@ -8,13 +8,15 @@ from onnx import ModelProto, helper
 
 from ortlab import files
 from ortlab.autodiff.shapes import Type
+from ortlab.autodiff.targets import ON_DEVICE_API
 from ortlab.autodiff.values import BOOL
-from ortlab.errors import ModelError
+from ortlab.errors import ModelError, UsageError
 from ortlab.graph import writing
 from ortlab.runtime import artifacts
-from ortlab.runtime.optimizer import for_device
-from ortlab.step.programs import LossGraph
-from ortlab.step.schedules import rate_at
+from ortlab.runtime.optimizer import for_device, write_graph
+from ortlab.step.compiling import StepGraph, StepSpec
+from ortlab.step.optimizers.base import Optimizer
+from ortlab.step.optimizers.foreign import Block
 from ortlab.storage import settings
 from ortlab.training.engine import Engine
 
@@ -23,22 +25,23 @@ METADATA = "ortlab"
 
 def export(engine: Engine, folder: files.PathLike, ort_format: bool, nominal_checkpoint: bool) -> None:
     model, optimizer = engine.model, engine.optimizer
-    optimizer_graph = for_device(optimizer._graph(optimizer.clip_norm))
+    optimizer_graph = for_device(_optimizer_graph(optimizer))
     with model.core.lock:
         terms, forms = engine.usual_loss()
-        training = LossGraph(model, terms, forms, True, model.core.trainable, on_device=True)
-        gradients = training.differentiate()
+        spec = StepSpec.of(model, terms, forms, target=ON_DEVICE_API)
+        training = StepGraph(model, spec)
+        gradients = training.gradients
         if not gradients:
             raise ModelError("The loss depends on no trainable weight, so there is nothing to export.")
         for value in (*training.inputs.values(), *training.weights.values()):
-            if value.name.endswith("_grad") and value.name.removesuffix("_grad") in training.values:
+            if value.name.endswith("_grad"):
                 raise ModelError(
                     f"The on-device API takes the name '{value.name}' for a gradient's. Rename that tensor."
                 )
         # The same nodes as in a session's step, which only commits statistics later and sums no gradients.
         g, loss, name = training.g, training.loss, training.unused("loss")
         with g.tracked(False):
-            for tensor, value in training.statistics().items():
+            for tensor, value in training.statistics.items():
                 inputs = [training.weights[tensor], value, g.tensor(True)]
                 (written,) = g.emit(
                     "com.microsoft::InPlaceAccumulatorV2", inputs, {}, types=[Type(BOOL, (1,))]
@@ -49,12 +52,12 @@ def export(engine: Engine, folder: files.PathLike, ort_format: bool, nominal_che
         artifacts.add_accumulators(training_graph, {tensor.initializer: tensor.shape for tensor in gradients})
 
         # The model's outputs keep their names, which `export_model_for_inferencing` asks for.
-        evaluation = LossGraph(model, terms, forms, False, on_device=True)
+        evaluation = StepGraph(model, spec._replace(learning=frozenset(), training=False))
         eval_graph = evaluation.to_model({name: evaluation.loss, **evaluation.outputs}, evaluation.targets)
         del eval_graph.graph.output[1:]
 
         _annotate(eval_graph, _model_notes(engine))
-        rate = rate_at(optimizer.lr, engine.progress.state.updates)
+        rate = optimizer.rates_at(engine.progress.state.updates)["*"]
         _annotate(optimizer_graph, settings.encode(optimizer.replace(lr=rate), "optimizer"))
         artifacts.write(
             folder,
@@ -68,6 +71,20 @@ def export(engine: Engine, folder: files.PathLike, ort_format: bool, nominal_che
             ort_format,
             nominal_checkpoint,
         )
+
+
+def _optimizer_graph(optimizer: Optimizer) -> ModelProto:
+    if isinstance(optimizer, Block):
+        return optimizer.graph(optimizer.clip_norm)
+    recipe = (
+        "it takes one rate and one decay for all weights" if optimizer.by_pattern() else optimizer.recipe()
+    )
+    if isinstance(recipe, str):
+        raise UsageError(
+            f"The on-device API runs one SGD or AdamW node, and cannot run this {type(optimizer).__name__}: "
+            f"{recipe}. Use SGD, Adam, AdamW or RMSprop; or session.export_step, which takes any rule."
+        )
+    return write_graph(recipe, optimizer.clip_norm)
 
 
 def _model_notes(engine: Engine) -> dict[str, Any]:

@@ -14,9 +14,9 @@ from ortlab.model.model import Model
 from ortlab.model.tensor import Tensor
 from ortlab.runtime import artifacts, checkpoints
 from ortlab.runtime import optimizer as graphs
-from ortlab.step import optimizers
-from ortlab.step.updates import State
-from ortlab.storage import settings, stock_graphs
+from ortlab.step.optimizers.foreign import Block, rule_of
+from ortlab.step.state import State
+from ortlab.storage import kernel_moments, settings, stock_graphs
 from ortlab.storage.device_export import notes_of
 
 if TYPE_CHECKING:
@@ -74,10 +74,14 @@ def _load(make: type["Session"], folder: Path, given: dict[str, Any]) -> "Sessio
         for tensor in trainable:
             if len(moments := checkpoint.moments.get(tensor.initializer, [])) == len(graphs.MOMENTS):
                 shaped = [to_float32(moment).reshape(tensor.shape) for moment in moments]
-                slots[tensor.name] = {"joined": 0, **dict(zip(graphs.MOMENTS, shaped, strict=True))}
-        session.core.engine.progress.state = State(
-            optimizer._kind, optimizer._moment_scale, checkpoint.step, slots
-        )
+                recipe = optimizer.recipe()
+                scale = recipe.attributes.get("epsilon", 1) if isinstance(recipe, graphs.Recipe) else 1
+                slots[tensor.name] = kernel_moments.as_slot(optimizer.state_kind(), *shaped, scale)
+        state = State(optimizer.state_kind(), checkpoint.step, slots, dict.fromkeys(slots, 0))
+        session.core.engine.progress.state = state
+    for name, tensor in session.core.engine.tensors().items():  # A loss may have parameters of its own.
+        if name not in session.model.parameters and name in values:
+            tensor.array[...] = values[name]
     return session
 
 
@@ -103,25 +107,5 @@ def read_optimizer(model: ModelProto, rate: float | None) -> Any:
     if (notes := notes_of(model)) is not None:
         optimizer = settings.decode(notes, {})
         return optimizer if rate is None else optimizer.replace(lr=rate)
-    node, lr = graphs.optimizer_node(model), 1e-3 if rate is None else rate
-    others = [other for other in model.graph.node if other is not node]
-    if len(others) > 1 or any(other.op_type != graphs.CLIP for other in others):
-        return optimizers.Block(model, lr)
-    clip_norm = graphs.settings(others[0]).get("max_norm", 1.0) if others else None
-    if node.op_type == graphs.SGD:
-        return optimizers.SGD(lr, clip_norm=clip_norm)
-    found = {
-        "alpha": 0.9,
-        "beta": 0.999,
-        "epsilon": 1e-8,
-        "weight_decay": 0.01,
-        "correct_bias": 1,
-        "adam_mode": 0,
-    } | graphs.settings(node)
-    form = (lr, (found["alpha"], found["beta"]), found["epsilon"], found["weight_decay"])
-    try:
-        if found["adam_mode"] or not found["correct_bias"]:
-            return optimizers.StockAdamW(*form, bool(found["correct_bias"]), clip_norm=clip_norm)
-        return optimizers.AdamW(*form, clip_norm=clip_norm)
-    except UsageError:  # Settings outside AdamW's own range make it another optimizer.
-        return optimizers.Block(model, lr)
+    lr = 1e-3 if rate is None else rate
+    return rule_of(model, lr) or Block(model, lr)

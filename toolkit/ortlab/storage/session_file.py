@@ -1,6 +1,7 @@
 """`Session.save` and `Session.load`."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -16,26 +17,29 @@ from ortlab.model.contents import Contents
 from ortlab.model.model import Model
 from ortlab.model.tensor import Tensor
 from ortlab.runtime import op_support
-from ortlab.step.updates import State
-from ortlab.storage import container, settings
-from ortlab.training.engine import Cursor, Engine, Progress
+from ortlab.step.optimizers.choosing import as_optimizer
+from ortlab.step.state import State
+from ortlab.storage import container, kernel_moments, settings
+from ortlab.training.engine import Engine
 from ortlab.training.history import History
+from ortlab.training.progress import Cursor, Progress
 
 if TYPE_CHECKING:
     from ortlab.training.session import Session
 
-_ARGUMENTS = ("loss", "schedule", "optimizer", "metrics", "threads")
+_ARGUMENTS = ("loss", "schedule", "optimizer", "metrics", "threads", "device")
 
 
 def save(engine: Engine, metrics: Mapping[str, Any], path: files.PathLike) -> None:
     model = engine.model
     with model.core.lock:
         engine.follow_graph()
+        model.core.catch_up()
         progress, state, first = engine.progress, engine.progress.state, engine.first_values.values
         history = progress.history
         # Lists of pairs, not objects: a name from a model must never be taken for one of our keys.
         slots = [
-            [name, [[key, _storable(value)] for key, value in slot.items()]]
+            [name, [[key, _storable(value, engine)] for key, value in slot.items()]]
             for name, slot in state.slots.items()
         ]
         document = {
@@ -58,18 +62,25 @@ def save(engine: Engine, metrics: Mapping[str, Any], path: files.PathLike) -> No
             "steps": progress.steps,
             "epochs": progress.epochs,
             "cursor": dataclasses.asdict(progress.cursor),
-            "pending": list(progress.pending.items()),
+            "pending": [[name, engine.memory.read(each)] for name, each in progress.pending.items()],
+            "gathered": progress.gathered,
+            "loss_tensors": [
+                [name, t.array, first.get(t)]
+                for name, t in engine.tensors().items()
+                if name not in model.parameters
+            ],
             "state": {
                 "kind": state.kind,
-                "moment_scale": state.moment_scale,
                 "updates": state.updates,
                 "slots": slots,
+                "missed": [[name, state.missed[name]] for name in state.slots],
             },
             "history": {
                 "loss": np.array(history.loss),
                 "lr": np.array(history.lr),
                 "epochs": history.epochs,
                 "marks": history.marks,
+                "rates": [[pattern, np.array(rates)] for pattern, rates in history.rates.items()],
             },
         }
         container.write(path, document)
@@ -88,9 +99,15 @@ def load(make: type["Session"], path: files.PathLike, code: Mapping[str, Any]) -
 
 
 def _restore(make: type["Session"], document: Any, code: Mapping[str, Any], path: str) -> "Session":
+    if isinstance(code.get("optimizer"), type) and document["optimizer"]["kind"] == "rule":
+        code = {
+            "rule" if name == "optimizer" else name: each for name, each in code.items()
+        }  # The file has its settings.
     stored = {name: document[name] for name in ("loss", "optimizer", "metrics") if name not in code}
     if missing := {
-        argument: name for argument, name in settings.missing_code(stored).items() if argument not in code
+        argument: name
+        for argument, name in settings.missing_code(stored, code).items()
+        if argument not in code
     }:
         call = ", ".join(f"{argument}=..." for argument in missing)
         wanted = " and ".join(f"the {argument} '{name}'" for argument, name in missing.items())
@@ -108,21 +125,28 @@ def _restore(make: type["Session"], document: Any, code: Mapping[str, Any], path
         )
     chosen = {name: settings.decode(data, code) for name, data in stored.items()}
     arguments = {name: document[name] for name in ("accumulate", "seed", "threads")} | chosen
-    session = make(
-        Model(contents, document["trainable"]),
-        **arguments | {name: code[name] for name in code if name != "schedule"},
-    )
-    session.core.engine.first_values.values.update(
+    arguments |= {name: code[name] for name in code if name in _ARGUMENTS and name != "schedule"}
+    optimizer = arguments.pop("optimizer")
+    session = make(Model(contents, document["trainable"]), **arguments)
+    engine = session.core.engine
+    engine.optimizer = as_optimizer(optimizer)  # A pattern that no longer fits must not keep the file shut.
+    engine.used = engine.optimizer, engine.learning()
+    for name, array, first in document.get("loss_tensors", ()):
+        if (own := engine.tensors().get(name)) is not None and own.shape == array.shape:
+            own.array[...], tensors[own] = array, first
+    engine.first_values.values.update(
         {tensor: first for tensor, first in tensors.items() if first is not None}
     )
     state, history = document["state"], document["history"]
+    state = state if "missed" in state else kernel_moments.from_format_1(state)
     slots = {name: dict(pairs) for name, pairs in state["slots"]}
-    for name, slot in slots.items():  # The optimizer kernel takes the shapes on trust.
-        moments = [value for key, value in slot.items() if key.endswith("_order_moments")]
-        if any(
-            each.shape != session.model.parameters[name].shape or each.dtype != np.float32 for each in moments
-        ):
-            raise ValueError(f"the moments of '{name}' do not fit it")
+    missed = {name: int(count) for name, count in state["missed"]}
+    arrays = [each for slot in slots.values() for each in slot.values()]
+    # A rule's state is read by its address. `State.fitted` checks the shapes.
+    if slots.keys() != missed.keys() or (
+        not state["kind"].startswith("torch") and any(each.dtype != np.float32 for each in arrays)
+    ):
+        raise ValueError("the optimizer's state does not fit the weights")
     session.core.engine.progress = Progress(
         document["steps"],
         document["epochs"],
@@ -132,9 +156,15 @@ def _restore(make: type["Session"], document: Any, code: Mapping[str, Any], path
             history["lr"].tolist(),
             history["epochs"],
             [(step, text) for step, text in history["marks"]],
+            # One NaN object, so that histories compare equal.
+            {
+                key: [r if r == r else math.nan for r in rates.tolist()]
+                for key, rates in history.get("rates", ())
+            },
         ),
-        State(**state | {"slots": slots}),
+        State(state["kind"], state["updates"], slots, missed),
         dict(document["pending"]),
+        document.get("gathered", document["steps"] % document["accumulate"]),
     )
     return session
 
@@ -162,7 +192,9 @@ def _tensor(record: dict[str, Any]) -> Tensor:
     return tensor
 
 
-def _storable(value: Any) -> Any:
+def _storable(value: Any, engine: Engine) -> Any:
+    if hasattr(value, "is_tensor"):  # A buffer on a device.
+        return engine.memory.read(value)
     if hasattr(value, "shape"):
         return as_array(value, "The optimizer's state")
     if not isinstance(value, int | float | str | None):

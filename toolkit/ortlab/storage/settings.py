@@ -8,20 +8,22 @@ from onnx import ModelProto
 
 from ortlab.exporter.running import import_torch
 from ortlab.graph import reading
-from ortlab.step import optimizers, schedules
+from ortlab.step import schedules
 from ortlab.step.losses import graphs
 from ortlab.step.losses.base import Loss
 from ortlab.step.objective import NAMED
+from ortlab.step.optimizers import foreign, rules
+from ortlab.step.optimizers.base import DEFINED, Optimizer
 
 _KINDS: dict[str, Any] = {
-    **optimizers.BUILT_IN,
+    **rules.BUILT_IN,
     **NAMED,
     **{
         kind.__name__: kind
         for kind in (schedules.Linear, schedules.Cosine, schedules.Step, schedules.OneCycle, schedules.Warmup)
     },
-    "StockAdamW": optimizers.StockAdamW,
-    "optimizer_block": optimizers.Block,
+    "StockAdamW": rules.StockAdamW,
+    "optimizer_block": foreign.Block,
     "in_graph": graphs.InGraph,
     "loss_block": graphs.Block,
 }
@@ -31,18 +33,15 @@ _NAMES = {kind: name for name, kind in _KINDS.items()}
 def encode(value: Any, argument: str) -> Any:
     """`argument` is the keyword under which `Session.load` asks for what cannot be stored."""
     if (
-        isinstance(value, optimizers.Torch)
+        isinstance(value, foreign.Torch)
         and value.cls in vars(import_torch().optim).values()
         and _is_plain(value.arguments)
     ):
-        fields = {"lr": encode(value.lr, "schedule"), "clip_norm": value.clip_norm, **dict(value.arguments)}
+        fields = {"lr": encode(value.lr, "schedule"), "clip_norm": value.clip_norm}
+        fields |= {name: encode(each, argument) for name, each in value.arguments}
         return {"kind": "torch", "class": vars(value)["cls"].__name__, "fields": fields}
-    if (
-        isinstance(value, graphs.Block)
-        and not isinstance(value.block, ModelProto)
-        and len(value._graphs) == 1
-    ):
-        value = dataclasses.replace(value, block=next(iter(value._graphs.values())))
+    if isinstance(value, graphs.Block):
+        value = value.as_graph()
     if type(value) in _NAMES and not (
         isinstance(value, graphs.Block) and not isinstance(value.block, ModelProto)
     ):
@@ -53,9 +52,16 @@ def encode(value: Any, argument: str) -> Any:
                 f.name: encode(getattr(value, f.name), inner) for f in dataclasses.fields(value) if f.init
             },
         }
+    if isinstance(value, Mapping):
+        return {"kind": "patterns", "pairs": [[key, encode(each, argument)] for key, each in value.items()]}
+    if type(value).__name__ in DEFINED and isinstance(value, Optimizer):
+        own = {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if f.init}
+        if _is_plain([each for name, each in own.items() if name != "lr"]):
+            fields = {name: encode(each, "schedule") for name, each in own.items()}
+            return {"kind": "rule", "class": type(value).__name__, "fields": fields}
     if isinstance(value, ModelProto):
         return {"kind": "graph", "bytes": value.SerializeToString()}
-    if callable(value) or isinstance(value, Loss | optimizers.Optimizer):
+    if callable(value) or isinstance(value, Loss | Optimizer):
         code = (
             getattr(value, "function", None) or getattr(value, "cls", None) or getattr(value, "block", value)
         )
@@ -63,12 +69,19 @@ def encode(value: Any, argument: str) -> Any:
     return value
 
 
-def missing_code(data: Any) -> dict[str, str]:
+def missing_code(data: Any, code: Mapping[str, Any] = {}) -> dict[str, str]:
     """The name of each piece of code that `data` lacks, by argument."""
     if isinstance(data, dict) and data.get("kind") == "code":
         return {data["argument"]: data["name"]}
+    if (
+        isinstance(data, dict)
+        and data.get("kind") == "rule"
+        and data["class"] not in DEFINED
+        and "rule" not in code
+    ):
+        return {"optimizer": data["class"]}
     items = data.values() if isinstance(data, dict) else data if isinstance(data, list) else ()
-    return {argument: name for item in items for argument, name in missing_code(item).items()}
+    return {argument: name for item in items for argument, name in missing_code(item, code).items()}
 
 
 def decode(data: Any, code: Mapping[str, Any]) -> Any:
@@ -78,15 +91,25 @@ def decode(data: Any, code: Mapping[str, Any]) -> Any:
         return data
     if data["kind"] == "code":
         return code[data["argument"]]
+    if data["kind"] == "patterns":  # Where several rates are code, `schedule` is a dict by pattern.
+        given = code.get("schedule")
+        return {
+            key: decode(each, {"schedule": given.get(key)} if isinstance(given, Mapping) else code)
+            for key, each in data["pairs"]
+        }
     if data["kind"] == "graph":
         return reading.parse(data["bytes"], "The stored loss graph")
     fields = {name: decode(item, code) for name, item in data["fields"].items()}
     if data["kind"] == "torch":
-        return optimizers.Torch(getattr(import_torch().optim, data["class"]), **fields)
+        return foreign.Torch(getattr(import_torch().optim, data["class"]), **fields)
+    if data["kind"] == "rule":  # Only a class that the user has defined, or passes.
+        return (code.get("rule") or DEFINED[data["class"]])(**fields)
     return _KINDS[data["kind"]](**fields)
 
 
 def _is_plain(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        return _is_plain(list(value.items()))
     return (
         all(map(_is_plain, value))
         if isinstance(value, tuple | list)

@@ -1,71 +1,66 @@
 """One training step, and all the state that steps build up."""
 
-import hashlib
 import math
+import weakref
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from ortlab.arrays import sum_of_squares
-from ortlab.data.batches import Reuse
-from ortlab.errors import DataError, DivergedError, ModelError
+from ortlab.errors import DataError, DivergedError, NothingToTrainError, UsageError
 from ortlab.graph.signature import Array
 from ortlab.inference.forward import Forward
 from ortlab.locking import Uninterrupted
 from ortlab.model.model import Model
 from ortlab.model.snapshot import Snapshot
+from ortlab.model.tensor import Tensor
+from ortlab.runtime.devices import CPU, Device
+from ortlab.step.device_memory import DeviceMemory
 from ortlab.step.losses.base import Form
+from ortlab.step.memory import HostMemory
 from ortlab.step.objective import Batch, Objective, Term
-from ortlab.step.optimizers import Optimizer
-from ortlab.step.programs import EvalProgram, LossGraph, NothingToReuse, TrainingProgram
-from ortlab.step.schedules import rate_at
-from ortlab.step.updates import State, Updater
+from ortlab.step.optimizers.base import Optimizer
+from ortlab.step.program_cache import ProgramCache
+from ortlab.step.programs import EvalProgram, TrainingProgram
+from ortlab.training import marks
 from ortlab.training.fast_check import FastCheck
-from ortlab.training.history import History
+from ortlab.training.progress import Progress
 from ortlab.training.update_norms import NormMeter
-
-
-@dataclass
-class Cursor:
-    """How far into an epoch the session is, and that epoch's sums of each loss and of its weights."""
-
-    data: list[Any] = field(default_factory=list)  # Tells whether a later `fit` has the same batches.
-    batches: int = 0
-    sums: list[list[float]] = field(default_factory=list)
-
-
-@dataclass
-class Progress:
-    """Everything that `reset` clears and `save` stores, besides the weights."""
-
-    steps: int = 0
-    epochs: int = 0
-    cursor: Cursor = field(default_factory=Cursor)
-    history: History = field(default_factory=History)
-    state: State = field(default_factory=State)
-    pending: dict[str, Array] = field(default_factory=dict)  # Gradients summed since the last update.
+from ortlab.training.updating import Updating
 
 
 class Engine:
     def __init__(
-        self, model: Model, loss: Any, optimizer: Optimizer, accumulate: int, seed: int, threads: int | None
+        self,
+        model: Model,
+        loss: Any,
+        optimizer: Optimizer,
+        accumulate: int,
+        seed: int,
+        threads: int | None,
+        device: Device = CPU,
     ) -> None:
         self.model, self.optimizer = model, optimizer
-        self.accumulate, self.seed, self.threads = accumulate, seed, threads
+        self.accumulate, self.seed, self.threads, self.device = accumulate, seed, threads, device
         self._loss, self._contents = loss, model.core.contents
         self._forward = Forward(model, threads)
         self._objective: Objective | None = Objective(model, self._forward, loss)
+        self._loss_tensors = _tensors_of(self._objective)
         self.first_values = Snapshot(model)
+        model.core.first_values = weakref.ref(self.first_values)
         self.progress = Progress()
-        self.last_batch: Batch | None = None  # Without its data: `export_artifacts` needs its forms.
-        self._programs: dict[tuple[bool, bool], tuple[Any, Any]] = {}
-        self._updater: Updater | None = None
+        self.last_batch: Batch | None = None  # Without its data: an export needs its forms.
+        self._last_forms: tuple[Form, ...] = ()
         self._fast_check: FastCheck | None = None
-        self._prepacks = True
-        self.meter = NormMeter(model)
+        self._allocate()
         self.used = optimizer, model.core.trainable  # In the last step.
+        self._used_loss = loss
+
+    def _allocate(self) -> None:
+        self.memory = HostMemory(self.model) if self.device == CPU else DeviceMemory(self.model, self.device)
+        self.meter = NormMeter(self.model, self.memory)
+        self._programs = ProgramCache(self.model, self.memory, self.threads)
+        self._updating = Updating(self.memory, self.meter, self.threads)
 
     @property
     def forward(self) -> Forward:
@@ -86,7 +81,8 @@ class Engine:
             if (contents := self.model.core.contents) is self._contents:
                 return
             self._forward, self._objective = Forward(self.model, self.threads), None
-            self._programs, self._updater, self.last_batch = {}, None, None
+            self.last_batch = None
+            self._allocate()
             progress = self.progress
             for tensor in set(self._contents.tensors).difference(contents.tensors):
                 progress.state.slots.pop(tensor.name, None)
@@ -95,6 +91,28 @@ class Engine:
             if progress.steps:
                 progress.history.marks.append((progress.steps, "new layers"))
             self._contents = contents
+
+    def set_loss(self, loss: Any) -> None:
+        objective = Objective(self.model, self.forward, loss)
+        with self.model.core.step_lock, Uninterrupted():
+            self._loss_tensors = _tensors_of(objective)
+            self._loss, self._objective, self._fast_check, self.last_batch = loss, objective, None, None
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The model's, and those of a loss that has parameters of its own."""
+        return {tensor.name: tensor for tensor in self.model.core.contents.tensors} | self._loss_tensors
+
+    def learning(self) -> frozenset[str]:
+        trainable = self.model.core.trainable
+        return trainable.union(self._loss_tensors) if self._loss_tensors else trainable
+
+    def check_patterns(self, optimizer: Optimizer) -> None:
+        tensors, learning = self.tensors(), self.learning()
+        for patterns in optimizer.by_pattern():
+            patterns.check_all_match(
+                t for name, t in tensors.items() if t.kind == "weight" or name in learning
+            )
+        optimizer.settings_for(tensor for name, tensor in tensors.items() if name in learning)
 
     def usual_loss(self) -> tuple[tuple[Term, ...], tuple[Form, ...]]:
         """The terms and forms of the last batch; or, before any, those that are usual for the loss."""
@@ -123,140 +141,96 @@ class Engine:
         done: Callable[[list[float]], None] | None = None,
     ) -> float | None:
         """Either all of a step happens, `done` included, or none of it. Returns None if `cancelled`."""
-        with self.model.core.lock:
-            program = self.training_program(batch)
+        core = self.model.core
+        with core.step_lock:
+            program, optimizer = self.training_program(batch), self.optimizer
             if not program.gradients:
-                why = (
-                    "The loss depends on no trainable weight"
-                    if self.model.core.trainable
-                    else "Nothing is trainable"
-                )
-                raise ModelError(f"{why}. Use model.unfreeze(), or see model.diagnose().")
+                why = "The loss depends on no trainable weight" if core.trainable else "Nothing is trainable"
+                raise NothingToTrainError(f"{why}. Use model.unfreeze(), or see model.diagnose().")
             loss, parts, norm = self._run(program, batch)
-            progress, optimizer = self.progress, self.optimizer
-            rate = rate_at(optimizer.lr, progress.state.updates)
+            progress, memory = self.progress, self.memory
+            rates = optimizer.rates_at(progress.state.updates)
             if cancelled():
                 return None
-            self.model.core.preserve(program.changes)
+            core.preserve(program.changes)
             with Uninterrupted():
-                if (progress.steps + 1) % self.accumulate:
-                    progress.pending = {
-                        name: new + progress.pending.get(name, 0) for name, new in program.gradients.items()
-                    }
-                else:
-                    self._update(program, optimizer, rate, norm)
+                changed = self._learn(program, optimizer, rates, norm)
                 for tensor, statistic in program.statistics.items():
-                    tensor.array[...] = statistic
-                progress.steps += 1
-                self.used = optimizer, program.trainable
-                progress.history.lr.append(rate)
-                progress.history.loss.append(loss)
+                    memory.copy(statistic, memory.weight(tensor))
+                memory.changed(changed)
+                self._record(optimizer, program.spec.learning, rates, loss)
                 if done is not None:
                     done(parts)
         self.meter.announce()
         return loss
 
     def gradients(self, batch: Batch) -> dict[str, Array]:
-        with self.model.core.lock:
-            trainable, program = self.model.trainable, self.training_program(batch)
+        with self.model.core.step_lock:
+            program = self.training_program(batch)
             self._run(program, batch)
-            parameters = self.model.parameters
+            found = {name: self.memory.read(gradient).copy() for name, gradient in program.gradients.items()}
             return {
-                name: program.gradients[name].copy()
-                if name in program.gradients
-                else np.zeros(parameters[name].shape, np.float32)
-                for name in trainable
+                name: found[name] if name in found else np.zeros(tensor.shape, np.float32)
+                for name, tensor in self.tensors().items()
+                if name in program.spec.learning
             }
+
+    def trial_update(self, gradients: Mapping[str, Array]) -> dict[str, Array]:
+        """The weights that the optimizer would make of these gradients. Changes nothing."""
+        with self.model.core.step_lock:
+            self.memory.prepare()
+            tensors = [tensor for name, tensor in self.tensors().items() if name in gradients]
+            return self._updating.trial(self.progress.state, self.optimizer, tensors, gradients)
 
     def reset(self) -> None:
         with self.model.core.lock, Uninterrupted():
-            self.progress, self._updater = Progress(), None
+            self.progress = Progress()
+            self._updating.release()
             self.model.core.write(self.first_values.values)
             self.meter.clear()
         self.model.core.events.emit("values")  # Not under the lock, which a listener may want.
         self.meter.announce()
 
     def training_program(self, batch: Batch) -> TrainingProgram:
-        program: TrainingProgram = self._program(True, batch, batch.reuse)
+        """Call under the model's lock, and run the result before letting go of that."""
+        self.memory.prepare()
+        learning = self.learning()
+        if learning is not self.used[1] and learning != self.used[1]:
+            self._updating.release()
+        program = self._programs.training(batch, learning)
+        if (
+            self.last_batch is None
+            or self.last_batch.terms is not batch.terms
+            or self._last_forms is not program.spec.forms
+        ):
+            self._remember(batch, program.spec.forms)
         return program
 
     def eval_program(self, batch: Batch) -> EvalProgram:
-        program: EvalProgram = self._program(False, batch, batch.reuse)
+        self.memory.prepare()
+        program = self._programs.evaluation(batch)
+        if self.last_batch is None:
+            self._remember(batch, program.spec.forms)
         return program
 
-    def _program(self, training: bool, batch: Batch, reuse: Reuse | None) -> Any:
-        """One that reuses has a place of its own, so that a call from another cell does not displace it."""
-        model, role = self.model, (training, reuse is not None)
-        trainable = model.core.trainable
-        key = (
-            model.core.revision,
-            id(batch.terms),
-            batch.forms,
-            any(role) and trainable,
-            reuse and reuse.key,
-        )
-        kept = self._programs.get(role)
-        if training and kept and kept[1] and kept[1].prepacked.stale:
-            # A frozen weight was assigned. That may happen in every step, so none is built in again.
-            self._prepacks, kept = self._prepacks and kept[0] != key, None
-        if kept is None or kept[0] != key:
-            # Free the memory of all that is stale first.
-            del kept
-            self._programs = {
-                other: entry
-                for other, entry in self._programs.items()
-                if other != role and entry[0][0] == key[0] and entry[0][3] in (False, trainable)
-            }
-            if training and self._updater is not None:
-                self._updater.release()
-            kept = self._programs[role] = key, self._build(training, batch, trainable, reuse)
-            if training or self.last_batch is None:
-                self.last_batch = Batch(
-                    {}, batch.terms, tuple(each._replace(arrays=()) for each in batch.targets)
-                )
-        return kept[1] or self._program(training, batch, None)
-
-    def _build(self, training: bool, batch: Batch, trainable: frozenset[str], reuse: Reuse | None) -> Any:
-        weights = (each.name for each in self.model.core.contents.tensors if each.kind == "weight")
-        if reuse and trainable.issuperset(weights):
-            return None
-        graph = LossGraph(
-            self.model,
-            batch.terms,
-            batch.forms,
-            training,
-            trainable if training else (),
-            reuse=reuse,
-            prepack=training and self._prepacks,
-        )
-        try:
-            return (
-                TrainingProgram(graph, self.threads)
-                if training
-                else EvalProgram(graph, batch.terms, self.threads)
-            )
-        except NothingToReuse:
-            return None
+    def _remember(self, batch: Batch, forms: tuple[Form, ...]) -> None:
+        self._last_forms = forms
+        self.last_batch = Batch({}, batch.terms, tuple(each._replace(arrays=()) for each in batch.targets))
 
     def _run(self, program: TrainingProgram, batch: Batch) -> tuple[float, list[float], float]:
         for target in batch.targets:
             if not target.weight:
                 raise DataError("Every label in the target is ignored, so the batch has no loss.")
-        loss, parts = program.run(batch, self._step_seed() if program.draws else 0)
+        loss, parts = program.run(batch, (self.seed, self.progress.steps))
         if not math.isfinite(loss + (norm := program.norm())):
             raise self._diverged(program, loss)
         return loss, parts, norm
 
-    def _step_seed(self) -> int:
-        """Hashed, because the runtime's seed counts up: the next step would repeat this one's noise."""
-        digest = hashlib.blake2b(b"%d %d" % (self.seed, self.progress.steps), digest_size=4).digest()
-        return int.from_bytes(digest) >> 2
-
     def _diverged(self, program: TrainingProgram, loss: float) -> DivergedError:
         what = f"the loss is {loss}"
         if math.isfinite(loss):
-            arrays = [*program.gradients.values(), *program.statistics.values()]
-            tensor = program.changes[int(np.argmax([sum_of_squares(array) for array in arrays]))]
+            norms = self.memory.norms([*program.gradients.values(), *program.statistics.values()])
+            tensor = program.changes[int(np.argmax(norms))]
             what = (
                 f"the {'new value' if tensor in program.statistics else 'gradient'} of '{tensor.name}' is "
                 "NaN or overflows"
@@ -266,32 +240,45 @@ class Engine:
             "Lower the learning rate, set clip_norm, or scale the inputs; session.reset() starts afresh."
         )
 
-    def _update(self, program: TrainingProgram, optimizer: Optimizer, rate: float, norm: float) -> None:
-        progress, updater = self.progress, self._updater
-        if (
-            updater is None
-            or updater.optimizer is not optimizer
-            or updater.gradients is not program.gradients
-        ):
-            self._mark(updater, optimizer, program)
-            updater = self._updater = Updater(
-                optimizer, program.weights, program.gradients, progress.state, self.threads
-            )
-        if self.accumulate > 1:
-            for name, gradient in program.gradients.items():
-                gradient += progress.pending.get(name, 0)
-                gradient /= self.accumulate
-            norm = program.norm()
-        self.meter.before(program.weights, program.gradients)
-        updater.apply(rate, norm)
-        self.meter.after(program.weights)
-        progress.pending = {}
+    def _learn(
+        self, program: TrainingProgram, optimizer: Optimizer, rates: Mapping[str, float], norm: float
+    ) -> list[Tensor]:
+        """Update, or gather the gradients for a later update. Returns the tensors that the step changes."""
+        progress, updating, learning = self.progress, self._updating, program.spec.learning
+        if progress.gathered + 1 < self.accumulate:
+            updating.gather(progress, program.tensors, program.gradients)
+            return list(program.statistics)
+        if not progress.gathered:
+            updating.update(progress, optimizer, learning, program.tensors, program.gradients, rates, norm)
+            return program.changes
+        # Earlier steps may have reached other weights than this one.
+        reached = learning.intersection([*progress.pending, *program.gradients])
+        tensors = [tensor for name, tensor in self.tensors().items() if name in reached]
+        if not set(tensors).issubset(program.changes):
+            self.model.core.preserve(tensors)
+        means = updating.mean(progress, tensors, program.gradients)
+        updating.update(progress, optimizer, learning, tensors, means, rates, None)
+        return [*tensors, *program.statistics]
 
-    def _mark(self, before: Updater | None, optimizer: Optimizer, program: TrainingProgram) -> None:
-        marks, step = self.progress.history.marks, self.progress.steps
-        if before is not None and before.optimizer != optimizer:
-            marks.append(
-                (step, type(optimizer).__name__ + ("" if callable(optimizer.lr) else f" {optimizer.lr:g}"))
-            )
-        if before is not None and before.names != program.gradients.keys():
-            marks.append((step, f"{len(program.gradients)} trainable"))
+    def _record(
+        self, optimizer: Optimizer, learning: frozenset[str], rates: Mapping[str, float], loss: float
+    ) -> None:
+        progress, (earlier, learned) = self.progress, self.used
+        if earlier is not optimizer or learned is not learning or self._used_loss is not self._loss:
+            changes = [marks.of_optimizer(earlier, optimizer)] * (earlier != optimizer)
+            changes += marks.of_trainable(learned.intersection(self.tensors()), learning)
+            if self._used_loss is not self._loss:
+                changes.append(marks.of_losses(self.objective.losses))
+                progress.cursor.sums = []  # The epoch's mean is of the new loss.
+            progress.history.marks += [(progress.steps, text) for text in changes if progress.steps]
+            self.used, self._used_loss = (optimizer, learning), self._loss
+        progress.steps += 1
+        progress.history.add(loss, rates, isinstance(optimizer.lr, Mapping))
+
+
+def _tensors_of(objective: Objective) -> dict[str, Tensor]:
+    found: dict[str, Tensor] = {}
+    for tensor in (tensor for loss in objective.losses for tensor in loss.tensors()):
+        if found.setdefault(tensor.name, tensor) is not tensor:
+            raise UsageError(f"Two losses have a parameter '{tensor.name}'. Give each its own `output`.")
+    return found

@@ -41,7 +41,9 @@ def add_parts(sums: list[list[float]], batch: Batch, parts: Sequence[float], rep
     sums += [[0.0, 0.0] for _ in range(len(parts) - len(sums))]
     for entry, part, term, target in zip(sums, parts, batch.terms, batch.targets, strict=False):
         if target.weight:
-            entry[0] += term.loss.scale * part * target.weight / repeats
+            entry[0] += (
+                term.loss.scale * part * (1 if term.loss.reduction == "sum" else target.weight) / repeats
+            )
             entry[1] += target.weight / repeats
 
 

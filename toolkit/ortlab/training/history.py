@@ -1,7 +1,8 @@
 """What happened in a session."""
 
+import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,12 +15,24 @@ class History:
 
     `epochs` has a dict for each epoch: its number, the step that it ended at, its mean `loss`, and each
     validation result as `val_loss`, `val_accuracy` and so on. `marks` has (step, what changed there).
+    With rates by pattern, `rates` has those of each pattern, or NaN where it was not in use, and `lr` the last one's.
     """
 
     loss: list[float] = field(default_factory=list)
     lr: list[float] = field(default_factory=list)
     epochs: list[dict[str, float]] = field(default_factory=list)
     marks: list[tuple[int, str]] = field(default_factory=list)
+    rates: dict[str, list[float]] = field(default_factory=dict)
+
+    def add(self, loss: float, rates: Mapping[str, float], by_pattern: bool) -> None:
+        """For the session: record a step."""
+        for pattern in {**self.rates, **rates} if by_pattern else self.rates:
+            if pattern not in self.rates:
+                self.rates[pattern] = [math.nan] * len(self.lr)
+            self.rates[pattern].append(rates.get(pattern, math.nan) if by_pattern else math.nan)
+        *_, last = rates.values()
+        self.lr.append(last)
+        self.loss.append(loss)
 
     def plot(self) -> Any:
         """The curves as a matplotlib figure."""
@@ -38,7 +51,10 @@ class History:
         first = int(not any(epoch["step"] == 0 for epoch in epochs))
         losses = [None] * (1 - first) + self.loss
         count = len(losses)
-        rates = ([None] * (1 - first) + self.lr + [None] * count)[:count]
+
+        def padded(rates: list[float]) -> list[float | None]:
+            return [*[None] * (1 - first), *rates, *[None] * count][:count]
+
         sparse: dict[str, list[Any]] = defaultdict(lambda: [None] * count)
         for epoch in epochs:
             for name, value in epoch.items():
@@ -47,7 +63,14 @@ class History:
         for step, text in marks:  # A change shows at the first step that had it.
             if (at := step + 1 - first) < count:
                 sparse["change"][at] = "; ".join(filter(None, [sparse["change"][at], text]))
-        return {"step": range(first, first + count), "loss": losses, "lr": rates, **sparse}
+        by_pattern = {f"lr {pattern}": padded(each) for pattern, each in list(self.rates.items())}
+        return {
+            "step": range(first, first + count),
+            "loss": losses,
+            "lr": padded(self.lr),
+            **by_pattern,
+            **sparse,
+        }
 
     def __repr__(self) -> str:
         last = self.epochs[-1] if self.epochs else {}

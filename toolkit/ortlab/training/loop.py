@@ -16,7 +16,7 @@ from ortlab.step.objective import Batch
 from ortlab.training import evaluation, progress_bar
 from ortlab.training.callbacks import Callback, as_callbacks
 from ortlab.training.control import Control
-from ortlab.training.engine import Cursor
+from ortlab.training.progress import Cursor
 
 if TYPE_CHECKING:
     from ortlab.training.session import Session

@@ -12,7 +12,10 @@ from ortlab.inspection.inside import Profile
 from ortlab.locking import FairLock
 from ortlab.model.model import Model
 from ortlab.runtime.api import thread_count
-from ortlab.step.optimizers import AdamW, Optimizer, as_optimizer
+from ortlab.runtime.devices import Device
+from ortlab.step.optimizers.base import Optimizer
+from ortlab.step.optimizers.choosing import as_optimizer
+from ortlab.step.optimizers.rules import AdamW, Rates
 from ortlab.storage import device_export, device_import, session_file
 from ortlab.training import evaluation
 from ortlab.training.control import Control, Status
@@ -27,12 +30,13 @@ if TYPE_CHECKING:
 
 
 class Session:
-    """Trains `model` in place, on the CPU. It follows `freeze`, `unfreeze` and assigned values.
+    """Trains `model` in place. It follows `freeze`, `unfreeze` and assigned values.
 
     `loss` is a name, an `ortlab.losses` object, an onnxblock or a torch function; a dict by output name
     or a list sums several. By default it is the graph's own scalar output, or else cross-entropy.
     `metrics` are functions `(output, target)`. With `accumulate=k`, every k-th step updates the weights,
-    by the mean of k gradients. `seed` decides the data order and all noise.
+    by the mean of k gradients. `seed` decides the data order and all noise. `device` is "cpu",
+    "webgpu", "cuda" or "cuda:N".
 
     `core` is for ortlab's own layers, and may change in any release.
     """
@@ -46,6 +50,8 @@ class Session:
         accumulate: int = 1,
         seed: int = 0,
         threads: int | None = None,
+        *,
+        device: str = "cpu",
     ) -> None:
         if not isinstance(model, Model):
             raise UsageError(
@@ -59,7 +65,9 @@ class Session:
             whole_number("accumulate", accumulate),
             whole_number("seed", seed, least=0),
             thread_count(threads),
+            Device.named(device),
         )
+        engine.check_patterns(engine.optimizer)
         self.core = SessionCore(engine, measures)
         self._starting = FairLock()
 
@@ -84,8 +92,44 @@ class Session:
 
     @optimizer.setter
     def optimizer(self, optimizer: Any) -> None:
-        self.core.engine.optimizer = as_optimizer(optimizer)
+        self.core.engine.check_patterns(optimizer := as_optimizer(optimizer))
+        self.core.engine.optimizer = optimizer
         self.core.events.emit("optimizer")
+
+    @property
+    def lr(self) -> Rates:
+        """The optimizer's rate: a number, a schedule, or a dict of those by pattern. Assignable at any time."""
+        return self.optimizer.lr
+
+    @lr.setter
+    def lr(self, lr: Rates) -> None:
+        self.optimizer = self.optimizer.replace(lr=lr)
+
+    @property
+    def loss(self) -> Any:
+        """The loss in use, or a list of several. Assign whatever `Session` takes, at any time."""
+        losses = self.core.engine.objective.losses
+        return losses[0] if len(losses) == 1 else list(losses)
+
+    @loss.setter
+    def loss(self, loss: Any) -> None:
+        self.core.engine.set_loss(loss)
+        self.core.events.emit("loss")
+
+    @property
+    def accumulate(self) -> int:
+        """How many steps' gradients go into one update. Assignable at any time."""
+        return self.core.engine.accumulate
+
+    @accumulate.setter
+    def accumulate(self, steps: int) -> None:
+        self.core.engine.accumulate = whole_number("accumulate", steps)
+        self.core.events.emit("optimizer")
+
+    @property
+    def device(self) -> str:
+        """Where the steps run. To move, save the session and load it with another `device`."""
+        return str(self.core.engine.device)
 
     def step(self, inputs: Any, target: Any = None) -> float:
         """One update. Returns the loss before it. A step that fails changes nothing."""

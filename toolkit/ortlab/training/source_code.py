@@ -1,10 +1,12 @@
 """Optimizers and schedules as Python."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 from ortlab.step import schedules
-from ortlab.step.optimizers import BUILT_IN, Optimizer
+from ortlab.step.optimizers.base import DEFINED, Optimizer
+from ortlab.step.optimizers.rules import BUILT_IN
 
 SCHEDULES = {
     kind.__name__: kind
@@ -15,12 +17,17 @@ _OURS = (*BUILT_IN.values(), *SCHEDULES.values())
 
 def is_writable(value: Any) -> bool:
     """Whether `code_of` gives code that stands on its own."""
-    return type(value) in _OURS and (not callable(value.lr) or is_writable(value.lr))
+    if isinstance(value, Mapping):
+        return all(map(is_writable, value.values()))
+    return isinstance(value, float) or (type(value) in _OURS and is_writable(value.lr))
 
 
 def code_of(value: Any) -> str:
-    """The Python that makes an optimizer, with the defaults left out."""
-    if type(value) not in _OURS:
+    """The Python that makes an optimizer, with the defaults left out. A user's own class goes by its name."""
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{pattern!r}: {code_of(each)}" for pattern, each in value.items()) + "}"
+    own = DEFINED.get(type(value).__name__) is type(value)
+    if type(value) not in _OURS and not own:
         return str(getattr(value, "__name__", None) or repr(value))
     fields = sorted(dataclasses.fields(value), key=lambda field: field.name == "clip_norm")
     given = [
@@ -28,5 +35,5 @@ def code_of(value: Any) -> str:
         for f in fields
         if f.name == "lr" or getattr(value, f.name) != f.default
     ]
-    module = "optim" if isinstance(value, Optimizer) else "schedules"
-    return f"ortlab.{module}.{type(value).__name__}({', '.join(given)})"
+    module = "" if own else "ortlab.optim." if isinstance(value, Optimizer) else "ortlab.schedules."
+    return f"{module}{type(value).__name__}({', '.join(given)})"

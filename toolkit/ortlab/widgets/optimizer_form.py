@@ -5,7 +5,8 @@ from typing import Any
 
 from ortlab.errors import UsageError
 from ortlab.step import schedules
-from ortlab.step.optimizers import BUILT_IN, Optimizer
+from ortlab.step.optimizers.base import Optimizer
+from ortlab.step.optimizers.rules import BUILT_IN
 from ortlab.training.source_code import SCHEDULES
 
 CONSTANT, CUSTOM = "constant", "from Python"

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from ortlab.autodiff.builder import Builder
+from ortlab.autodiff.ops.convolution_gradients import input_gradient, weight_gradient
 from ortlab.autodiff.ops.patches import Patches, may_pay
 from ortlab.autodiff.rules import differentiates, lowers
-from ortlab.autodiff.shapes import Type
 from ortlab.autodiff.tensors import (
     Gradients,
     along,
@@ -16,7 +16,7 @@ from ortlab.autodiff.tensors import (
     per_channel,
     reshape_like,
 )
-from ortlab.autodiff.values import FLOAT, Unsupported, Value
+from ortlab.autodiff.values import Unsupported, Value
 
 Ints = Sequence[int]
 
@@ -24,14 +24,6 @@ Ints = Sequence[int]
 def _extents(g: Builder, weight: Value, dilations: Ints) -> list[Value]:
     kernel = g.dims(weight)[2:]
     return [(size - 1) * step + 1 for size, step in zip(kernel, dilations or [1] * len(kernel), strict=True)]
-
-
-def _kernel_gradient(
-    g: Builder, which: int, dy: Value, x: Value, weight: Value, form: dict[str, Any]
-) -> Value:
-    """The runtime's gradient for the input (0) or the weight (1). Of its outputs it skips an unread one."""
-    types = [Type(FLOAT, x.shape), Type(FLOAT, weight.shape)]
-    return g.emit("com.microsoft::ConvGrad", [dy, x, weight], form, types=types)[which]
 
 
 def _form(weight: Value, dilations: Ints, group: int, strides: Ints, pads: Ints = ()) -> dict[str, Any]:
@@ -92,7 +84,9 @@ def _tuned_conv(g: Builder, x: Value, weight: Value, bias: Value | None, form: d
         return y
 
     def backward(dy: Value) -> Gradients:
-        dx, dw = (functools.partial(_kernel_gradient, g, which, dy, x, weight, form) for which in (0, 1))
+        dx, dw = (
+            functools.partial(each, g, dy, x, weight, form) for each in (input_gradient, weight_gradient)
+        )
         return (
             lambda: patches.either(x, lambda: patches.input_gradient(dy), dx) if patches else dx(),
             lambda: patches.either(weight, lambda: patches.weight_gradient(dy), dw) if patches else dw(),
@@ -153,7 +147,7 @@ def conv_transpose_gradient(
     strides: Ints,
 ) -> Gradients:
     form = _form(weight, dilations, group, strides)
-    return lambda: g.Conv(dy, weight, **form), lambda: _kernel_gradient(g, 1, x, dy, weight, form)
+    return lambda: g.Conv(dy, weight, **form), lambda: weight_gradient(g, x, dy, weight, form)
 
 
 @differentiates("Col2Im")

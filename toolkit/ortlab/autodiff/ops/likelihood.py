@@ -1,8 +1,11 @@
 """ONNX's loss operators. The runtime's own kernels read out of bounds for a bad label."""
 
+import numpy as np
+
 from ortlab.autodiff.builder import Builder
 from ortlab.autodiff.rules import lowers
 from ortlab.autodiff.shapes import Type
+from ortlab.autodiff.targets import CROSS_ENTROPY_GRADIENT
 from ortlab.autodiff.tensors import (
     END,
 )
@@ -23,14 +26,30 @@ def picked(
 
 
 def small_cross_entropy(g: Builder, scores: Value, labels: Value, ignored: int | None) -> Value:
-    """The mean, in two nodes instead of thirty. Only for labels that are known to be in range."""
+    """The mean, in a few nodes instead of thirty. Only for labels that are known to be in range."""
+    if CROSS_ENTROPY_GRADIENT not in g.target.kernels:
+        return _one_hot_cross_entropy(g, scores, labels, ignored)
     form = {"reduction": "mean", "ignore_index": -1 if ignored is None else ignored}
     with g.tracked(False):
         loss, logs = g.emit("SoftmaxCrossEntropyLoss", [scores, labels], form, 2)
 
     def backward(dy: Value) -> list[Value]:
-        op = "com.microsoft::SoftmaxCrossEntropyLossGrad"
-        return g.emit(op, [dy, logs, labels], form, types=[Type(FLOAT, scores.shape)])
+        return g.emit(CROSS_ENTROPY_GRADIENT, [dy, logs, labels], form, types=[Type(FLOAT, scores.shape)])
+
+    return g.as_one(lambda: loss, [scores], backward)
+
+
+def _one_hot_cross_entropy(g: Builder, scores: Value, labels: Value, ignored: int | None) -> Value:
+    classes = np.arange(int(str(scores.sizes[1])))
+    with g.tracked(False):
+        # An ignored label has no column, so its row is all zeros.
+        chosen = g.Unsqueeze(labels, [1]).equals(g.constant(np.where(classes == ignored, -END, classes)))
+        hot, logs = g.as_float(chosen), g.LogSoftmax(scores, axis=1)
+        count = g.ReduceSum(hot, keepdims=0)
+        loss = g.ReduceSum(g.Where(chosen, logs, 0.0), keepdims=0) / -count
+
+    def backward(dy: Value) -> list[Value]:
+        return [(g.Exp(logs) * g.ReduceSum(hot, [1]) - hot) * (dy / count)]
 
     return g.as_one(lambda: loss, [scores], backward)
 

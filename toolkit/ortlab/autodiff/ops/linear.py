@@ -6,6 +6,7 @@ from typing import Any
 from ortlab.autodiff.builder import Builder
 from ortlab.autodiff.rules import differentiates, lowers
 from ortlab.autodiff.shapes import Type
+from ortlab.autodiff.targets import TRANSPOSING_MATMUL
 from ortlab.autodiff.tensors import (
     Gradients,
     move_axis,
@@ -17,8 +18,10 @@ from ortlab.autodiff.values import FLOAT, Value
 
 def _product(g: Builder, a: Value, b: Value, full: Value, like: Value, **transposes: int) -> Value:
     """A batched product with the batch axes of `full` and the matrix axes of `like`."""
+    if TRANSPOSING_MATMUL not in g.target.kernels:
+        return (move_axis(g, a, -1, -2) @ b) if "transA" in transposes else (a @ move_axis(g, b, -1, -2))
     shape = None if full.shape is None or like.shape is None else (*full.shape[:-2], *like.shape[-2:])
-    return g.emit("com.microsoft::FusedMatMul", [a, b], transposes, types=[Type(FLOAT, shape)])[0]
+    return g.emit(TRANSPOSING_MATMUL, [a, b], transposes, types=[Type(FLOAT, shape)])[0]
 
 
 @lowers("MatMul")

@@ -1,7 +1,8 @@
 """Dropout and random numbers.
 
-Dropout is the only operator whose seed the runtime lets a caller set between runs. So all other
-noise is a hash of a key that a Dropout draws, and one seed repeats a whole step.
+All noise is a hash of two keys. They come from the graph's seed, so that a step repeats on any runtime and
+device. A body runs many times with one seed, and some graphs have none. There a Dropout draws the keys: it is
+the only operator whose seed the runtime lets a caller set between runs.
 """
 
 import math
@@ -14,12 +15,15 @@ import onnx
 from ortlab.autodiff.builder import Builder
 from ortlab.autodiff.rules import differentiates, lowers
 from ortlab.autodiff.tensors import (
-    positions,
+    arange,
+    narrow,
+    reshape_like,
 )
 from ortlab.autodiff.values import FLOAT, Node, Value
 
 _NOTE = "Follows the session's seed, not the node's."
 _MASK = 2**32 - 1
+_THIN = 12  # Up to 15 products of 10-bit numbers add up exactly in float32.
 
 
 @lowers("Dropout", always=True, note=_NOTE)
@@ -33,10 +37,10 @@ def dropout(
         return [x, g.Expand(True, g.Shape(x))]
     if ratio.constant is not None and training.constant is not None and ratio.constant.item() == 1:
         return [x * 0, g.Expand(False, g.Shape(x))]
-    if g.fixed_noise:
-        rate = ratio * g.as_float(training)
-        kept = _uniform(g, g.Shape(x)) > rate
-        return [x * g.as_float(kept) / (1 - rate), kept]
+    if _is_seeded(g):
+        rate = g.Reshape(ratio * g.as_float(training), [])
+        kept = _kept(g, g.detach(x), rate)
+        return [x * (g.as_float(kept) * (1 / (1 - rate))), kept]
     return g.emit("Dropout", [x, ratio, training], {}, 2)
 
 
@@ -46,18 +50,55 @@ def dropout_gradient(g: Builder, node: Node, dys: list[Value]) -> Value:
     return dys[0] * g.as_float(node.outputs[1]) * g.Reshape(g.Where(training, 1 / (1 - ratio), 1.0), [])
 
 
+def _is_seeded(g: Builder) -> bool:
+    return g.seed is not None and not g.depth
+
+
+def _mixed(g: Builder, state: Value, key: Value) -> Value:
+    """Kept to 32 bits, so that no product overflows."""
+    state = g.BitwiseXor(state, key)
+    return g.BitwiseAnd(g.BitwiseXor(state, state / 2**16) * 0x45D9F3B, _MASK)
+
+
+def _keys(g: Builder) -> Value:
+    g.draws += 1
+    if g.seed is None or not _is_seeded(g):
+        _, bits = g.emit("Dropout", [np.ones((2, 32), np.float32), 0.5, True], {}, 2)
+        return g.ReduceSum(g.as_int(bits) * g.constant(2 ** np.arange(32)), [1], keepdims=0)
+    # All draws of a step share these nodes.
+    keys = g.tensor([0x243F6A88, 0x13198A2E])
+    for turn in range(4):
+        keys = _mixed(g, keys, g.BitwiseAnd(g.Gather(g.seed, turn // 2), _MASK))
+    return g.BitwiseXor(keys, g.constant(np.random.default_rng(g.draws).integers(_MASK, size=2)))
+
+
+def _random_bits(g: Builder, shape: Any) -> Value:
+    """Integers below 2**32."""
+    keys, state = _keys(g), g.Reshape(arange(g, g.ReduceProd(shape, keepdims=0)), shape, allowzero=1)
+    for turn in range(4):
+        state = _mixed(g, state, g.Gather(keys, turn % 2))
+    return state
+
+
 def _uniform(g: Builder, shape: Any) -> Value:
     """Numbers strictly between 0 and 1."""
-    _, bits = g.emit("Dropout", [np.ones((2, 32), np.float32), 0.5, True], {}, 2)
-    keys = g.ReduceSum(g.as_int(bits) * g.constant(2 ** np.arange(32)), [1], keepdims=0)
-    g.draws += 1
-    if g.fixed_noise:
-        keys = g.constant(np.random.default_rng(g.draws).integers(_MASK, size=2))
-    state = positions(g, g.ConstantOfShape(shape))
-    for turn in range(4):  # Kept to 32 bits, so that no product overflows.
-        state = g.BitwiseXor(state, g.Gather(keys, turn % 2))
-        state = g.BitwiseAnd(g.BitwiseXor(state, state / 2**16) * 0x45D9F3B, _MASK)
-    return (g.as_float(state / 2**9) + 0.5) / 2**23
+    return (g.as_float(_random_bits(g, shape) / 2**9) + 0.5) / 2**23
+
+
+def _kept(g: Builder, x: Value, rate: Value) -> Value:
+    """A mask like `x` that is false with the chance `rate`.
+
+    Hashing every element would take longer than most layers, and a GPU has no 64-bit integers. So two thin
+    random matrices of 10-bit numbers are multiplied. That is exact in float32, and the low 10 bits of the
+    product are uniform. A random fraction for each column supplies the finer bits.
+    """
+    count = g.Size(x)
+    side = g.as_int(g.Sqrt(g.as_float(count))) + 1
+    table = g.as_float(_random_bits(g, [2 * _THIN + 2, side]) / 2**22)
+    left, right, offset, fraction = g.op("Split", [table, [_THIN, _THIN, 1, 1]], {"axis": 0}, 4)
+    turns = g.Gemm(left, right * 2.0**-10, offset * 2.0**-10, transA=1)
+    square = turns - g.Floor(turns) >= rate - (fraction + 0.5) * 2.0**-20
+    return reshape_like(g, narrow(g, g.Reshape(square, [-1]), 0, 0, count), x)
 
 
 @lowers("RandomUniform", "RandomUniformLike", always=True, note=_NOTE)

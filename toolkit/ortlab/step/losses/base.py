@@ -1,14 +1,17 @@
 """What every loss has in common."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ortlab.arrays import numbers
+from ortlab.autodiff.builder import Builder
 from ortlab.autodiff.values import Value
 from ortlab.errors import DataError, UsageError, real_number
 from ortlab.graph.signature import Array
+from ortlab.model.tensor import Tensor
 from ortlab.model.traced import Traced
 from ortlab.step.losses.heads import Head
 
@@ -36,13 +39,34 @@ class Target(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Loss:
-    """`output` chooses among several outputs. `scale` weighs this loss in a sum of several."""
+    """`output` names an output or an inner tensor. `scale` weighs this loss in a sum of several.
+
+    `reduction` is "mean" or "sum". `weight` is torch's, for the losses in which it has a meaning.
+    """
 
     output: str | None = None
     scale: float = 1.0
+    reduction: str = "mean"
+    weight: Any = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "scale", real_number("scale", self.scale))
+        if self.reduction not in ("mean", "sum"):
+            raise UsageError(
+                f"reduction must be 'mean' or 'sum', not {self.reduction!r:.40}: a step needs one number. "
+                "For each sample's loss, see session.report(data).losses."
+            )
+
+    def tensors(self) -> Sequence[Tensor]:
+        """The loss's own parameters, which learn with the model's."""
+        return ()
+
+    def detached(self) -> "Loss":
+        """The same loss, with copies of any parameters, for a run that must leave this one alone."""
+        return self
+
+    def reduced(self, g: Builder, each: Value) -> Value:
+        return (g.ReduceSum if self.reduction == "sum" else g.ReduceMean)(each, keepdims=0)
 
     def prepare(self, given: Any, heads: list[Head], shapes: list[Sizes]) -> Target:
         """Check and convert a target, given the shape that each output will have."""
@@ -58,6 +82,26 @@ class Loss:
     def hits(self, scores: Array, head: Head, target: Target) -> tuple[int, int] | None:
         """For a classifier, how many answers are right, and how many there are."""
         return None
+
+
+def factors(name: str, given: Any) -> Any:
+    """Nested tuples, so that the loss stays a hashable value."""
+
+    def frozen(item: Any) -> Any:
+        return tuple(map(frozen, item)) if isinstance(item, list) else item
+
+    if given is None:
+        return None
+    array = numbers(given, np.dtype(np.float64), name)
+    if (array < 0).any() or not array.any():
+        raise UsageError(f"{name} must not be negative, nor all zero.")
+    return frozen(array.tolist())
+
+
+def check_broadcasts(name: str, given: Any, shape: Sizes) -> None:
+    own = np.shape(given)
+    if len(own) > len(shape) or any(a not in (1, b) for a, b in zip(own[::-1], shape[::-1], strict=False)):
+        raise DataError(f"{name} has shape {list(own)}, which does not fit the output's {list(shape)}.")
 
 
 def rank_of(head: Head) -> int:

@@ -21,25 +21,13 @@ from ortlab.step.losses.base import (
     Sizes,
     Target,
     alike,
+    check_broadcasts,
+    factors,
     mismatch,
     rank_of,
     shaped_like,
 )
 from ortlab.step.losses.heads import Head, logits
-
-
-def _factors(name: str, given: Any) -> Any:
-    """Nested tuples, so that the loss stays a hashable value."""
-
-    def frozen(item: Any) -> Any:
-        return tuple(map(frozen, item)) if isinstance(item, list) else item
-
-    if given is None:
-        return None
-    array = numbers(given, np.dtype(np.float64), name)
-    if (array < 0).any() or not array.any():
-        raise UsageError(f"{name} must not be negative, nor all zero.")
-    return frozen(array.tolist())
 
 
 def _indices(given: Array, head: Head) -> Array:
@@ -81,7 +69,7 @@ class CrossEntropy(Loss):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        object.__setattr__(self, "weight", _factors("weight", self.weight))
+        object.__setattr__(self, "weight", factors("weight", self.weight))
         object.__setattr__(
             self, "label_smoothing", real_number("label_smoothing", self.label_smoothing, below=1 + 1e-9)
         )
@@ -184,7 +172,7 @@ class CrossEntropy(Loss):
         plain = form.inputs[0][1] == INT64 and self.weight is None and not smoothing and axis == 1
         # The runtime's kernel is the slower one for many classes.
         if (
-            g.trusts_labels
+            g.target.checked
             and plain
             and scores.shape
             and len(scores.shape) == 2
@@ -222,7 +210,7 @@ class BCE(Loss):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        object.__setattr__(self, "pos_weight", _factors("pos_weight", self.pos_weight))
+        object.__setattr__(self, "pos_weight", factors("pos_weight", self.pos_weight))
 
     def prepare(self, given: Any, heads: list[Head], shapes: list[Sizes]) -> Target:
         (head,), (shape,), array = heads, shapes, as_array(given, "The target")
@@ -233,13 +221,7 @@ class BCE(Loss):
             raise DataError(
                 f"The target holds {wrong[0]:g}, but binary cross-entropy takes values from 0 to 1."
             )
-        factors = np.shape(self.pos_weight)
-        if len(factors) > array.ndim or any(
-            a not in (1, b) for a, b in zip(factors[::-1], array.shape[::-1], strict=False)
-        ):
-            raise DataError(
-                f"pos_weight has shape {list(factors)}, which does not fit the output's {list(shape)}."
-            )
+        check_broadcasts("pos_weight", self.pos_weight, array.shape)
         return Target(
             (array,),
             Form((len(shape),), (("target", FLOAT32, array.ndim),), -1 if second_column else None),

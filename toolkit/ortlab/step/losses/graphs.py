@@ -1,31 +1,26 @@
-"""Losses that come as a graph: the model's own, an onnxblock's, or a torch function's."""
+"""Losses that come as a graph: the model's own, or an onnxblock's,."""
 
 import inspect
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from onnx import ModelProto
 
-from ortlab.arrays import as_array, numbers
+from ortlab.arrays import numbers
 from ortlab.autodiff import tracing
 from ortlab.autodiff.values import Value
 from ortlab.errors import DataError, UsageError, listing
-from ortlab.exporter import running
 from ortlab.graph import walking
 from ortlab.graph.signature import Array, Port, inputs_of, working_type
 from ortlab.model.traced import Traced
 from ortlab.runtime import blocks
 from ortlab.step.losses.base import (
-    FLOAT32,
-    INT64,
     Form,
     Loss,
     Sizes,
     Target,
-    alike,
-    mismatch,
     rank_of,
     shaped_like,
 )
@@ -34,7 +29,32 @@ from ortlab.step.losses.heads import Head
 
 
 @dataclass(frozen=True)
-class InGraph(Loss):
+class GraphLoss(Loss):
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.weight is not None:
+            raise UsageError(
+                f"{type(self).__name__} cannot tell what weight= should apply to. Weigh the terms inside the "
+                "loss itself, or the whole loss with scale=."
+            )
+
+    def replay(
+        self,
+        traced: Traced,
+        graph: ModelProto,
+        heads: list[Head],
+        targets: list[Value],
+        stored: Mapping[str, Value] = {},
+    ) -> Value:
+        values = [*(traced.scores(head.name) for head in heads), *targets]
+        given = {entry.name: value for entry, value in zip(inputs_of(graph.graph), values, strict=True)}
+        return self.reduced(
+            traced.g, tracing.trace(traced.g, graph, {**stored, **given})[graph.graph.output[0].name]
+        )
+
+
+@dataclass(frozen=True)
+class InGraph(GraphLoss):
     """The mean of an output that is a loss already. Labels are among the inputs, so there is no target."""
 
     output: str | None = None
@@ -51,17 +71,11 @@ class InGraph(Loss):
         return Form((len(heads[0].shape or ()),), ())
 
     def build(self, traced: Traced, heads: list[Head], targets: list[Value], form: Form) -> Value:
-        return traced.g.ReduceMean(traced.scores(heads[0].name), keepdims=0)
-
-
-def _replay(traced: Traced, graph: ModelProto, heads: list[Head], targets: list[Value]) -> Value:
-    values = [*(traced.scores(head.name) for head in heads), *targets]
-    given = {entry.name: value for entry, value in zip(inputs_of(graph.graph), values, strict=True)}
-    return traced.g.ReduceMean(tracing.trace(traced.g, graph, given)[graph.graph.output[0].name], keepdims=0)
+        return self.reduced(traced.g, traced.scores(heads[0].name))
 
 
 @dataclass(frozen=True)
-class Block(Loss):
+class Block(GraphLoss):
     """An `onnxblock` loss, or a graph whose inputs are `reads` outputs and then its targets.
 
     A block whose `build` takes several outputs gets them in the model's order.
@@ -86,6 +100,11 @@ class Block(Loss):
             object.__setattr__(self, "reads", max(len(required), self.reads))
         elif not isinstance(self.block, ModelProto):
             raise UsageError(f"Expected an onnxblock.Block, not {self.block!r:.60}.")
+
+    def as_graph(self) -> "Block":
+        """With its graph in place of a Python block, if there is one graph."""
+        one = not isinstance(self.block, ModelProto) and len(self._graphs) == 1
+        return replace(self, block=next(iter(self._graphs.values()))) if one else self
 
     def _graph(self, heads: list[Head], ranks: tuple[int, ...]) -> ModelProto:
         if isinstance(self.block, ModelProto):
@@ -146,57 +165,9 @@ class Block(Loss):
         return Form(ranks, tuple((port.name, port.numpy_type, len(port.shape or ())) for port in ports))
 
     def build(self, traced: Traced, heads: list[Head], targets: list[Value], form: Form) -> Value:
-        return _replay(traced, self._graph(heads, form.ranks), heads, targets)
+        return self.replay(traced, self._graph(heads, form.ranks), heads, targets)
 
     def hits(self, scores: Array, head: Head, target: Target) -> tuple[int, int] | None:
         if target.form.axis is None:
             return None
         return int(np.sum(scores.argmax(1) == target.arrays[0])), int(target.weight)
-
-
-@dataclass(frozen=True)
-class Torch(Loss):
-    """`function(output, target)` on torch tensors, exported into the graph. It sees the output as it is."""
-
-    function: Callable[..., Any]
-    _graphs: dict[Any, ModelProto] = field(default_factory=dict, init=False, repr=False, compare=False)
-
-    def prepare(self, given: Any, heads: list[Head], shapes: list[Sizes]) -> Target:
-        (head,), (shape,) = heads, shapes
-        arrays: tuple[Array, ...] = ()
-        if given is not None:
-            array = as_array(given, "The target")
-            array = numbers(array, INT64 if array.dtype.kind in "iu" else FLOAT32, "The target")
-            if array.ndim and shape and array.shape[0] != shape[0]:
-                raise mismatch(array.shape, shape, head.name, "")
-            arrays = (
-                array.reshape(shape) if array.dtype == FLOAT32 and alike(array.shape, shape) else array,
-            )
-        form = Form((len(shape),), tuple(("target", array.dtype, array.ndim) for array in arrays))
-        if form not in self._graphs:
-            self._graphs[form] = self._export(head, shape, arrays)
-        return Target(arrays, form, float("nan"))
-
-    def _export(self, head: Head, shape: Sizes, arrays: tuple[Array, ...]) -> ModelProto:
-        torch, function = running.import_torch(), self.function
-
-        class Wrapped(torch.nn.Module):  # type: ignore[name-defined, misc]
-            def forward(self, *tensors: Any) -> Any:
-                return function(*tensors)
-
-        # torch takes a size of 1 for a constant, so a batch of one is doubled.
-        examples = [np.zeros(shape, np.float32), *arrays]
-        examples = [torch.tensor(np.repeat(a, 2, 0) if a.shape[:1] == (1,) else a) for a in examples]
-        free = [dict.fromkeys(range(example.ndim), torch.export.Dim.AUTO) for example in examples]
-        with running.exporting("the loss function"):
-            program = torch.export.export(
-                Wrapped(), tuple(examples), dynamic_shapes=(tuple(free),), strict=False
-            )
-            graph: ModelProto = running.to_onnx(program).model_proto
-        return graph
-
-    def usual_form(self, heads: list[Head]) -> Form:
-        raise UsageError("A torch loss is exported at the first batch. Take a step first.")
-
-    def build(self, traced: Traced, heads: list[Head], targets: list[Value], form: Form) -> Value:
-        return _replay(traced, self._graphs[form], heads, targets)

@@ -1,0 +1,64 @@
+"""A convolution's two gradients: by the training wheel's kernel, or as convolutions themselves."""
+
+from typing import Any
+
+from ortlab.autodiff.builder import Builder
+from ortlab.autodiff.shapes import Type
+from ortlab.autodiff.targets import CONV_GRADIENT
+from ortlab.autodiff.tensors import END, move_axis
+from ortlab.autodiff.values import FLOAT, Value
+
+Form = dict[str, Any]  # A Conv's dilations, group, pads and strides, all spelled out.
+
+
+def input_gradient(g: Builder, dy: Value, x: Value, weight: Value, form: Form) -> Value:
+    if CONV_GRADIENT in g.target.kernels:
+        return _by_kernel(g, dy, x, weight, form)[0]
+    spatial, kernel = weight.rank - 2, [size for size in weight.sizes[2:] if isinstance(size, int)]
+    if max(form["strides"]) == 1 and len(kernel) == spatial:
+        reach = [(taps - 1) * step for taps, step in zip(kernel, form["dilations"], strict=True)]
+        pads = [whole - pad for whole, pad in zip(reach * 2, form["pads"], strict=True)]
+        if min(pads) >= 0:
+            flipped = g.Slice(weight, [-1] * spatial, [-END] * spatial, range(2, 2 + spatial), [-1] * spatial)
+            return _conv(g, dy, _swap_within_groups(g, flipped, form["group"]), form | {"pads": pads})
+    (whole,) = g.emit("ConvTranspose", [dy, weight], form | {"pads": [0, 0] * spatial})
+    before = form["pads"][:spatial]
+    after = [g.dim(x, at + 2) + pad - g.dim(whole, at + 2) for at, pad in enumerate(before)]
+    return g.Pad(whole, [*(-pad for pad in before), *after], None, range(2, 2 + spatial))
+
+
+def weight_gradient(g: Builder, dy: Value, x: Value, weight: Value, form: Form) -> Value:
+    """`x` convolved with `dy`, with samples as channels, and with strides and dilations swapped."""
+    if CONV_GRADIENT in g.target.kernels:
+        return _by_kernel(g, dy, x, weight, form)[1]
+    rank, groups = weight.rank, form["group"]
+    swap = [1, 0, *range(2, rank)]
+    if groups == 1:
+        images = g.Transpose(x, perm=swap)
+    else:
+        n, channels, *sizes = (g.dim(x, axis) for axis in range(rank))
+        apart = g.Reshape(x, [n, groups, channels / groups, *sizes], allowzero=1)
+        turned = g.Transpose(apart, perm=[2, 1, 0, *range(3, rank + 1)])
+        images = g.Reshape(turned, [channels / groups, n * groups, *sizes], allowzero=1)
+    swapped = form | {"strides": form["dilations"], "dilations": form["strides"]}
+    taps = _conv(g, images, g.Transpose(dy, perm=swap), swapped)
+    if max(form["strides"]) > 1:  # A stride can leave the end of the input unread, which shows as more taps.
+        taps = g.Slice(taps, [0] * (rank - 2), g.dims(weight)[2:], range(2, rank))
+    return g.Transpose(taps, perm=swap)
+
+
+def _by_kernel(g: Builder, dy: Value, x: Value, weight: Value, form: Form) -> list[Value]:
+    """Of its two outputs, the kernel skips one that nothing reads."""
+    return g.emit(
+        CONV_GRADIENT, [dy, x, weight], form, types=[Type(FLOAT, x.shape), Type(FLOAT, weight.shape)]
+    )
+
+
+def _conv(g: Builder, x: Value, weight: Value, form: Form) -> Value:
+    return g.emit("Conv", [x, weight], form)[0]
+
+
+def _swap_within_groups(g: Builder, weight: Value, groups: int) -> Value:
+    filters, channels, *kernel = g.dims(weight)
+    apart = g.Reshape(weight, [groups, filters / groups, channels, *kernel])
+    return g.Reshape(move_axis(g, apart, 1, 2), [channels * groups, filters / groups, *kernel])

@@ -1,0 +1,31 @@
+"""What a graph is built for. Standard operators always suffice; a further kernel is only a faster form."""
+
+from typing import NamedTuple
+
+CONV_GRADIENT = "com.microsoft::ConvGrad"
+BROADCAST_AXES = "com.microsoft::BroadcastGradientArgs"
+CROSS_ENTROPY_GRADIENT = "com.microsoft::SoftmaxCrossEntropyLossGrad"
+TRANSPOSING_MATMUL = "com.microsoft::FusedMatMul"
+
+
+class Target(NamedTuple):
+    """`kernels` are the operators that the graph may use besides ONNX's own.
+
+    `checked` says that ortlab checks every batch before it runs. `seeded` says that the graph may take a
+    seed as an input. `gpu` prefers forms that WebGPU has kernels for.
+    """
+
+    kernels: frozenset[str] = frozenset()
+    checked: bool = False
+    seeded: bool = True
+    gpu: bool = False
+
+
+STANDARD = Target()
+PLAIN_CPU = Target(frozenset({TRANSPOSING_MATMUL}), checked=True)
+TRAINING_CPU = Target(
+    frozenset({TRANSPOSING_MATMUL, CONV_GRADIENT, BROADCAST_AXES, CROSS_ENTROPY_GRADIENT}), checked=True
+)
+GPU = Target(checked=True, gpu=True)
+# ONNX Runtime's on-device training API feeds a graph nothing but the batch.
+ON_DEVICE_API = Target(TRAINING_CPU.kernels, seeded=False)

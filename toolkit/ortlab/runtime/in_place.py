@@ -1,0 +1,62 @@
+"""Runs a small graph over many pieces of memory, on several threads."""
+
+import functools
+import os
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from onnx import ModelProto
+
+from ortlab.errors import ModelError
+from ortlab.graph.signature import Array
+from ortlab.runtime import api
+from ortlab.runtime.bound import on_host
+
+Job = Callable[[], object]
+
+
+@functools.lru_cache(maxsize=32)
+def _session(graph: bytes) -> Any:
+    """A new rate makes a new optimizer, and that may happen in every step."""
+    return api.open_session(ModelProto.FromString(graph), threads=1)
+
+
+def job(graph: bytes, inputs: Mapping[str, Array], outputs: Mapping[str, Array]) -> Job:
+    """What runs `graph` on these arrays, which the caller keeps alive. An output may be an input too."""
+    session = _session(graph)
+    binding = session.io_binding()
+    for name, array in inputs.items():
+        binding.bind_input(name, *on_host(array))
+    for name, array in outputs.items():
+        binding.bind_output(name, *on_host(array))
+    return functools.partial(session.run_with_iobinding, binding, api.QUIET)
+
+
+@functools.cache
+def _helpers(process: int) -> ThreadPoolExecutor:
+    """Threads start on demand. A forked child has none of its parent's."""
+    return ThreadPoolExecutor(thread_name_prefix="ortlab optimizer")
+
+
+def _run_all(jobs: Sequence[Job]) -> None:
+    for each in jobs:
+        each()
+
+
+def run_shares(shares: Sequence[Sequence[Job]]) -> None:
+    """Each share after the first gets a thread of its own."""
+    own, helped = list(shares[0]), []
+    for share in shares[1:]:
+        try:
+            helped.append(_helpers(os.getpid()).submit(_run_all, share))
+        except RuntimeError:  # Python is shutting down.
+            own += share
+    try:
+        try:
+            _run_all(own)
+        finally:
+            for future in helped:
+                future.result()
+    except api.FAILURES as error:
+        raise ModelError(f"The optimizer's update failed: {api.explain(error)}") from error

@@ -1,0 +1,1 @@
+"""Optimizers as small immutable values. Their state lives in the session."""
