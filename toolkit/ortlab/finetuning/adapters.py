@@ -1,100 +1,222 @@
 """LoRA: a weight `w` is read as `w + a @ b`, for two thin matrices.
 
-The graph says just that, so it holds wherever the weight is used, and merging is exact. In training,
-`autodiff.shortcuts` applies the thin matrices to a layer's input instead.
+For a float weight the graph says just that, so it holds wherever the weight is used, and merging is exact.
+In training, `autodiff.shortcuts` applies the thin matrices to a layer's input instead. A quantized weight
+keeps its integer kernel, and `x @ a @ b` is added to the layer's result.
 """
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-from onnx import ModelProto, NodeProto, helper
+from onnx import ModelProto, NodeProto, TensorProto, helper
 
+from ortlab.analysis import fused
+from ortlab.analysis.uses import Use
 from ortlab.errors import ModelError, UsageError, listing
+from ortlab.finetuning import integer_layers
 from ortlab.graph import editing, modes, reading, walking
 from ortlab.graph.signature import Array
 from ortlab.model.contents import Contents
+from ortlab.model.quantized import QuantizedTensor, quantized_tensors
 from ortlab.model.tensor import Tensor
 
 if TYPE_CHECKING:
     from ortlab.model.model import Model
 
-_MARK = "ortlab.adapter"  # On each added node. Its value is the name that the node's output stands in for.
+# Metadata keys on each added node. On the Add, the value is the name of the adapted initializer.
+_MARK = "ortlab.adapter"
+BESIDE = "ortlab.adapter.beside"
 _PRODUCTS = ("MatMul", "Gemm", "FusedMatMul", "FusedGemm")
 
 
-def _marked(skeleton: ModelProto) -> Iterator[tuple[NodeProto, str]]:
+class Adapter(NamedTuple):
+    """`down` is PEFT's A and `up` its B. With `outputs_first` they lie as in torch, and else transposed."""
+
+    base: Tensor
+    down: Tensor
+    up: Tensor
+    scale: float
+    outputs_first: bool
+
+
+class Request(NamedTuple):
+    base: Tensor
+    rank: int
+    scale: float
+
+
+def _marked(skeleton: ModelProto, key: str = _MARK) -> Iterator[tuple[NodeProto, str]]:
     for node in skeleton.graph.node:
-        yield from ((node, entry.value) for entry in node.metadata_props if entry.key == _MARK)
+        yield from ((node, entry.value) for entry in node.metadata_props if entry.key == key)
+
+
+def found_in(contents: Contents) -> list[Adapter]:
+    marked = [*_marked(contents.without_weights), *_marked(contents.without_weights, BESIDE)]
+    makers = {node.output[0]: node for node, _ in marked}
+    tensors = {each.initializer: each for each in (*contents.tensors, *quantized_tensors(contents))}
+
+    def factor(name: str) -> tuple[Tensor, float]:
+        if name in tensors:
+            return tensors[name], 1.0
+        first, second = makers[name].input
+        if makers[name].op_type == "MatMul":  # The layer's input times A.
+            return factor(second)
+        return tensors[first], float(tensors[second].array)
+
+    adapters = {}
+    for node, name in marked:
+        if node.op_type == "Add" and name in tensors:
+            try:
+                left, right = map(factor, makers[node.input[1]].input)
+            except (KeyError, ValueError, TypeError):
+                continue  # Another tool has rearranged a saved file. These are ordinary weights now.
+            outputs_first = ".lora_B" in left[0].name
+            (down, _), (up, scale) = (right, left) if outputs_first else (left, right)
+            adapters[name] = Adapter(tensors[name], down, up, scale, outputs_first)
+    return list(adapters.values())
 
 
 def thin(contents: Contents) -> set[str]:
     """The names of the adapters' own matrices."""
-    return {
-        name
-        for node, _ in _marked(contents.without_weights)
-        if node.op_type == "MatMul"
-        for name in node.input
-    }
+    return {tensor.name for each in found_in(contents) for tensor in (each.down, each.up)}
 
 
-def matching(model: "Model", pattern: str) -> list[Tensor]:
+def matching(model: "Model", pattern: str | None) -> list[Tensor]:
     """The weights that match and can take an adapter. A new head takes one only by its exact name."""
-    contents, matched = model.core.contents, model.core.matching(pattern)
-    done = {name for node, _ in _marked(contents.without_weights) for name in node.input}
-    free = [each for each in matched if each.initializer not in done]
+    contents, matched = model.core.contents, model.core.matching(pattern or "*")
+    done = {tensor for each in found_in(contents) for tensor in each[:3]}
+    free = [each for each in matched if each not in done]
     if not free:
         raise UsageError(f"'{matched[0].name}' has an adapter already.")
-    chosen = [
-        each
-        for each in free
-        if each.kind == "weight"
-        and _is_multiplied(contents, each)
-        and (each.name not in model.core.head or each.name == pattern)
-    ]
+    matrices = [each for each in free if is_adaptable(contents, each)]
+    chosen = [each for each in matrices if each.name not in model.core.head or each.name == pattern]
+    if matrices and not chosen:
+        raise UsageError(
+            f"The only matrix that '{pattern or '*'}' matches is the new head's, '{matrices[0].name}', which "
+            "learns in full and needs no adapter. LoRA adapts MatMul and Gemm weights, and there is no other."
+        )
     if not chosen:
         raise UsageError(
-            f"The pattern '{pattern}' matches no MatMul or Gemm weight that lacks an adapter, only "
+            f"The pattern '{pattern or '*'}' matches no MatMul or Gemm weight that lacks an adapter, only "
             f"{listing(each.name for each in free)}."
         )
-    return chosen
+    if pattern is None:  # As PEFT's "all-linear". Training would need the whole table's gradient.
+        chosen = [each for each in chosen if not is_table(contents, each)] or chosen
+    floats = [each for each in chosen if not isinstance(each, QuantizedTensor)]
+    if len(floats) == len(chosen):
+        return model.core.able(chosen)
+    return [each for each in chosen if each not in floats or each.name not in model.diagnose().stuck]
 
 
-def _is_multiplied(contents: Contents, tensor: Tensor) -> bool:
-    uses = (use for name in (tensor.initializer, *tensor.copies) for use in contents.uses.of(name))
-    return len(tensor.shape) == 2 and any(use.node.op in _PRODUCTS and use.slot < 2 for use in uses)
+def _uses(contents: Contents, tensor: Tensor) -> list[Use]:
+    return [use for name in (tensor.initializer, *tensor.copies) for use in contents.uses.of(name)]
 
 
-def with_adapters(contents: Contents, chosen: Sequence[Tensor], rank: int, seed: int) -> Contents:
-    editor, random = editing.Editor(contents.without_weights), np.random.default_rng(seed)
-    editor.taken.update(tensor.name for tensor in contents.tensors)
-    types = {name: tensor.data_type for name, tensor in reading.float_tensors(contents.without_weights)}
-    stand_ins, added = {}, {}
+def _multiplies(use: Use) -> bool:
+    return (use.node.op in _PRODUCTS and use.slot < 2) or (use.slot == 1 and fused.role(use) == "weight")
 
-    def marked(name: str, op: str, *inputs: str) -> str:
-        output = editor.add(op, *inputs)
-        editor.nodes[-1].metadata_props.add(key=_MARK, value=name)
+
+def is_adaptable(contents: Contents, tensor: Tensor) -> bool:
+    if isinstance(tensor, QuantizedTensor):
+        return bool(tensor.products)
+    matrix = tensor.kind == "weight" and len(tensor.shape) == 2
+    return matrix and any(map(_multiplies, _uses(contents, tensor)))
+
+
+def is_table(contents: Contents, tensor: Tensor) -> bool:
+    """Whether an adapter would change the embeddings too, because the output layer is tied to them."""
+    floating = not isinstance(tensor, QuantizedTensor)
+    return floating and any(use.node.op == "Gather" and not use.slot for use in _uses(contents, tensor))
+
+
+def features(contents: Contents, tensor: Tensor) -> tuple[int, int]:
+    """The layer's numbers of inputs and of outputs."""
+    first, second = tensor.shape
+    return (second, first) if outputs_first(contents, tensor) else (first, second)
+
+
+def outputs_first(contents: Contents, tensor: Tensor) -> bool:
+    """Whether the matrix is stored as torch does."""
+    if isinstance(tensor, QuantizedTensor):
+        return tensor.products[0].outputs_first
+    pending = [(tensor.initializer, False), *tensor.copies.items()]
+    while pending:
+        name, transposed = pending.pop(0)
+        for use in contents.uses.direct.get(name, ()):
+            if _multiplies(use):
+                flipped = walking.attribute(use.node.outer, "transB" if use.slot else "transA", 0)
+                return (bool(flipped) == bool(use.slot)) != transposed
+            if use.node.op in ("Transpose", "Identity", "Cast", "Add", "QuantizeLinear", "DequantizeLinear"):
+                pending.append((use.node.outputs[0], transposed != (use.node.op == "Transpose")))
+    return True
+
+
+def with_adapters(contents: Contents, requests: Sequence[Request], seed: int) -> Contents:
+    surgeon = _Surgeon(contents, seed)
+    for request in requests:
+        surgeon.adapt(request)
+    editing.redirect(surgeon.editor.graph, surgeon.stand_ins)
+    added = surgeon.added
+    tensors = [each for tensor in contents.tensors for each in (tensor, *added.pop(tensor.initializer, ()))]
+    tensors += [each for rest in added.values() for each in rest]
+    return Contents(surgeon.editor.finish(ahead=True), tensors, contents.unread)
+
+
+class _Surgeon:
+    def __init__(self, contents: Contents, seed: int) -> None:
+        self.editor = editing.Editor(contents.without_weights)
+        self.editor.taken.update(tensor.name for tensor in contents.tensors)
+        self.stand_ins: dict[str, str] = {}
+        self.added: dict[str, list[Tensor]] = {}  # By the float initializer that they follow.
+        self._contents, self._random = contents, np.random.default_rng(seed)
+        self._types = {name: each.data_type for name, each in reading.float_tensors(contents.without_weights)}
+        self._layers = integer_layers.Opener(self.editor, contents)
+
+    def adapt(self, request: Request) -> None:
+        tensor, rank, scale = request
+        quantized = isinstance(tensor, QuantizedTensor)
+        anchor = tensor.encoding.scales[0] if isinstance(tensor, QuantizedTensor) else tensor.initializer
+        self.editor.scope = tensor.name.removesuffix(".weight")
+        self._key, self._dtype = BESIDE if quantized else _MARK, self._types.get(anchor, TensorProto.FLOAT)
+        self._own = self.added.setdefault(anchor, [])
+        flipped = not quantized and outputs_first(self._contents, tensor)
+        inputs, outputs = features(self._contents, tensor)
+        # As in PEFT: A is drawn like a new Linear's weight, and B starts at zero.
+        first = self._random.uniform(-1, 1, (inputs, rank)) / np.sqrt(inputs)
+        down, up = (
+            self._tensor(role, value.T if flipped else value)
+            for role, value in (("lora_A", first), ("lora_B", np.zeros((rank, outputs))))
+        )
+        up = self._scaled(up, "lora_scale", scale)
+        if isinstance(tensor, QuantizedTensor):
+            for product in tensor.products:
+                layer = self._layers.open(product)
+                hidden = self._add("MatMul", layer.x, self._scaled(down, "gemm_alpha", layer.alpha))
+                self._add("Add", layer.y, self._add("MatMul", hidden, up), mark=tensor.initializer)
+                self.editor.nodes[-1].output[0] = layer.result
+            return
+        change = self._add("MatMul", *((up, down) if flipped else (down, up)))
+        total = self._add("Add", tensor.initializer, change, mark=tensor.initializer)
+        self.stand_ins[tensor.initializer] = total
+        for name, transposed in tensor.copies.items():
+            self.stand_ins[name] = self._add("Transpose" if transposed else "Identity", total, mark=name)
+
+    def _add(self, op: str, *inputs: str, mark: str = "") -> str:
+        output = self.editor.add(op, *inputs)
+        self.editor.nodes[-1].metadata_props.add(key=self._key, value=mark)
         return output
 
-    for tensor in chosen:
-        editor.scope, dtype = tensor.name.removesuffix(".weight"), types[tensor.initializer]
-        flipped = _outputs_first(contents, tensor)
-        inputs, outputs = tensor.shape[::-1] if flipped else tensor.shape
-        # As in PEFT: A is drawn like a new Linear's weight, and B starts at zero.
-        first = random.uniform(-1, 1, (inputs, rank)) / np.sqrt(inputs)
-        values = {"lora_A": first, "lora_B": np.zeros((rank, outputs))}
-        added[tensor] = [
-            new_weight(editor, f"{editor.scope}.{role}", dtype, value.T if flipped else value)
-            for role, value in values.items()
-        ]
-        factors = [each.initializer for each in added[tensor]][:: -1 if flipped else 1]
-        total = marked(tensor.initializer, "Add", tensor.initializer, marked("", "MatMul", *factors))
-        stand_ins[tensor.initializer] = total
-        for name, transposed in tensor.copies.items():
-            stand_ins[name] = marked(name, "Transpose" if transposed else "Identity", total)
-    editing.redirect(editor.graph, stand_ins)
-    tensors = [each for tensor in contents.tensors for each in (tensor, *added.get(tensor, ()))]
-    return Contents(editor.finish(ahead=True), tensors, contents.unread)
+    def _tensor(self, role: str, value: Array) -> str:
+        self._own.append(new_weight(self.editor, f"{self.editor.scope}.{role}", self._dtype, value))
+        return self._own[-1].initializer
+
+    def _scaled(self, matrix: str, role: str, scale: float) -> str:
+        if scale == 1:
+            return matrix
+        name = self._tensor(role, np.array(scale))
+        self._own[-1].kind, self._own[-1].reason, self._own[-1].embedded = "constant", "a scalar", True
+        return self._add("Mul", matrix, name)
 
 
 def new_weight(editor: editing.Editor, name: str, dtype: int, value: Array) -> Tensor:
@@ -103,30 +225,21 @@ def new_weight(editor: editing.Editor, name: str, dtype: int, value: Array) -> T
 
 
 def merged(contents: Contents) -> tuple[ModelProto, dict[str, Array]]:
-    """The graph without its adapters, and its tensors with each adapter's product added."""
+    """The graph without the adapters of float weights, and its tensors with their products added."""
     marked = list(_marked(contents.without_floats))
     if not marked:
         return contents.without_floats, contents.as_stored()
-    tensors = {tensor.initializer: tensor for tensor in contents.tensors}
-    factors = {node.output[0]: node.input for node, _ in marked if node.op_type == "MatMul"}
     changed = {}
-    for node, name in marked:
-        if node.op_type == "Add":
-            left, right = (tensors[each].array for each in factors[node.input[1]])
+    for base, down, up, scale, flipped in found_in(contents):
+        if not isinstance(base, QuantizedTensor):
             with np.errstate(over="ignore", invalid="ignore"):
-                changed[tensors[name]] = total = tensors[name].array + left @ right
-            if not np.isfinite(total).all():
-                raise ModelError(f"Merging the adapter of '{tensors[name].name}' gives NaN or infinity.")
+                scaled = up.array * np.float32(scale)
+                changed[base] = base.array + (scaled @ down.array if flipped else down.array @ scaled)
+            if not np.isfinite(changed[base]).all():
+                raise ModelError(f"Merging the adapter of '{base.name}' gives NaN or infinity.")
     skeleton = modes.copy_of(contents.without_floats)
-    gone = {node.output[0] for node, _ in marked} | {name for pair in factors.values() for name in pair}
+    gone = {node.output[0] for node, _ in marked}
+    gone.update(name for node, _ in marked if node.op_type in ("MatMul", "Mul") for name in node.input)
     editing.remove(skeleton.graph, gone)
     editing.redirect(skeleton.graph, {node.output[0]: name for node, name in marked if name})
     return skeleton, {name: array for name, array in contents.as_stored(changed).items() if name not in gone}
-
-
-def _outputs_first(contents: Contents, tensor: Tensor) -> bool:
-    """Whether the matrix is stored as torch does. This decides only which thin matrix starts at zero."""
-    for node, slot in contents.uses.direct.get(tensor.initializer, ()):
-        if node.op in _PRODUCTS:
-            return bool(walking.attribute(node.outer, "transB" if slot else "transA", 0)) == bool(slot)
-    return True

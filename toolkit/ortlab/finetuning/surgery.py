@@ -1,23 +1,27 @@
 """Changes a model's graph in place: all of it, or nothing."""
 
 import contextlib
+import math
+import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from ortlab.errors import UsageError, whole_number
-from ortlab.finetuning import adapters
+from ortlab import files
+from ortlab.errors import ModelError, UsageError, listing, real_number, whole_number
+from ortlab.finetuning import adapters, peft_files
 from ortlab.finetuning.new_head import Graft
 from ortlab.locking import Uninterrupted
 
 if TYPE_CHECKING:
     from ortlab.model.model import Model
 
-MOST_CLASSES, MOST_RANK = 1_000_000, 4096
+MOST_CLASSES, MOST_RANK, MOST_ALPHA = 1_000_000, 4096, 1e6
 
 
 def replace_head(model: "Model", classes: int, output: str | None, seed: int) -> None:
     classes, seed = whole_number("classes", classes, most=MOST_CLASSES), whole_number("seed", seed, least=0)
     with _operating(model):
+        before = adapters.found_in(model.core.contents)
         graft = Graft(model.core.contents, classes, output, seed)
         graft.commit()
         model.core.head = frozenset(tensor.name for tensor in graft.added)
@@ -26,23 +30,58 @@ def replace_head(model: "Model", classes: int, output: str | None, seed: int) ->
             model.core.trainable | model.core.head,
             _call("replace_head", classes, output=output, seed=seed),
         )
+    _warn_of_lost_adapters(before, adapters.found_in(model.core.contents))
 
 
-def add_lora(model: "Model", patterns: tuple[str, ...], rank: int, seed: int) -> None:
+def add_lora(model: "Model", patterns: tuple[str, ...], rank: int, alpha: float | None, seed: int) -> None:
     rank, seed = whole_number("rank", rank, most=MOST_RANK), whole_number("seed", seed, least=0)
+    scale = 1.0 if alpha is None else real_number("alpha", alpha, below=MOST_ALPHA, positive=True) / rank
     with _operating(model):
-        matched = (
-            each
-            for pattern in patterns or ["*"]
-            for each in model.core.able(adapters.matching(model, pattern))
-        )
-        chosen = set(matched)
-        contents = adapters.with_adapters(
-            model.core.contents, [t for t in model.core.contents.tensors if t in chosen], rank, seed
-        )
-        added = {tensor.name for tensor in contents.tensors if tensor.name not in model.parameters}
-        staying = model.core.trainable & (model.core.head | adapters.thin(contents))
-        model.core.adopt(contents, added | staying, _call("add_lora", *patterns, rank=rank, seed=seed))
+        chosen = {each for pattern in patterns or [None] for each in adapters.matching(model, pattern)}
+        in_order = (each.tensor for each in model.parameters.values() if each.tensor in chosen)
+        call = _call("add_lora", *patterns, rank=rank, alpha=alpha, seed=seed)
+        _adapt(model, [adapters.Request(tensor, rank, scale) for tensor in in_order], seed, call)
+
+
+def load_adapter(model: "Model", folder: files.PathLike) -> None:
+    with _operating(model):
+        stored, values = peft_files.read(model, folder)
+        present = {each.base.name: each for each in adapters.found_in(model.core.contents)}
+        for each in stored:
+            if (own := present.pop(each.base.name, None)) and own.down.size != each.down.size:
+                raise ModelError(
+                    f"'{each.base.name}' has an adapter of another rank than the file's, {len(each.down)}. "
+                    "Load the model again."
+                )
+        if present:
+            warnings.warn(f"The adapters of {listing(present)} are not in the file, and stay.", stacklevel=4)
+        adapted = {each.base for each in adapters.found_in(model.core.contents)}
+        requests = [adapters.Request(new.base, len(new.down), new.scale) for new in stored if new.base not in adapted]
+        if requests:
+            _adapt(model, requests, 0, _call("load_adapter", str(folder)))
+        present = {each.base.name: each for each in adapters.found_in(model.core.contents)}
+        for base, down, up, scale in stored:
+            own = present[base.name]
+            if not math.isclose(scale, own.scale, rel_tol=1e-6):
+                up = up * (scale / own.scale)
+            values |= {own.down: down, own.up: up} if own.outputs_first else {own.down: down.T, own.up: up.T}
+        model.core.write(values)
+    model.core.events.emit("values")
+
+
+def _adapt(model: "Model", requests: list[adapters.Request], seed: int, call: str) -> None:
+    core = model.core
+    contents = adapters.with_adapters(core.contents, requests, seed)
+    thin = adapters.thin(contents)
+    staying = core.trainable & (core.head | thin)
+    core.adopt(contents, staying | (thin - adapters.thin(core.contents)), call)
+
+
+def _warn_of_lost_adapters(before: list[adapters.Adapter], after: list[adapters.Adapter]) -> None:
+    kept = {each.down for each in after}
+    if lost := [each.base.name for each in before if each.down not in kept]:
+        rest = "" if after else " No adapter is left, and only the new head learns."
+        warnings.warn(f"The adapter of {listing(lost)} went with the old head.{rest}", stacklevel=5)
 
 
 @contextlib.contextmanager

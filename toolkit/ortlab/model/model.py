@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from ortlab import display, files, tables
-from ortlab.finetuning import adapters, surgery
+from ortlab.exhaustion import guarded
+from ortlab.finetuning import adapters, peft_files, surgery
 from ortlab.graph import modes, writing
 from ortlab.graph.signature import Port, inputs_of, shape_text
 from ortlab.inspection import inside
@@ -16,6 +17,7 @@ from ortlab.model.diagnosis import Diagnosis
 from ortlab.model.parameter import Parameters
 
 
+@guarded
 class Model:
     """Made by `ortlab.load` or `ortlab.from_torch`. A `Session` trains it in place.
 
@@ -97,7 +99,7 @@ class Model:
 
     def save(self, path: files.PathLike) -> None:
         """Write the graph as it was loaded, with the current weights, and with Dropout and BatchNorm
-        set for inference. Adapters are merged into their weights."""
+        set for inference. Adapters are merged into float weights, and stay beside quantized ones."""
         with self.core.lock:
             skeleton, tensors = adapters.merged(self.core.contents)
             writing.write(modes.for_inference(skeleton), tensors, path)
@@ -108,12 +110,45 @@ class Model:
         surgery.replace_head(self, classes, output, seed)
         return self
 
-    def add_lora(self, *patterns: str, rank: int = 8, seed: int = 0) -> "Model":
-        """Give the MatMul and Gemm weights that match any glob, or else all, a low-rank adapter.
+    def add_lora(self, *patterns: str, rank: int = 8, alpha: float | None = None, seed: int = 0) -> "Model":
+        """Give matrices a low-rank adapter each. Quantized ones stay quantized.
 
         No output changes at first. Only adapters learn afterwards, and a head from `replace_head`.
+
+        Args:
+            patterns: Globs over weight names. With none, all matrices but a tied embedding table.
+            rank: The inner size of an adapter's two matrices.
+            alpha: PEFT's `lora_alpha`: the product is scaled by `alpha / rank`. By default it is not scaled.
+            seed: For the first values.
+
+        Example:
+            >>> len(ortlab.toys.mlp([2, 4, 2]).add_lora(rank=2, alpha=4).trainable)
+            4
         """
-        surgery.add_lora(self, patterns, rank, seed)
+        surgery.add_lora(self, patterns, rank, alpha, seed)
+        return self
+
+    def save_adapter(self, folder: files.PathLike) -> None:
+        """Write only the adapters, and a head from `replace_head`, in PEFT's format.
+
+        Args:
+            folder: Gets `adapter_config.json` and `adapter_model.safetensors`. It is made if need be.
+
+        Example:
+            >>> model.add_lora("*.q_proj.weight").save_adapter("adapter")  # doctest: +SKIP
+        """
+        peft_files.save(self, folder)
+
+    def load_adapter(self, folder: files.PathLike) -> "Model":
+        """Add the adapters that `save_adapter` or PEFT wrote, or refill those that the model has.
+
+        Args:
+            folder: Holds `adapter_config.json` and `adapter_model.safetensors`.
+
+        Example:
+            >>> ortlab.load("model.onnx").load_adapter("adapter")  # doctest: +SKIP
+        """
+        surgery.load_adapter(self, folder)
         return self
 
     def __deepcopy__(self, memo: Any) -> "Model":

@@ -1,4 +1,4 @@
-"""A model's float tensors, as users see them."""
+"""A model's tensors, as users see them."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -7,9 +7,10 @@ import numpy as np
 
 from ortlab.analysis.kinds import Kind
 from ortlab.arrays import numbers
-from ortlab.errors import DataError, UnknownNameError, suggestion
+from ortlab.errors import DataError, ModelError, UnknownNameError, suggestion
 from ortlab.graph.signature import Array
 from ortlab.model.core import ModelCore
+from ortlab.model.quantized import QuantizedTensor, quantized_tensors
 from ortlab.model.tensor import Tensor
 
 
@@ -63,6 +64,8 @@ class Parameter:
 
     @value.setter
     def value(self, given: Any) -> None:
+        if isinstance(self.tensor, QuantizedTensor):
+            raise ModelError(f"'{self.name}' cannot be assigned: {self.tensor.reason}.")
         what = f"The new value of '{self.name}'"
         array = numbers(given, np.dtype(np.float32), what, finite=self.kind != "constant")
         if array.shape != self.shape:
@@ -70,8 +73,19 @@ class Parameter:
         self._core.assign({self.tensor: array})
 
     def __repr__(self) -> str:
-        state = "trainable" if self.trainable else "frozen" if self.kind == "weight" else self.kind
+        fixed = "quantized" if isinstance(self.tensor, QuantizedTensor) else "frozen"
+        state = "trainable" if self.trainable else fixed if self.kind == "weight" else self.kind
         return f"Parameter({self.name!r}, {list(self.shape)}, {state})"
+
+
+def _in_order(core: ModelCore) -> list[Tensor]:
+    """A quantized weight stands before its scale, which is a float tensor and so has a place."""
+    by_scale: dict[str, list[Tensor]] = {}
+    for tensor in quantized_tensors(core.contents):
+        by_scale.setdefault(tensor.encoding.scales[-1], []).append(tensor)
+    floats = core.contents.tensors
+    placed = [each for tensor in floats for each in (*by_scale.pop(tensor.initializer, ()), tensor)]
+    return placed + [each for rest in by_scale.values() for each in rest]
 
 
 class Parameters(Mapping[str, Parameter]):
@@ -79,7 +93,7 @@ class Parameters(Mapping[str, Parameter]):
 
     def __init__(self, core: ModelCore) -> None:
         self.contents = core.contents
-        self._by_name = {tensor.name: Parameter(core, tensor) for tensor in self.contents.tensors}
+        self._by_name = {tensor.name: Parameter(core, tensor) for tensor in _in_order(core)}
         self._by_any_name = {alias: self._by_name[tensor.name] for alias, tensor in core.by_any_name.items()}
 
     def __getitem__(self, name: str) -> Parameter:
