@@ -2,12 +2,10 @@
 
 from ortlab.analysis.uses import Uses
 
-_MASK = "attention_mask"
 
-
-def hides_tokens(uses: Uses) -> bool:
+def hides_tokens(uses: Uses, mask: str = "attention_mask") -> bool:
     """Whether the mask can hide any token. GroupQueryAttention only counts the ones in it."""
     return any(
         not use.node.op.startswith("Reduce") and use.node.op != "EmbedLayerNormalization"
-        for use in uses.of(_MASK)
+        for use in uses.of(mask)
     )

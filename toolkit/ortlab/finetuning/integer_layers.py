@@ -46,7 +46,9 @@ class Opener:
         a, a_scale, a_zero, b, b_scale, b_zero = node.input[:6]
         node.op_type, node.input[:] = "MatMulInteger", [a, b, a_zero, b_zero]
         add = self._editor.add
-        return Opened(x, add("Mul", add("Cast", y, to=TensorProto.FLOAT), add("Mul", a_scale, b_scale)), result, 1)
+        return Opened(
+            x, add("Mul", add("Cast", y, to=TensorProto.FLOAT), add("Mul", a_scale, b_scale)), result, 1
+        )
 
     def _float_input(self, node: NodeProto) -> str:
         op, x = node.op_type, node.input[0]
@@ -83,9 +85,13 @@ class Opener:
                 value=helper.make_tensor("", TensorProto.INT32, [1], [1]),
             )
             last = editor.add("Squeeze", editor.integers([0]))
-            seen = editor.add("Greater", editor.add("CumSum", ones, last), editor.add("Unsqueeze", mask, axes=[1]))
+            seen = editor.add(
+                "Greater", editor.add("CumSum", ones, last), editor.add("Unsqueeze", mask, axes=[1])
+            )
             mask = editor.add("Cast", editor.add("Not", seen), to=TensorProto.INT32)
-        self._make("MultiHeadAttention", [*parts, "", mask] if mask else parts, [output], domain=_CONTRIB, **form)
+        self._make(
+            "MultiHeadAttention", [*parts, "", mask] if mask else parts, [output], domain=_CONTRIB, **form
+        )
         return packed
 
     def _make(self, op: str, inputs: list[str], outputs: list[str], **attributes: Any) -> None:

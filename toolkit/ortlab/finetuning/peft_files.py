@@ -28,7 +28,12 @@ if TYPE_CHECKING:
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _PREFIX = "base_model.model."
-_FLOATS = {"F16": TensorProto.FLOAT16, "BF16": TensorProto.BFLOAT16, "F32": TensorProto.FLOAT, "F64": TensorProto.DOUBLE}
+_FLOATS = {
+    "F16": TensorProto.FLOAT16,
+    "BF16": TensorProto.BFLOAT16,
+    "F32": TensorProto.FLOAT,
+    "F64": TensorProto.DOUBLE,
+}
 # Settings with which PEFT computes something else than `w + scale * b @ a`.
 _VARIANTS = (
     "use_dora use_qalora lora_bias layer_replication alora_invocation_tokens arrow_config "
@@ -124,8 +129,13 @@ def read(model: "Model", folder: files.PathLike) -> tuple[list[Stored], dict[Ten
     for module, pair in pairs.items():
         base = names.find(f"{module}.weight")
         if not adapters.is_adaptable(contents, base) or adapters.is_table(contents, base):
-            raise ModelError(f"The adapter is for '{base.name}', which is no MatMul or Gemm weight of its own.")
-        (inputs, outputs), shapes = adapters.features(contents, base), [list(pair[k].shape) for k in sorted(pair)]
+            raise ModelError(
+                f"The adapter is for '{base.name}', which is no MatMul or Gemm weight of its own."
+            )
+        (inputs, outputs), shapes = (
+            adapters.features(contents, base),
+            [list(pair[k].shape) for k in sorted(pair)],
+        )
         rank = shapes[0][0] if shapes[0] else 0
         if not rank or shapes != [[rank, inputs], [outputs, rank]]:
             raise ModelError(
@@ -135,7 +145,9 @@ def read(model: "Model", folder: files.PathLike) -> tuple[list[Stored], dict[Ten
         scale = _alpha(config, module, home) / (math.sqrt(rank) if config.get("use_rslora") else rank)
         stored.append(Stored(base, pair["A"], pair["B"], scale))
     if len({each.base for each in stored}) < len(stored):
-        raise ModelError(f"Several adapters in '{home}' fit one weight of this model. It was made for another.")
+        raise ModelError(
+            f"Several adapters in '{home}' fit one weight of this model. It was made for another."
+        )
     return stored, whole
 
 
@@ -157,8 +169,13 @@ class _Names:
     """torch's name and the file's may differ by a prefix, such as `bert.`."""
 
     def __init__(self, tensors: Iterable[Tensor], home: Path) -> None:
-        self._home, self._exact = home, {_torch_name(each): each for each in tensors if each.kind != "constant"}
-        self._exact |= {f"{name}.weight": each for name, each in self._exact.items() if not name.endswith(".weight")}
+        self._home, self._exact = (
+            home,
+            {_torch_name(each): each for each in tensors if each.kind != "constant"},
+        )
+        self._exact |= {
+            f"{name}.weight": each for name, each in self._exact.items() if not name.endswith(".weight")
+        }
         self._endings = defaultdict[str, set[Tensor]](set)
         for name, tensor in self._exact.items():
             for ending in _endings(name):
@@ -167,7 +184,9 @@ class _Names:
     def find(self, name: str) -> Tensor:
         if name in self._exact:
             return self._exact[name]
-        near = self._endings.get(name) or {self._exact[end] for end in _endings(name)[:2] if end in self._exact}
+        near = self._endings.get(name) or {
+            self._exact[end] for end in _endings(name)[:2] if end in self._exact
+        }
         if len(near) != 1:
             hint = "If it is a head, call replace_head first. " * (name.count(".") == 1)
             raise ModelError(
@@ -185,7 +204,9 @@ def _endings(name: str) -> list[str]:
 def _config(path: Path) -> dict[str, Any]:
     config = read_object(path)
     if config.get("peft_type") != "LORA":
-        raise FileError(f"'{path}' is for the method {config.get('peft_type')!r}, and ortlab reads only 'LORA'.")
+        raise FileError(
+            f"'{path}' is for the method {config.get('peft_type')!r}, and ortlab reads only 'LORA'."
+        )
     if variants := [name for name in _VARIANTS if config.get(name)]:
         raise FileError(f"'{path}' sets {listing(variants)}, and ortlab reads only plain LoRA.")
     if config.get("init_lora_weights") not in _KEEPING_THE_BASE:
@@ -199,9 +220,12 @@ def _config(path: Path) -> dict[str, Any]:
 def _alpha(config: dict[str, Any], module: str, home: Path) -> float:
     patterns = config.get("alpha_pattern") or {}
     try:
+        # PEFT reads each key as a regular expression. One with nested repeats could match for hours.
+        if any(len(re.findall(r"[*+?{]", key)) > 3 or re.search(r"\)[*+{]", key) for key in patterns):
+            raise re.error("a key has too many repeats")
         matches = (own for key, own in patterns.items() if re.fullmatch(rf"(.*\.)?({key})", module))
         alpha = next(matches, config.get("lora_alpha", 8))
-    except (re.error, AttributeError) as error:
+    except (re.error, AttributeError, TypeError) as error:
         raise FileError(f"The alpha_pattern in '{home / CONFIG}' is not valid: {error}") from error
     if isinstance(alpha, bool) or not isinstance(alpha, int | float) or not 0 < alpha < 1e30:
         raise FileError(f"The lora_alpha in '{home / CONFIG}' must be a positive number, not {alpha!r:.40}.")

@@ -56,7 +56,9 @@ def load_adapter(model: "Model", folder: files.PathLike) -> None:
         if present:
             warnings.warn(f"The adapters of {listing(present)} are not in the file, and stay.", stacklevel=4)
         adapted = {each.base for each in adapters.found_in(model.core.contents)}
-        requests = [adapters.Request(new.base, len(new.down), new.scale) for new in stored if new.base not in adapted]
+        requests = [
+            adapters.Request(new.base, len(new.down), new.scale) for new in stored if new.base not in adapted
+        ]
         if requests:
             _adapt(model, requests, 0, _call("load_adapter", str(folder)))
         present = {each.base.name: each for each in adapters.found_in(model.core.contents)}

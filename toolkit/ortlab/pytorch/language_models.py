@@ -8,10 +8,11 @@ from typing import Any
 import torch
 
 from ortlab import files
-from ortlab.errors import UsageError
+from ortlab.data.language import PAST, PRESENT
+from ortlab.errors import ModelError, UsageError
 from ortlab.exporter import running
 from ortlab.graph import reading, writing
-from ortlab.inference.generator import PAST, PRESENT
+from ortlab.inference.model_folder import EMBEDDED
 
 Tensors = dict[str, torch.Tensor]
 
@@ -28,21 +29,37 @@ class _Step(torch.nn.Module):
 
 
 def export_generator(model: Any, folder: files.PathLike) -> None:
-    """Export a causal or sequence-to-sequence `transformers` model with its cache, in Optimum's naming."""
+    """Export a causal or sequence-to-sequence `transformers` model with its cache, in Optimum's naming.
+
+    Weights keep the module's names. A Linear's is stored transposed, where quantizers look for it.
+
+    Args:
+        model: It takes text, and is left as it is.
+        folder: Gets the graphs, `config.json` and `generation_config.json`. It is made if need be.
+
+    Example:
+        >>> ortlab.export_generator(AutoModelForCausalLM.from_pretrained(name), "lm/")  # doctest: +SKIP
+    """
     if not getattr(model, "can_generate", bool)():
         raise UsageError(f"Expected a transformers model that can generate, not {type(model).__name__}.")
+    name, target = type(model).__name__, files.as_path(folder)
+    if model.main_input_name != "input_ids":
+        raise ModelError(
+            f"export_generator exports models that read text, and {name} reads '{model.main_input_name}'. "
+            "For its parts, use ortlab.from_torch."
+        )
     model = copy.deepcopy(model).float().eval()
     model.set_attn_implementation("eager")  # The exporter trips over the fused attention's memory layout.
     for layer in model.modules():
         if hasattr(layer, "config"):
             layer.config._attn_implementation = "eager"
-    target = files.as_path(folder)
-    files.make_folder(target)
     # Every size differs from the others and from 1, or the exporter takes it for fixed.
-    with torch.no_grad():
+    with torch.no_grad(), running.exporting(name):
         graphs = _sequence_to_sequence(model) if model.config.is_encoder_decoder else _causal(model)
         exported = {name: _export(model, *graph) for name, graph in graphs.items()}
+    files.make_folder(target)
     for name, opened in exported.items():
+        opened[0].metadata_props.add(key=EMBEDDED, value=model.generation_config.to_json_string())
         writing.write(*opened, target / f"{name}.onnx")
     for name, config in (("config", model.config), ("generation_config", model.generation_config)):
         with files.replacing(target / f"{name}.json") as file:
@@ -63,6 +80,8 @@ def _causal(model: Any) -> dict[str, Any]:
     past = _as_past(
         step(model, {"input_ids": _ones(5), "attention_mask": _ones(5), "position_ids": _ones(5)})
     )
+    if not past:
+        raise ModelError(f"{type(model).__name__} keeps no cache of keys and values, which generate needs.")
     return {
         "model": (step, {"input_ids": _ones(3), "attention_mask": _ones(8), "position_ids": _ones(3), **past})
     }
@@ -135,19 +154,55 @@ def _as_past(outputs: Tensors) -> Tensors:
     }
 
 
+def _named_weights(graph: Any, model: Any) -> list[Any]:
+    """The module's parameters in an onnx-ir graph. Tied ones become one, under the first of their names."""
+    first: dict[int, str] = {}
+    found: dict[str, Any] = {}
+    for name, parameter in model.named_parameters(prefix="model", remove_duplicate=False):
+        own, value = first.setdefault(id(parameter), name), graph.initializers.get(name)
+        if value is not None and found.setdefault(own, value) is not value:
+            value.replace_all_uses_with(found[own])
+            graph.initializers.pop(name)
+    for name, value in found.items():
+        value.name = name
+    return list(found.values())
+
+
+def _fold_transposes(weight: Any) -> None:
+    import onnx_ir as ir
+
+    readers = weight.consumers()
+    if readers and all(
+        node.op_type == "Transpose" and list(node.attributes.get_ints("perm", ())) == [1, 0]
+        for node in readers
+    ):
+        weight.const_value = ir.tensor(weight.const_value.numpy().T, name=weight.name)
+        weight.shape = weight.const_value.shape
+        for node in readers:
+            node.outputs[0].replace_all_uses_with(weight)
+            node.graph.remove(node, safe=True)
+
+
 def _export(
     model: Any, function: Callable[[Any, Tensors], Tensors], inputs: Tensors
 ) -> tuple[Any, dict[str, Any]]:
     free = tuple(
         dict.fromkeys((0, 2) if name.startswith(PAST) else (0, 1), torch.export.Dim.AUTO) for name in inputs
     )
-    with running.exporting(type(model).__name__):
-        program = torch.export.export(
-            _Step(model, function, list(inputs)), tuple(inputs.values()), dynamic_shapes=(free,), strict=False
-        )
-        exported = running.to_onnx(program)
-        exported.optimize()
-    running.rename(exported.model.graph, [*inputs, *function(model, inputs)], "")
+    program = torch.export.export(
+        _Step(model, function, list(inputs)), tuple(inputs.values()), dynamic_shapes=(free,), strict=False
+    )
+    exported = running.to_onnx(program)
+    graph, weights = exported.model.graph, _named_weights(exported.model.graph, model)
+    # The optimizer folds and merges stored tensors, under new names. It leaves inputs alone.
+    graph.inputs.extend(weights)
+    exported.optimize()
+    for weight in weights:
+        graph.inputs.remove(weight)
+        if not weight.uses():
+            graph.initializers.pop(weight.name)
+        _fold_transposes(weight)
+    running.rename(graph, [*inputs, *function(model, inputs)], "model.")
     for node in exported.model.graph.all_nodes():
         node.metadata_props.clear()  # Source code and local paths.
     return reading.read(exported.model_proto)[:2]
