@@ -59,7 +59,9 @@ def test_a_new_head_and_earlier_adapters_go_on_learning():
     model = mlp().replace_head(4).add_lora()
     assert model.trainable == ["w1.lora_A", "w1.lora_B", "head.weight", "head.bias"]
     assert len(mlp().add_lora("w1").add_lora("w2").trainable) == 4
-    assert list(mlp().add_lora().replace_head(4).parameters) == [
+    with pytest.warns(UserWarning, match="'w2' went with the old head"):
+        model = mlp().add_lora().replace_head(4)
+    assert list(model.parameters) == [
         "w1",
         "w1.lora_A",
         "w1.lora_B",

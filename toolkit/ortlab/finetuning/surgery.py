@@ -30,6 +30,7 @@ def replace_head(model: "Model", classes: int, output: str | None, seed: int) ->
             model.core.trainable | model.core.head,
             _call("replace_head", classes, output=output, seed=seed),
         )
+        model.core.schema.forget_outputs(model.inputs)
     _warn_of_lost_adapters(before, adapters.found_in(model.core.contents))
 
 

@@ -10,7 +10,7 @@ from ortlab.graph import modes, writing
 from ortlab.graph.signature import Port, inputs_of, shape_text
 from ortlab.inspection import inside
 from ortlab.inspection.summary import Summary
-from ortlab.model import presets
+from ortlab.model import pickling, presets
 from ortlab.model.contents import Contents
 from ortlab.model.core import ModelCore
 from ortlab.model.diagnosis import Diagnosis
@@ -54,6 +54,11 @@ class Model:
         return {
             port.name: port.shape for port in map(Port.of, self.core.contents.without_weights.graph.output)
         }
+
+    @property
+    def classes(self) -> list[str] | None:
+        """The class names that text labels gave to the output's columns, in order, or None."""
+        return next(map(list, self.core.schema.classes.values()), None)
 
     def freeze(self, *patterns: str) -> "Model":
         """Stop the weights that match any glob from learning; with no pattern, all of them."""
@@ -102,7 +107,7 @@ class Model:
         set for inference. Adapters are merged into float weights, and stay beside quantized ones."""
         with self.core.lock:
             skeleton, tensors = adapters.merged(self.core.contents)
-            writing.write(modes.for_inference(skeleton), tensors, path)
+            writing.write(self.core.schema.write_into(modes.for_inference(skeleton)), tensors, path)
 
     def replace_head(self, classes: int, *, output: str | None = None, seed: int = 0) -> "Model":
         """Swap the last layer for a new, trainable one. An encoder that has none gets mean pooling, which
@@ -155,6 +160,9 @@ class Model:
         return self.copy()
 
     __copy__ = copy
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickling.reduced(type(self), self.core)
 
     def __repr__(self) -> str:
         inputs, outputs = (

@@ -95,7 +95,6 @@ class Parameters(Mapping[str, Parameter]):
         self.contents = core.contents
         self._by_name = {tensor.name: Parameter(core, tensor) for tensor in _in_order(core)}
         self._by_any_name = {alias: self._by_name[tensor.name] for alias, tensor in core.by_any_name.items()}
-        self._by_any_name |= self._by_name
 
     def __getitem__(self, name: str) -> Parameter:
         if name not in self:
