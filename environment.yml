@@ -1,4 +1,4 @@
-# Versions stand in pyproject.toml. conda-forge supplies Python, and a torch without CUDA's gigabytes.
+# Versions stand in the two pyproject.toml files. conda-forge supplies Python, and a torch without CUDA's gigabytes.
 name: ortlab
 channels:
   - conda-forge

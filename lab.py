@@ -7,7 +7,6 @@ python lab.py setup
 
 import hashlib
 import os
-import platform
 import shutil
 import subprocess
 import sys
@@ -16,18 +15,23 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent
 HOME = ROOT / ".venv"
 STAMP = HOME / "ortlab-stamp"
-PYTHONS = ("3.12", "3.11")  # The training runtime has wheels for no others.
+WITH_TRAINING_WHEEL = ("3.12", "3.11")
+OTHERS = ("3.13", "3.14")
 
 
 def find_python() -> "list[str]":
+    """One that the training wheel exists for, if there is any. The others get plain onnxruntime."""
     version = "import sys; print('%d.%d' % sys.version_info[:2])"
-    for command in [[sys.executable]] + [c for v in PYTHONS for c in ([f"python{v}"], ["py", f"-{v}"])]:
-        if shutil.which(command[0]):
-            found = subprocess.run([*command, "-c", version], capture_output=True, text=True)
-            if found.stdout.strip() in PYTHONS:
-                return command
+    for wanted in (WITH_TRAINING_WHEEL, OTHERS):
+        for command in [[sys.executable]] + [c for v in wanted for c in ([f"python{v}"], ["py", f"-{v}"])]:
+            if shutil.which(command[0]):
+                found = subprocess.run([*command, "-c", version], capture_output=True, text=True)
+                if found.stdout.strip() in wanted:
+                    return command
+    if sys.version_info >= (3, 11):  # noqa: UP036 (this script also starts on older ones)
+        return [sys.executable]
     sys.exit(
-        "ortlab needs Python 3.11 or 3.12. Install one, or micromamba, mamba or conda, and run this again."
+        "ortlab needs Python 3.11 or later. Install one, or micromamba, mamba or conda, and run this again."
     )
 
 
@@ -37,12 +41,12 @@ def home_python() -> str:
 
 
 def set_up() -> None:
-    recipe = b"".join((ROOT / name).read_bytes() for name in ("environment.yml", "pyproject.toml"))
+    recipe = b"".join(
+        (ROOT / name).read_bytes() for name in ("environment.yml", "pyproject.toml", "toolkit/pyproject.toml")
+    )
     wanted = hashlib.sha256(recipe + bytes(ROOT)).hexdigest()  # An environment does not survive a move.
     if STAMP.exists() and STAMP.read_text() == wanted and Path(home_python()).exists():
         return
-    if platform.system() == "Linux" and platform.machine() != "x86_64":
-        sys.exit("The training runtime has no wheel for this processor. On Linux, use x86-64.")
     if (
         HOME.exists()
         and any(HOME.iterdir())
@@ -68,7 +72,7 @@ def main(arguments: "list[str]") -> None:
     if arguments == ["setup"]:
         return
     if arguments[:1] == ["test"]:
-        command = ["pytest", "--numprocesses=2", "--dist=loadscope", *arguments[1:]]
+        command = ["pytest", "--numprocesses=2", "--dist=loadscope", "-m", "not slow", *arguments[1:]]
     else:
         command = ["jupyterlab", "--LabApp.default_url=/lab/tree/notebooks/01_tour.ipynb", *arguments]
     python = home_python()

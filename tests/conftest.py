@@ -12,6 +12,13 @@ settings.load_profile("seeded")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # The tests themselves run in parallel.
 
 
+def pytest_runtest_setup(item):
+    from ortlab.runtime.api import TRAINING_WHEEL
+
+    if item.get_closest_marker("training_wheel") and not TRAINING_WHEEL:
+        pytest.skip("needs onnxruntime-training")
+
+
 @pytest.fixture
 def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -11,7 +11,6 @@ from pathlib import Path
 import pytest
 
 import ortlab
-from ortlab import installation
 
 ROOT = Path(__file__).parents[1]
 MAIN_JOB = """
@@ -58,34 +57,46 @@ def test_doctor_on_a_sound_installation():
     assert ortlab.doctor().ok and repr(ortlab.doctor()).endswith("Ready to train.")
 
 
-@pytest.mark.parametrize(
-    ("still_installed", "words"),
-    [(True, "pip uninstall -y onnxruntime\n"), (False, "does not load")],
-    ids=["plain wheel on top", "what its removal leaves"],
-)
-def test_an_overwritten_runtime_is_explained_by_doctor_and_on_import(still_installed, words, tmp_path):
+def test_doctor_names_the_runtime_in_use():
+    from ortlab.runtime.api import TRAINING_WHEEL, ort
+
+    kind = "onnxruntime-training" if TRAINING_WHEEL else "plain onnxruntime"
+    assert f"In use: {kind} {ort.__version__}" in ortlab.doctor().facts
+
+
+def test_what_is_left_of_a_removed_runtime_is_explained_by_doctor_and_on_import(tmp_path):
     (tmp_path / "onnxruntime/capi").mkdir(parents=True)
     for name in ("__init__.py", "capi/_pybind_state.py"):
         (tmp_path / "onnxruntime" / name).touch()
-    if still_installed:
-        (tmp_path / "onnxruntime-1.23.0.dist-info").mkdir()
-        (tmp_path / "onnxruntime-1.23.0.dist-info/METADATA").write_text(
-            "Name: onnxruntime\nVersion: 1.23.0\n"
-        )
     result = python(
         "import ortlab; print(ortlab.doctor()); ortlab.load('m.onnx')",
-        env=os.environ | {"PYTHONPATH": str(tmp_path)},
+        env=os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])},
     )
     for text in (result.stdout, result.stderr.split("InstallationError: ")[-1]):
-        assert words in text and "--force-reinstall --no-deps onnxruntime-training-cpu==1.19.2" in text
+        assert "does not load" in text and "pip uninstall -y onnxruntime" in text
 
 
-def test_doctor_on_an_unsupported_python_and_platform(monkeypatch):
-    monkeypatch.setattr(installation, "PYTHONS", ((3, 99),))
-    monkeypatch.setattr(installation.platform, "system", lambda: "Linux")
-    monkeypatch.setattr(installation.platform, "machine", lambda: "aarch64")
-    first, second = ortlab.doctor().problems
-    assert "3.11 and 3.12 only" in first and "Linux on aarch64" in second
+@pytest.mark.parametrize(
+    ("version", "system", "machine", "training", "torch"),
+    [
+        ("3.12", "linux", "x86_64", True, True),
+        ("3.11", "win32", "AMD64", True, True),
+        ("3.12", "darwin", "arm64", True, True),
+        ("3.12", "darwin", "x86_64", True, False),
+        ("3.12", "linux", "aarch64", False, True),
+        ("3.13", "linux", "x86_64", False, True),
+        ("3.14", "darwin", "arm64", False, True),
+    ],
+)
+def test_the_full_package_asks_for_one_runtime_that_exists(version, system, machine, training, torch):
+    from hatchling.metadata.core import ProjectMetadata
+    from hatchling.plugin.manager import PluginManager
+
+    place = {"python_version": version, "sys_platform": system, "platform_machine": machine}
+    wanted = ProjectMetadata(str(ROOT), PluginManager()).core.dependencies_complex.values()
+    names = {each.name for each in wanted if not each.marker or each.marker.evaluate(place)}
+    found = [name in names for name in ("onnxruntime-training-cpu", "onnxruntime", "torch")]
+    assert found == [training, not training, torch]
 
 
 @pytest.mark.parametrize("form", ["wheel", "git URL"])
@@ -93,7 +104,7 @@ def test_installs_outside_the_checkout_and_runs_the_main_job(form, tmp_path):
     """The dependencies are borrowed from this environment; ortlab itself is not."""
     source = tmp_path / "source"
     shutil.copytree(ROOT / "toolkit", source / "toolkit", ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md", ".gitignore"):
+    for name in ("pyproject.toml", "hatch_build.py", "README.md", ".gitignore"):
         shutil.copy(ROOT / name, source)
     shutil.copy(ROOT / "tests/support.py", tmp_path)
     pip = [sys.executable, "-m", "pip", "--quiet"]
@@ -119,8 +130,9 @@ def test_installs_outside_the_checkout_and_runs_the_main_job(form, tmp_path):
 @pytest.fixture
 def launcher(tmp_path, monkeypatch):
     """lab.py in a copy of the project, with the programs that it starts recorded and not run."""
-    for name in ("lab.py", "environment.yml", "pyproject.toml"):
-        shutil.copy(ROOT / name, tmp_path)
+    (tmp_path / "toolkit").mkdir()
+    for name in ("lab.py", "environment.yml", "pyproject.toml", "toolkit/pyproject.toml"):
+        shutil.copy(ROOT / name, tmp_path / name)
     calls = []
 
     def call(command, **_):

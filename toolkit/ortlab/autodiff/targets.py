@@ -12,16 +12,19 @@ class Target(NamedTuple):
     """`kernels` are the operators that the graph may use besides ONNX's own.
 
     `checked` says that ortlab checks every batch before it runs. `seeded` says that the graph may take a
-    seed as an input. `gpu` prefers forms that WebGPU has kernels for.
+    seed as an input. `gpu` prefers forms that WebGPU has kernels for. `portable` also takes
+    apart the runtime's own operators that the file holds.
     """
 
     kernels: frozenset[str] = frozenset()
     checked: bool = False
     seeded: bool = True
     gpu: bool = False
+    portable: bool = False
 
 
 STANDARD = Target()
+EXPORTED = Target(gpu=True, portable=True)
 PLAIN_CPU = Target(frozenset({TRANSPOSING_MATMUL}), checked=True)
 TRAINING_CPU = Target(
     frozenset({TRANSPOSING_MATMUL, CONV_GRADIENT, BROADCAST_AXES, CROSS_ENTROPY_GRADIENT}), checked=True

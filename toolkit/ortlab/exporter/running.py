@@ -1,6 +1,7 @@
 """Runs torch's ONNX exporter without its noise, and without the rewrites that lose parameters."""
 
 import contextlib
+import importlib.util
 import io
 import logging
 import warnings
@@ -15,7 +16,7 @@ def import_torch() -> Any:
     try:
         import torch
     except ImportError as error:
-        raise InstallationError(f"This needs PyTorch, which does not import: {error}") from error
+        raise InstallationError(f"This needs PyTorch ({error}). Run: pip install torch onnxscript") from error
     return torch
 
 
@@ -41,6 +42,8 @@ def exporting(what: str) -> Iterator[None]:
 
 def to_onnx(program: Any) -> Any:
     """The `ONNXProgram` of an `ExportedProgram`. torch's optimizer would merge tensors and fold BatchNorm."""
+    if importlib.util.find_spec("onnxscript") is None:
+        raise InstallationError("torch's ONNX exporter needs onnxscript. Run: pip install onnxscript")
     from ortlab.exporter import rewrites
 
     rewrites.rewrite(program)
