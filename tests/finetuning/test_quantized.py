@@ -23,7 +23,7 @@ NETWORK = """g (float[n, 2, 6, 6] x) => (float[n, 3] y) {
     s = Sigmoid(p)
     m = Mul(s, p)
     j = Concat<axis=1>(m, p)
-    a = AveragePool<kernel_shape=[2, 2]>(j)
+    a = AveragePool<kernel_shape=[3, 1]>(j)
     f = Reshape(a, flat)
     ["/fc1/MatMul"] h = MatMul(f, "onnx::MatMul_7")
     ["/fc1/Add"] b = Add(h, "fc1.bias")
@@ -33,7 +33,7 @@ NETWORK = """g (float[n, 2, 6, 6] x) => (float[n, 3] y) {
 WEIGHTS = {
     "conv.weight": normal(4, 2, 3, 3) / 4,
     "conv.bias": normal(4) / 4,
-    "onnx::MatMul_7": normal(32, 16) / 5,
+    "onnx::MatMul_7": normal(24, 16) / 5,
     "fc1.bias": normal(16) / 4,
     "fc2.weight": normal(3, 16) / 4,
     "fc2.bias": normal(3) / 4,

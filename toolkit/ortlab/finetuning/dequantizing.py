@@ -77,10 +77,16 @@ class _Rewriter:
         needed = editing.needed_for(graph, self._outputs)
         known = {*self._source.stored, *(name for node in graph.node for name in node.output)}
         editing.remove(graph, known - needed - {""})
+        # Only now are the float model's names free: the codes or a DequantizeLinear may have had them.
+        wanted = {float_name(encoding.codes): name for encoding, name in self._decoded.items()}
+        names = {old: new for new, old in wanted.items() if new not in needed}
+        editing.redirect(graph, names)
+        for entry in (*graph.initializer, *graph.input):
+            entry.name = names.get(entry.name, entry.name)
         return self._opened._replace(
             # Protobuf frees the codes only with the whole message.
             skeleton=ModelProto.FromString(model.SerializeToString()),
-            tensors={name: array for name, array in self._floats.items() if name in needed},
+            tensors={names.get(name, name): array for name, array in self._floats.items() if name in needed},
             unread={name: each for name, each in self._opened.unread.items() if name in needed},
         )
 
@@ -231,11 +237,8 @@ class _Rewriter:
             array = np.ascontiguousarray(array.swapaxes(-1, -2)) if swapped else array
             scale = self._source.stored.get(encoding.scales[0])
             dtype = scale.data_type if scale and scale.data_type in FLOATS else TensorProto.FLOAT
-            name = float_name(encoding.codes)
-            if name in (encoding.codes, *self._source.makers):  # That value is gone afterwards.
-                name += ".float" if name == encoding.codes else "_float"
             array = array.astype(helper.tensor_dtype_to_np_dtype(dtype), copy=False)
-            self._decoded[encoding] = self._store(name, array)
+            self._decoded[encoding] = self._store(f"{encoding.codes}_float", array)
         return self._decoded[encoding]
 
     def _store(self, name: str, array: Array) -> str:

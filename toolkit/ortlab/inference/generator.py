@@ -19,6 +19,7 @@ from ortlab.inference.token_graphs import Graph, Graphs, streams
 from ortlab.model import origin
 from ortlab.model.model import Model
 from ortlab.runtime import api
+from ortlab.runtime.devices import Device
 
 _INT64 = np.dtype(np.int64)
 
@@ -46,6 +47,7 @@ class Generator:
         *,
         threads: int | None = None,
     ) -> None:
+        Device.named(device)
         settings = self._settings = (bool(io_binding), device, api.thread_count(threads))
         self._model = folder if isinstance(folder, Model) else None
         if isinstance(folder, Model):
