@@ -38,7 +38,7 @@ def test_any_name_gives_a_well_formed_picture(name):
     source.graph.initializer[0].name = source.graph.node[0].input[1] = name
     source.graph.node[0].name = f"/{name}/Gemm"
     model = ortlab.load(source)
-    view = GraphView(model, overlay={name: 1.0}).select(model.trainable[0])
+    view = GraphView(model.unfreeze(name), overlay={name: 1.0}).select(name)
     assert view.selection.parameters == tuple(model.trainable[:2])
     for view.training in (False, True):
         tags = {element.tag.split("}")[1] for element in ElementTree.fromstring(view._standalone()).iter()}
@@ -118,7 +118,7 @@ def test_bodies_and_functions_open():
     view.expand("a.then_branch", "a.else_branch", "b.body", "y")
     assert {"MatMul", "Neg", "Sin", "Exp", "Cos"} <= set(texts(view.svg))
     assert view.select("a").selection.parameters == ("w",) and view.search("sin") == ["r"]
-    assert view.select("r")._details["inputs"] == [["v", "n \N{MULTIPLICATION SIGN} 4 · float32"]]
+    assert view.select("r")._details["inputs"][0]["type"] == "n \N{MULTIPLICATION SIGN} 4 · float32"
 
 
 def test_shape_arithmetic_is_folded_and_types_are_the_files():
@@ -145,7 +145,7 @@ def test_a_blocked_weight_is_marked_and_explained():
     text = "g (float[n, 4] x) => (float[n, 4] y) { h = MatMul(x, w)  y = ortlab.test.Mystery(h) }"
     with pytest.warns(UserWarning):
         view = GraphView(ortlab.load(graph(text, w=normal(4, 4))))
-    assert "node blocked" in view.svg and "No gradient crosses" in view.select("y")._details["blocked"][0]
+    assert "node blocked" in view.svg and "No gradient crosses" in view.select("y")._details["marks"][0]["text"]
 
 
 def test_details_hold_attributes_documentation_and_statistics():

@@ -25,6 +25,10 @@ def count_text(count: float) -> str:
     )
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def bytes_text(count: float) -> str:
     units = ((1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (1e3, "kB"))
     return next(
@@ -47,13 +51,14 @@ def as_text(rows: Rows, left: int) -> str:
 
 
 def as_html(rows: Rows, left: int, notes: Sequence[str] = ()) -> str:
+    def cell(text: str, at: int, tag: str) -> str:
+        """Only words wrap, so that the table fits a narrow page. Leading spaces indent."""
+        indent = f"; padding-left: {(len(text) - len(text.lstrip(' ')) + 1) / 2}em" * text.startswith(" ")
+        form = f"left{indent}; word-break: break-word" if at < left else "right; white-space: nowrap"
+        return f'<{tag} style="text-align: {form}">{escape(shown(text.lstrip(" "), 90))}</{tag}>'
+
     def line(row: Sequence[str], tag: str) -> str:
-        cells = (
-            f'<{tag} style="text-align: {"left" if at < left else "right"}; white-space: '
-            f'pre">{escape(shown(cell, 90))}</{tag}>'
-            for at, cell in enumerate(row)
-        )
-        return f"<tr>{''.join(cells)}</tr>"
+        return f"<tr>{''.join(cell(text, at, tag) for at, text in enumerate(row))}</tr>"
 
     body = "".join(line(row, "td") for row in rows[1:])
     foot = "<br>".join(escape(shown(note, 400)) for note in notes)

@@ -2,13 +2,15 @@
 
 import itertools
 import math
-from collections import Counter
+import re
+from collections import Counter, defaultdict
 
 import numpy as np
 
-from ortlab.analysis.items import Item
+from ortlab.analysis.items import Item, connected
 
 MOST_CHILDREN = 18
+_MOST_WITH_MODULES = 48  # The model's own parts say more than any range of them.
 _LONGEST_PERIOD = 16
 _LAYERS = frozenset(
     "Conv ConvTranspose MatMul Gemm Einsum RNN GRU LSTM Attention FusedMatMul FusedConv MatMulNBits".split()
@@ -16,12 +18,27 @@ _LAYERS = frozenset(
 
 
 def grouped(items: list[Item], at_top: bool = False) -> list[Item]:
-    crowded = at_top or len(items) > MOST_CHILDREN
-    if crowded and any(item.named for item in items):  # Loose nodes would crowd out the named ones.
-        runs = [list(run) for _, run in itertools.groupby(items, lambda item: item.named)]
-        items = [each for run in runs for each in (run if run[0].named or len(run) < 4 else _loose(run))]
-    if len(items) > MOST_CHILDREN:
-        items = _repeats(_layers(items))
+    """Names come first: structure groups only the nodes between modules, and long rows of single layers."""
+    if not any(item.named for item in items):
+        return _by_structure(items)
+    if at_top or len(items) > MOST_CHILDREN:  # Loose nodes would crowd out the named ones.
+        gathered = _gathered(items)
+        if len(gathered) <= _MOST_WITH_MODULES:
+            return gathered
+        holds_modules = any(inner.named for item in items for inner in item.children)
+        return _ranges(gathered if holds_modules else _layers(items))
+    return items
+
+
+def _by_structure(items: list[Item]) -> list[Item]:
+    if len(items) <= MOST_CHILDREN:
+        return items
+    groups = _ranges(_repeats(_layers(items)))
+    lopsided = max(sum(1 for _ in group.leaves()) for group in groups) > 0.75 * len(items)
+    return items if lopsided and len(items) <= _MOST_WITH_MODULES else groups
+
+
+def _ranges(items: list[Item]) -> list[Item]:
     while len(items) > MOST_CHILDREN:
         levels = math.ceil(math.log(len(items), MOST_CHILDREN))
         size = min(math.ceil(len(items) / 10) if levels == 2 else 10, MOST_CHILDREN)
@@ -29,16 +46,39 @@ def grouped(items: list[Item], at_top: bool = False) -> list[Item]:
     return items
 
 
-def _loose(run: list[Item]) -> list[Item]:
-    if len(run) > MOST_CHILDREN:
-        return grouped(run)
+def _gathered(items: list[Item]) -> list[Item]:
+    """Makes one box of the connected loose nodes that follow the same module."""
+    place = {leaf: at for at, item in enumerate(items) for leaf in item.leaves()}
+    follows: dict[int, int] = {}
+    stages = defaultdict[int, list[Item]](list)
+    for at, item in enumerate(items):
+        if not item.named:
+            sources = {place.get(link.source, -1) for leaf in item.leaves() for link in leaf.incoming} - {at}
+            follows[at] = max((follows.get(source, source) for source in sources), default=-1)
+            stages[follows[at]].append(item)
+    boxes: dict[Item, list[Item]] = {}
+    for stage, loose in stages.items():
+        # Crumbs that read the same values, such as the entries of one input, go together too.
+        runs = defaultdict[object, list[Item]](list)
+        for run in connected(loose):
+            crumb = len(run) < 3 and not any(leaf.weights for item in run for leaf in item.leaves())
+            sources = {link.source for leaf in run[0].leaves() for link in leaf.incoming}
+            runs[frozenset(sources) if crumb else run[0]] += run
+        for run in runs.values():
+            if len(run) >= 3:
+                boxes |= dict.fromkeys(run, []) | {run[-1]: _loose(run, items[stage] if stage >= 0 else None)}
+    return [each for item in items for each in boxes.get(item, [item])]
+
+
+def _loose(run: list[Item], module: Item | None) -> list[Item]:
     whole = _range(run)
+    whole.children = _by_structure(run)
+    if sum(bool(leaf.weights) for leaf in whole.leaves()) > 3:  # Layers without names, and no mere glue.
+        return whole.children
     sources = {link.source for link in whole.crossing(inwards=True)}
-    if (
-        len(sources) == 1
-        and (source := sources.pop()).role == "input"
-        and not any(each.weights for each in run)
-    ):
+    if module is not None:
+        whole.title = f"after {module.title}"
+    elif len(sources) == 1 and (source := sources.pop()).role == "input":
         whole.title = f"from {source.title}"
     return [whole]
 
@@ -46,8 +86,10 @@ def _loose(run: list[Item]) -> list[Item]:
 def _range(items: list[Item]) -> Item:
     if len(items) == 1:
         return items[0]
-    first, last = items[0].title.split(" … ")[0], items[-1].title.split(" … ")[-1]
-    return Item(f"{first} … {last}", role="range", phase=items[0].phase, children=items)
+    ends = [item for item in items if any(each.named for each in item.walk())] or items
+    first, last = ends[0].title.split(" …")[0], ends[-1].title.removesuffix(" …").split(" … ")[-1]
+    title = f"{first} … {last}" if len(ends) > 1 else f"{first} …"
+    return Item(title, role="range", phase=items[0].phase, children=items)
 
 
 def _segments(items: list[Item]) -> list[list[Item]]:
@@ -78,13 +120,15 @@ def _layers(items: list[Item]) -> list[Item]:
         return items
     numbers, made = Counter[str](), []
     for unit in units:
-        if len(unit) == 1 or unit[0].named:
-            made.append(_range(grouped(unit)))
+        if len(unit) == 1 or any(item.named for item in unit):
+            made.append(_range(_ranges(unit)))
             continue
         numbers[kind := _kind(unit)] += 1
-        made.append(
-            Item(f"{kind} {numbers[kind]}", role="group", phase=unit[0].phase, children=grouped(unit))
-        )
+        inner = _by_structure(unit)
+        for item in (each for top in inner for each in top.walk() if each.role in ("group", "range")):
+            # So that no "part 1" lies in "part 1".
+            item.title = re.sub(r"(?<= )\d", rf"{numbers[kind]}.\g<0>", item.title)
+        made.append(Item(f"{kind} {numbers[kind]}", role="group", phase=unit[0].phase, children=inner))
     return made
 
 

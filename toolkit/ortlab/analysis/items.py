@@ -1,15 +1,16 @@
 """Nodes in a tree of scopes, with the links between them."""
 
+import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from onnx import NodeProto
 
-_MOST_TRACKED = 2048  # Scopes side by side.
+Path = tuple[str, ...]
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(eq=False, repr=False, slots=True)
 class Item:
     """An input, an output, a node, or a scope with `children`. `name` is the node's own, or a dotted path."""
 
@@ -20,6 +21,7 @@ class Item:
     named: bool = False  # Whether the title comes from the file.
     phase: str = ""
     node: NodeProto | None = None
+    module: Path = ()  # The module that this lies in, or is.
     paths: list[str] = field(default_factory=list)  # Of the modules that this is the whole of.
     weights: list[str] = field(default_factory=list)
     gradients: list[str] = field(default_factory=list)  # The weights whose gradient this makes.
@@ -30,6 +32,14 @@ class Item:
     outgoing: list["Link"] = field(default_factory=list)
     nodes: int = 1
 
+    @property
+    def is_port(self) -> bool:
+        return self.role in ("input", "output")
+
+    def like(self, **changes: Any) -> "Item":
+        """A copy, without the links."""
+        return dataclasses.replace(self, incoming=[], outgoing=[], **changes)
+
     def walk(self) -> Iterator["Item"]:
         pending = [self]
         while pending:
@@ -37,7 +47,7 @@ class Item:
             pending += item.children[::-1]
 
     def leaves(self) -> Iterator["Item"]:
-        return (item for item in self.walk() if not item.children)
+        return (item for item in self.walk() if not item.children) if self.children else iter((self,))
 
     def ancestors(self) -> Iterator["Item"]:
         """From the inside out, without the root."""
@@ -65,45 +75,23 @@ class Link(NamedTuple):
     value: str
 
 
-class Tree:
-    """Puts items into scopes by their paths. A module that is called again, after something else has used
-    its result, gets a second scope, so that the picture has no cycle."""
-
-    def __init__(self, root: Item) -> None:
-        self.root = root
-        self._latest: dict[tuple[Item, str], Item] = {}
-        self._chains: dict[Item, list[Item]] = {}
-        self._bit: dict[Item, int] = {}
-        self._behind: dict[Item, int] = {}  # A bit for each scope beside an item that it depends on.
-
-    def place(self, item: Item, path: Sequence[str]) -> None:
-        scope, chain = self.root, []
-        leaves = list(item.leaves())
-        sources = [
-            self._chains[link.source]
-            for leaf in leaves
-            for link in leaf.incoming
-            if link.source in self._chains
-        ]
-        for depth, part in enumerate([*path, None]):
-            child = item if part is None else self._latest.get((scope, part))
-            behind = 0
-            for source in sources:
-                if source[depth] is not child:
-                    behind |= self._behind[source[depth]] | self._bit.get(source[depth], 0)
-            if part is not None and (child is None or behind & self._bit[child]):
-                name = f"{scope.name}.{part}" if scope.name else part
-                child = self._latest[scope, part] = Item(
-                    part, name, "scope", named=True, phase=item.phase, paths=[name]
-                )
-                self._bit[child] = 1 << len(scope.children) if len(scope.children) < _MOST_TRACKED else 0
-            assert child is not None
-            if child not in self._behind:
-                scope.children.append(child)
-            self._behind[child] = self._behind.get(child, 0) | behind
-            sources = [source for source in sources if source[depth] is child]
-            chain.append(scope := child)
-        self._chains.update(dict.fromkeys(leaves, chain))
+def connected(items: Sequence[Item]) -> list[list[Item]]:
+    """The groups of `items` that links among them join, each in the given order."""
+    owner = {leaf: item for item in items for leaf in item.leaves()}
+    groups: dict[Item, list[Item]] = {}
+    first: dict[Item, Item] = {}
+    for start in items:
+        pending = [] if start in first else [start]
+        first.setdefault(start, start)
+        while pending:
+            for leaf in pending.pop().leaves():
+                for link in (*leaf.incoming, *leaf.outgoing):
+                    other = owner.get(link.target if link.source is leaf else link.source)
+                    if other is not None and other not in first:
+                        first[other] = start
+                        pending.append(other)
+        groups.setdefault(first[start], []).append(start)
+    return list(groups.values())
 
 
 def reached(

@@ -1,5 +1,6 @@
 """Readable names for tensors whose own were lost in export."""
 
+import functools
 import re
 from collections import Counter
 from collections.abc import Iterable
@@ -7,7 +8,9 @@ from collections.abc import Iterable
 from onnx import NodeProto
 
 from ortlab.analysis.kinds import STATISTICS, slot_name
+from ortlab.analysis.spelling import Spellings, common
 from ortlab.analysis.uses import Use, Uses
+from ortlab.graph.walking import MAX_NESTING
 
 _GENERATED = re.compile(
     r"onnx::.*|\d+|.*_output_\d+|(val|_v|const_fold_opt_?)_\d+|"
@@ -15,31 +18,71 @@ _GENERATED = re.compile(
 )
 
 
+def is_generated(name: str) -> bool:
+    return bool(_GENERATED.fullmatch(name))
+
+
+def is_made_up(name: str, op: str) -> bool:
+    """Whether a weight's name tells no module: `conv_3.weight` is ours, and `helper.reshape.8` Paddle's."""
+    return name.partition(".")[0].rstrip("0123456789") == f"{op.lower()}_" or name.startswith(
+        ("p2o.", "helper.")
+    )
+
+
 def module_path(node: NodeProto) -> str:
     """The dotted path of the module that a node came from, or nothing where it is not recorded."""
+    return ".".join(path_of(node) or ())
+
+
+def path_of(node: NodeProto) -> tuple[str, ...] | None:
+    """The parts of `module_path`. None where it is not recorded, and empty for the model's own code."""
     for entry in node.metadata_props:
         if entry.key == "pkg.torch.onnx.name_scopes" and isinstance(entry.value, str):
             scopes = re.findall(r"'([^']*)'", entry.value)
-            return scopes[-2] if len(scopes) > 1 else ""
-    parts: list[str] = []
-    for part in filter(None, node.name.split("/")[:-1]):
-        # The TorchScript exporter repeats a container's name: /layer1/layer1.0/conv1/Conv.
-        if parts and part.startswith(parts[-1] + "."):
-            parts.pop()
-        parts.append(part)
-    return ".".join(parts)
+            return slashed_path(f"{scopes[-2]}/") if len(scopes) > 1 else ()
+    name = node.name
+    if ";" in name and not name.startswith("/"):
+        # TensorFlow Lite lists all that it fused. Of those, the bias is what surely belongs to the layer.
+        fused = name.split(";")
+        biases = (each for each in fused if each.endswith("/BiasAdd"))
+        name = next(biases, fused[0]) if node.op_type in ("Conv", "Gemm", "MatMul") else fused[0]
+    return slashed_path(name) if "/" in name else None
+
+
+def slashed_path(name: str) -> tuple[str, ...]:
+    """The modules in a name such as `/layer1/layer1.0/conv1/Conv`."""
+    return _parts(name.rpartition("/")[0])
+
+
+@functools.lru_cache(maxsize=1024)
+def _parts(folder: str) -> tuple[str, ...]:
+    steps: list[str] = []
+    for step in filter(None, folder.split("/")):
+        # The TorchScript exporter repeats a container's name.
+        if steps and step.startswith(steps[-1] + "."):
+            steps.pop()
+        steps.append(step)
+    # Keras calls a layer `tf.math.add` after its function.
+    parts = (part for step in steps for part in ([step] if step.startswith("tf.") else step.split(".")))
+    return tuple(filter(None, parts))[:MAX_NESTING]
 
 
 def readable_names(learned: Iterable[str], taken: Iterable[str], uses: Uses) -> dict[str, str]:
     """New names for those of `learned` that need one. None of them is in `taken`."""
     used, repeats, names = set(taken), Counter[str](), {}
     numbers: dict[str, dict[tuple[str, ...], int]] = {}
-    for name in learned:
-        found = uses.of(name)
-        if not _GENERATED.fullmatch(name) or not found:
+    readers = {name: uses.of(name) for name in learned}
+    spellings = Spellings(
+        (path_of(use.node.outer) or (), name)
+        for name, found in readers.items()
+        for use in found[:1]
+        if not is_generated(name)
+    )
+    for name, found in readers.items():
+        if not is_generated(name) or not found:
             continue
         use = next((use for use in found if slot_name(use)), found[0])
-        path = _bias_path(use, uses) or module_path(use.node.outer)
+        path = _bias_path(use, uses) or _owner([use] if slot_name(use) else found, spellings)
         if not path:
             seen = numbers.setdefault(use.node.op, {})
             path = f"{use.node.op.lower()}_{seen.setdefault(tuple(use.node.outputs), len(seen))}"
@@ -50,6 +93,13 @@ def readable_names(learned: Iterable[str], taken: Iterable[str], uses: Uses) -> 
         used.add(candidate)
         names[name] = candidate
     return names
+
+
+def _owner(found: list[Use], spellings: Spellings) -> str:
+    """The innermost module that holds all these uses; or if that is the model itself, the first use's."""
+    spelled = [path_of(use.node.outer) or () for use in found]
+    paths = [spellings.true_path(path) or path for path in spelled]
+    return ".".join(functools.reduce(common, paths) or paths[0])
 
 
 def _role(use: Use) -> str:

@@ -7,21 +7,29 @@ from typing import NamedTuple
 
 from onnx import GraphProto, ModelProto, NodeProto
 
-from ortlab.analysis import grouping, naming
-from ortlab.analysis.items import Item, Tree
+from ortlab.analysis.items import Item, Path
+from ortlab.analysis.kinds import LAYER_SLOTS
+from ortlab.analysis.modules import Modules
+from ortlab.analysis.nesting import Nesting
 from ortlab.errors import UnknownNameError, suggestion
 from ortlab.graph import walking
 from ortlab.graph.signature import inputs_of
 
-Path = tuple[str, ...]
-
 
 class Outline:
-    """Each item has a name of its own. `root` is tidied and grouped in place."""
+    """Each item has a name of its own.
 
-    def __init__(self, root: Item, ports: Iterable[Item]) -> None:
-        self.root = root
-        root.children = [*grouping.grouped([_tidied(child) for child in root.children], at_top=True), *ports]
+    Attributes:
+        lists: Lists of modules that have a name, but no box, because their entries take turns with others.
+        spellings: The true path of each module that the file's nodes spell otherwise.
+        homes: The modules that hold each weight. A tied one has several.
+    """
+
+    def __init__(self, root: Item, ports: Iterable[Item], lists: Sequence[Item] = ()) -> None:
+        self.root, self.lists = root, lists
+        self.spellings: dict[str, str] = {}
+        self.homes: dict[str, list[Path]] = {}
+        root.children += ports
         self.by_name: dict[str, Item] = {}
         self.items, repeats = list(root.walk()), Counter[str]()
         for item in self.items:
@@ -38,7 +46,7 @@ class Outline:
                 first_output = repeats[wanted] == 1 and item.role == "output"
                 item.name = f"{wanted} ({'output' if first_output else repeats[wanted] + 1})"
             self.by_name[item.name] = item
-        for item in reversed(self.items):
+        for item in [*reversed(self.items), *lists]:
             if item.children:
                 item.weights = list(dict.fromkeys(name for child in item.children for name in child.weights))
                 item.gradients = [name for child in item.children for name in child.gradients]
@@ -53,14 +61,23 @@ class Outline:
         """
         graph, root = model.graph, Item("", role="scope")
         ports = [Item(e.name, e.name, "input", outputs=[e.name], nodes=0) for e in inputs_of(graph)]
-        reader = _Reader(model, shape_nodes or not ports)
+        file_names = {weight: name for name, weight in reversed(list(weights.items()))}
+        reader = _Reader(model, shape_nodes or not ports, file_names)
         sources = {name: _Source(None, (weight,)) for name, weight in weights.items()}
         sources |= {port.name: _Source(port, ()) for port in ports}
         reader.read(graph.node, root, sources, "")
         for entry in graph.output:
             ports.append(Item(entry.name, entry.name, "output", nodes=0))
             _connect(ports[-1], [entry.name], sources, "")
-        return cls(root, ports)
+        outline = cls(root, ports, reader.nesting.lists)
+        outline.spellings, outline.homes = reader.spellings, reader.homes
+        return outline
+
+    @cached_property
+    def modules(self) -> dict[str, Item]:
+        """The item that is the whole of each module, by its dotted path."""
+        found = {path: item for item in (*self.lists, *reversed(self.items)) for path in item.paths}
+        return {spelled: found[true] for spelled, true in self.spellings.items() if true in found} | found
 
     @cached_property
     def aliases(self) -> dict[str, Item]:
@@ -68,9 +85,10 @@ class Outline:
         found: dict[str, Item] = {}
         for leaf in reversed(list(self.root.leaves())):
             found.update(dict.fromkeys([*leaf.weights, *leaf.outputs], leaf))
-        for item in reversed(self.items[1:]):
-            found.update(dict.fromkeys(item.paths, item))
-        return found | self.by_name
+        return found | self.modules | self.by_name
+
+    def node_of(self, item: Item) -> NodeProto | None:
+        return item.node
 
     def find(self, name: str) -> Item:
         if not isinstance(name, str) or name not in self.aliases:
@@ -81,21 +99,31 @@ class Outline:
     def levels(self, most: int, count_open: bool = False, within: Item | None = None) -> list[Item]:
         """The scopes to open, level after level, for as long as at most `most` items show.
 
-        One that holds only plain nodes stays closed.
+        One that holds only plain nodes stays closed. One that only wraps the model opens anyway.
         """
-        opened, shown = list[Item](), (within or self.root).children
+        top = within or self.root
+        opened, shown = list[Item](), top.children
         while scopes := [
-            item for item in shown if any(each.children or each.named for each in item.children)
+            item
+            for item in shown
+            if any(each.named for each in item.children)
+            or (item.role != "range" and any(each.children for each in item.children))
         ]:
             largest = max(scopes, key=lambda item: item.nodes)
+            wraps_all = 0 < len(top.weights) == len(largest.weights) and largest.role == "scope"
             # Where not all fit, one that holds most of the graph opens alone.
-            for chosen in (scopes, [largest] * (2 * largest.nodes > (within or self.root).nodes)):
+            for chosen in (set(scopes), {largest} if wraps_all or 2 * largest.nodes > top.nodes else set()):
                 after = [inner for item in shown for inner in (item.children if item in chosen else [item])]
-                if chosen and len(after) + count_open * (len(opened) + len(chosen)) <= most:
+                # A picture with only a few parts says little, so it may grow further.
+                room = most * (1.5 if sum(item.named and bool(item.weights) for item in shown) < 4 else 1)
+                fits = (
+                    sum(not item.is_port for item in after) + count_open * (len(opened) + len(chosen)) <= room
+                )
+                if chosen and (fits or (wraps_all and len(chosen) == 1)):
                     break
             else:
                 break
-            opened, shown = opened + chosen, after
+            opened, shown = opened + [item for item in scopes if item in chosen], after
         return opened
 
     def totals(self, own: Callable[[Item], float | None]) -> dict[Item, float]:
@@ -127,7 +155,9 @@ def _connect(item: Item, names: Iterable[str], sources: Sources, prefix: str) ->
 
 
 class _Reader:
-    def __init__(self, model: ModelProto, everything: bool) -> None:
+    def __init__(self, model: ModelProto, everything: bool, file_names: Mapping[str, str]) -> None:
+        self.nesting, self.spellings, self.homes = Nesting(), dict[str, str](), dict[str, list[Path]]()
+        self._file_names = file_names
         self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         self._everything = everything
 
@@ -138,15 +168,22 @@ class _Reader:
             sizes_only = node.op_type in ("Shape", "Size") and not self._everything
             read = [] if sizes_only else [sources[name] for name in walking.reads(node) if name in sources]
             shown = self._everything or node.op_type.startswith("Random") or any(each.item for each in read)
-            # A table of positions is read at places that no data decides, and is a layer all the same.
-            shown = shown or (node.op_type == "Gather" and node.input[0] in sources)
+            # Positions and learned queries pass through layers before any data joins them.
+            shown = shown or (node.op_type in LAYER_SLOTS and any(name in sources for name in node.input))
             if shown and node.op_type != "Constant":
                 items.append(self._item(node, sources, prefix))
             elif weights := tuple(dict.fromkeys(weight for each in read for weight in each.weights)):
                 sources.update(dict.fromkeys(node.output, _Source(None, weights)))
-        tree = Tree(scope)
-        for item, path in zip(items, _paths(items), strict=True):
-            tree.place(item, path)
+        modules = Modules(items, self._file_names)
+        self.spellings |= {".".join(spelled): ".".join(true) for spelled, true in modules.spellings.items()}
+        if not scope.name:
+            items = _with_lenders(items, modules.homes)
+        for item in items:
+            inside = (name for leaf in item.leaves() for name in leaf.weights if name not in self.homes)
+            for name in list(inside if item.children else item.weights) if item.module else ():
+                if item.module not in (homes := self.homes.setdefault(name, [])):
+                    homes.append(item.module)
+        self.nesting.fill(scope, items, at_top=not scope.name)
 
     def _item(self, node: NodeProto, sources: Sources, prefix: str) -> Item:
         op, label = node.op_type, walking.label(node)
@@ -202,44 +239,17 @@ class _Reader:
         return scope
 
 
-def _paths(items: list[Item]) -> list[Path]:
-    """Module paths from the nodes; or, where they have none, from the names of their weights."""
-    paths = [_split(naming.module_path(item.node)) if item.node else () for item in items]
-    if any(paths):
-        return paths
-    own = [_split(item.weights[0])[:-1] if item.weights else () for item in items]
-    # A name that was made up from the operator, such as `conv_3`, says nothing.
-    own = [
-        () if path and path[0].rstrip("0123456789") == f"{item.op.lower()}_" else path
-        for path, item in zip(own, items, strict=True)
-    ]
-    following, after = [], tuple[str, ...]()
-    for path in reversed(own):
-        following.append(after := path or after)
-    before: Path = ()
-    for at, after in enumerate(reversed(following)):
-        before = own[at] or before
-        paths[at] = own[at] or _common(before[:-1], after[:-1])
-    return paths
-
-
-def _common(a: Path, b: Path) -> Path:
-    return a[: next((at for at, part in enumerate(a) if b[at : at + 1] != (part,)), len(a))]
-
-
-def _split(dotted: str) -> Path:
-    return tuple(filter(None, dotted.split(".")))[: walking.MAX_NESTING]
-
-
-def _tidied(item: Item) -> Item:
-    """A module with one child is that child, under a longer title."""
-    if not item.children:
-        return item
-    children = [_tidied(child) for child in item.children]
-    if len(children) > 1 or item.node is not None or not item.paths:
-        item.children = grouping.grouped(children)
-        return item
-    (only,) = children
-    only.title, only.named = f"{item.title}.{only.title}" if only.named else item.title, True
-    only.paths += item.paths
-    return only
+def _with_lenders(items: list[Item], homes: Mapping[str, Path]) -> list[Item]:
+    """A weight that only other modules compute with, such as DETR's queries, gets a box in its own."""
+    used_at_home = {name for item in items for name in item.weights if homes.get(name) == item.module}
+    lenders, found = dict[str, Item](), list[Item]()
+    for item in items:
+        for name in [name for name in item.weights if name in homes and name not in used_at_home]:
+            if name not in lenders:
+                title = name.removeprefix(".".join(homes[name]) + ".")
+                lenders[name] = Item(title, name, "weight", module=homes[name], weights=[name], nodes=0)
+                found.append(lenders[name])
+            item.weights.remove(name)
+            item.read(lenders[name], name)
+        found.append(item)
+    return found

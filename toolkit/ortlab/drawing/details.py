@@ -1,150 +1,183 @@
-"""All that there is to say of one box."""
+"""All that there is to say of one box, or of the model, as plain data for the page."""
 
-import re
-import textwrap
+import itertools
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
-import onnx
-from onnx import AttributeProto, NodeProto
+from onnx import NodeProto
 
 from ortlab.analysis.items import Item
-from ortlab.drawing.explorer import Explorer
+from ortlab.drawing.documentation import Documentation
+from ortlab.drawing.marks import causes_of, marks_of
+from ortlab.drawing.properties import properties_of
+from ortlab.drawing.selection import Selection
+from ortlab.drawing.statistics import statistics
+from ortlab.drawing.tensor_details import Tensors, link_to
 from ortlab.errors import Error
 from ortlab.graph import walking
-from ortlab.graph.signature import Array, shape_text
-from ortlab.model.tensor import Tensor
-from ortlab.tables import shown
+from ortlab.graph.signature import shape_text
+from ortlab.graph.writing import RUNTIME_OPSET
+from ortlab.tables import counted, shown
 
-_MOST_LISTED, _MOST_HISTOGRAMS = 12, 4
-_BINS, _PARTS, _PART = 40, 64, 2**14
-
-
-@dataclass(frozen=True)
-class Selection:
-    """A node, a scope or a port. `parameters` can go to `freeze`, and `outputs` to `intermediates`."""
-
-    name: str
-    op: str
-    attributes: dict[str, Any]
-    inputs: tuple[str, ...]
-    outputs: tuple[str, ...]
-    parameters: tuple[str, ...]
-
-    @classmethod
-    def of(cls, item: Item) -> "Selection":
-        if item.node is not None:
-            inputs, outputs = list(item.node.input), list(item.node.output)
-        else:
-            inputs = [link.value for link in item.crossing(inwards=True)]
-            outputs = item.outputs or [link.value for link in item.crossing(inwards=False)]
-        names = (tuple(dict.fromkeys(filter(None, each))) for each in (inputs, outputs, item.weights))
-        return cls(item.name, item.op, _attributes(item.node) if item.node else {}, *names)
+_FIRST_LISTED, _MOST_HISTOGRAMS, _MOST_INLINE, _MOST_TENSORS, _MOST_MARKS = 12, 4, 8, 64, 6
 
 
-def _attributes(node: NodeProto) -> dict[str, Any]:
-    def plain(value: Any) -> Any:
-        if isinstance(value, list):
-            return [plain(each) for each in value]
-        if isinstance(value, float):
-            return float(str(np.float32(value)))
-        if isinstance(value, onnx.TensorProto):
-            return f"a tensor of shape {list(value.dims)}"
-        return (
-            value.decode(errors="replace")
-            if isinstance(value, bytes)
-            else value
-            if isinstance(value, int)
-            else "…"
-        )
-
-    return {
-        entry.name: f"@{entry.ref_attr_name}"
-        if entry.ref_attr_name
-        else plain(onnx.helper.get_attribute_value(entry))
-        for entry in node.attribute
-        if entry.type not in (AttributeProto.GRAPH, AttributeProto.UNDEFINED)
-    }
-
-
-def details_of(explorer: Explorer, item: Item) -> dict[str, Any]:
-    """Plain data for the page."""
-    model, selection = explorer.model, Selection.of(item)
-    parameters = [model.parameters[name] for name in item.weights]
-
-    def tensors(names: tuple[str, ...]) -> list[list[str]]:
-        own = [
-            name for name in names if name not in model.parameters or model.parameters[name].kind != "weight"
-        ]
-        return [[shown(name), str(explorer.values.get(name, ""))] for name in own[:_MOST_LISTED]]
-
+def details_of(tensors: Tensors, item: Item, notes: Mapping[str, str], all_weights: bool) -> dict[str, Any]:
+    explorer = tensors.explorer
+    node = explorer.outline.node_of(item)
+    selection, opsets = Selection.of(item, node), walking.opsets(explorer.model.core.contents.without_weights)
+    words = Documentation(node, opsets if item.node else {"": RUNTIME_OPSET})
     ops = Counter(leaf.op for leaf in item.leaves() if leaf.op) if item.children else Counter()
+    boxless = item in explorer.outline.lists
     return {
         "key": explorer.key(item),
+        "keys": [explorer.key(each) for each in (_entries(item) if boxless else [item])],
         "title": shown(item.title),
         "name": shown(item.name),
         "kind": shown(item.op or item.role),
-        "backward": item.phase in ("loss", "backward") or item.role == "output",
+        "version": shown(words.version),
+        "starts_training": item.phase in ("", "forward") and item.role != "output",
         "state": explorer.state(item),
-        "blocked": [str(each) for each in model.diagnose().blockers if each.node == item.name],
-        "attributes": [[shown(name), shown(str(value), 120)] for name, value in selection.attributes.items()],
-        "inputs": tensors(selection.inputs),
-        "outputs": tensors(selection.outputs),
-        "holds": ", ".join(f"{count:,} {shown(op, 40)}" for op, count in ops.most_common(_MOST_LISTED)),
-        "gradients": [shown(name) for name in item.gradients[:_MOST_LISTED]],
-        "documentation": _documentation(explorer, item),
-        "weights": [
-            {
-                "name": each.name,
-                "shape": shape_text(each.shape),
-                "trainable": each.trainable,
-                "locked": model.diagnose().stuck.get(each.name, ""),
-                **(statistics(each.tensor) if len(parameters) <= _MOST_HISTOGRAMS else {}),
-            }
-            for each in parameters[:_MOST_LISTED]
+        "marks": [
+            {"text": shown(mark.text, 600), "at": None if mark.item is item else link_to(explorer, mark.item)}
+            for mark in marks_of(explorer, notes).get(item, [])[:_MOST_MARKS]
         ],
-        "more": max(len(parameters) - _MOST_LISTED, 0),
+        "causes": [link_to(explorer, each) for each in causes_of(explorer, item)[:_MOST_MARKS]],
+        "attributes": _attributes(selection, words),
+        "inputs": _tensors(tensors, item, node.input if node else selection.inputs, words, True),
+        "outputs": _tensors(tensors, item, node.output if node else selection.outputs, words, False),
+        "holds": _counts(ops),
+        "gradients": [shown(name) for name in item.gradients[:_FIRST_LISTED]],
+        "documentation": words.text,
+        "about_node": _node_notes(item.node),
+        "values": tensors.contents((selection.outputs or selection.inputs)[0]) if _has_values(item) else None,
+        **_weights(tensors, item.weights, all_weights),
     }
 
 
-def _documentation(explorer: Explorer, item: Item) -> str:
-    """ONNX's own text for the operator, at the model's opset."""
-    domain = walking.domain_of(item.node) if item.node else ""
-    version = walking.opsets(explorer.model.core.contents.without_weights).get(domain, 1) if item.node else 21
-    if not item.op or not onnx.defs.has(item.op, version, domain):
-        return ""
-    text = textwrap.dedent(onnx.defs.get_schema(item.op, version, domain).doc or "").strip()
-    text = re.sub(r"\[([^\]]*)\]\([^)]*\)", r"\1", text).replace("**", "").replace("```", "").replace("`", "")
-    return re.sub(r"(?<=\S) ?\n ?(?=[\w(])", " ", text)
-
-
-def statistics(tensor: Tensor) -> dict[str, Any]:
-    """Without the model's lock, so that a click does not wait for a step. Large tensors are sampled."""
-    try:
-        unread = tensor.unread
-        flat = (unread.glance() if unread else tensor.array).reshape(-1)
-    except Error as error:
-        return {"note": str(error)}
-    sampled = flat.size > _PARTS * _PART
-    starts = np.linspace(0, flat.size - _PART, _PARTS).astype(np.int64) if sampled else ()
-    values: Array = (np.concatenate([flat[at : at + _PART] for at in starts]) if sampled else flat).astype(
-        np.float64
+def model_details(tensors: Tensors, all_weights: bool) -> dict[str, Any]:
+    explorer = tensors.explorer
+    found = properties_of(explorer.model)
+    rows = {
+        "Name": found["name"],
+        "Producer": found["producer"],
+        "IR version": found["ir_version"],
+        "Opsets": ", ".join(f"{domain} {version}" for domain, version in found["opsets"].items()),
+        "Domain": found["domain"],
+        "Version": found["version"],
+        "Description": found["description"],
+        "Functions": ", ".join(map(str, found["functions"])),
+    }
+    inputs, outputs = (
+        [_tensor(tensors, name, "", "", [explorer.lookup(name)]) for name in list(ports)[:_MOST_TENSORS]]
+        for ports in (explorer.model.inputs, explorer.model.outputs)
     )
-    finite = values[np.isfinite(values)]
-    notes = [f"From {values.size:,} of the values."] * sampled
-    notes += [f"{values.size - finite.size:,} are not finite."] * (finite.size < values.size)
-    if not finite.size:
-        return {"note": " ".join(notes)}
-    low, high = float(finite.min()), float(finite.max())
-    bins = (
-        ((finite - low) / (high - low) * _BINS).astype(np.int64)
-        if high > low
-        else np.full(finite.size, _BINS // 2)
-    )
+    weights = [tensor.name for tensor in explorer.model.core.graph_info().weights]
     return {
-        "numbers": {"min": low, "max": high, "mean": float(finite.mean()), "std": float(finite.std())},
-        "histogram": np.bincount(np.minimum(bins, _BINS - 1), minlength=_BINS).tolist(),
-        "note": " ".join(notes),
+        "model": True,
+        "title": "Model",
+        "kind": counted(sum(found["operators"].values()), "node"),
+        "properties": _rows((name, value) for name, value in rows.items() if value),
+        "metadata": _rows(found["metadata"].items()),
+        "inputs": inputs,
+        "outputs": outputs,
+        "holds": _counts(Counter(found["operators"])),
+        **_weights(tensors, weights, all_weights),
     }
+
+
+def _has_values(item: Item) -> bool:
+    return item.is_port and bool(item.outputs or item.incoming)
+
+
+def _entries(listed: Item) -> list[Item]:
+    """The boxes of a list's entries."""
+    inside = {scope for item in listed.children for scope in (item, *item.ancestors())}
+    return [each for each in inside if any(path.rpartition(".")[0] == listed.name for path in each.paths)]
+
+
+def _rows(pairs: Iterable[tuple[object, object]]) -> list[list[str]]:
+    return [[shown(str(name)), shown(" ".join(str(value)[:2000].split()), 600)] for name, value in pairs][
+        :200
+    ]
+
+
+def _counts(ops: Counter[str]) -> str:
+    return ", ".join(f"{count:,} {shown(str(op), 40)}" for op, count in ops.most_common(100))
+
+
+def _node_notes(node: NodeProto | None) -> list[list[str]]:
+    """What the exporter wrote about the node, such as its line of source code."""
+    entries = (
+        [("doc_string", node.doc_string), *((e.key, e.value) for e in node.metadata_props)] if node else []
+    )
+    return _rows((name, value) for name, value in entries if value)
+
+
+def _attributes(selection: Selection, words: Documentation) -> list[dict[str, Any]]:
+    given = selection.attributes
+    values = given | {name: value for name, value in words.defaults().items() if name not in given}
+    return [
+        {
+            "name": shown(name),
+            "value": shown(str(value), 120),
+            "about": words.attribute(name),
+            "default": name not in given,
+        }
+        for name, value in values.items()
+    ]
+
+
+def _tensors(
+    tensors: Tensors, item: Item, names: Iterable[str], words: Documentation, inwards: bool
+) -> list[dict[str, Any]]:
+    ends: dict[str, list[Item | None]] = {}
+    for link in item.crossing(inwards):
+        ends.setdefault(link.value.rpartition(">")[2], []).append(link.source if inwards else link.target)
+    return [
+        _tensor(tensors, name, *words.role(slot, inwards), ends.get(name.rpartition(">")[2], []))
+        for slot, name in itertools.islice(enumerate(names), _MOST_TENSORS)
+        if name
+    ]
+
+
+def _tensor(tensors: Tensors, name: str, role: str, about: str, ends: list[Item | None]) -> dict[str, Any]:
+    explorer = tensors.explorer
+    described = explorer.values.get(name)
+    sizes = described.shape if described and described.shape is not None else (None,)
+    small = all(isinstance(size, int) for size in sizes) and np.prod(sizes, dtype=float) <= _MOST_INLINE  # type: ignore[arg-type]
+    array = tensors.stored(name) if small else None
+    return {
+        "tensor": explorer.tensor_keys.of(name),
+        "name": shown(name),
+        "role": role,
+        "about": about,
+        "type": str(described or ""),
+        "value": ""
+        if array is None
+        else shown(" ".join(np.array2string(array, precision=4, separator=", ").split())),
+        "ends": [link_to(explorer, end) for end in dict.fromkeys(ends) if end][:_MOST_MARKS],
+    }
+
+
+def _weights(tensors: Tensors, names: list[str], all_weights: bool) -> dict[str, Any]:
+    explorer, listed = tensors.explorer, names if all_weights else names[:_FIRST_LISTED]
+    model, rows = explorer.model, []
+    for name in listed:
+        parameter = model.parameters[name]
+        row = {
+            "name": name,
+            "tensor": explorer.tensor_keys.of(name),
+            "file_name": shown(parameter.initializer) if parameter.initializer != name else "",
+            "shape": shape_text(parameter.shape),
+            "trainable": parameter.trainable,
+            "locked": model.diagnose().stuck.get(name, ""),
+        }
+        try:
+            array = tensors.stored(name) if len(names) <= _MOST_HISTOGRAMS else None
+        except Error as error:
+            array, row["note"] = None, str(error)
+        rows.append(row if array is None else row | statistics(array))
+    return {"weights": rows, "more": len(names) - len(listed)}

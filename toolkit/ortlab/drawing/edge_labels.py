@@ -12,7 +12,7 @@ Area = tuple[float, float, float, float]  # Left, top, right and bottom.
 
 
 def place(curves: list[list[Point]], widths: list[float], obstacles: list[Area]) -> list[Area | None]:
-    """A label covers no obstacle and no other label, and if it can, no curve. A width of 0 is no label."""
+    """A label covers no obstacle, label or curve, or else is left out. A width of 0 is no label."""
     found: list[Area | None] = [None] * len(curves)
     if not any(widths):
         return found
@@ -23,8 +23,9 @@ def place(curves: list[list[Point]], widths: list[float], obstacles: list[Area])
         free = spots[~_overlaps(spots, taken).any(1)]
         if len(free):
             near = lines[(lines[:, 1] > free[:, 1].min()) & (lines[:, 1] < free[:, 3].max())]
-            best = free[_overlaps(free, np.tile(near, 2)).any(1).argmin()]
-            taken, found[at] = np.vstack([taken, best]), tuple(best)
+            clear = free[~_overlaps(free, np.tile(near, 2)).any(1)]
+            if len(clear):
+                taken, found[at] = np.vstack([taken, clear[0]]), tuple(clear[0])
     return found
 
 
@@ -41,9 +42,10 @@ def _points_along(curve: list[Point]) -> Array:
 def _spots(path: Array, width: float) -> Array:
     """Where a label could go, best first: near the source, and on the right."""
     spots = [
-        (left, y - 5, left + width, y + 5)
-        for x, y in path[2:40]
-        for left in (x + 7, x - 7 - width)
+        (left, y - 7, left + width, y + 7)
+        for x, y in path[1:40]
+        for gap in (7, 20)  # The wider one clears a slanted curve.
+        for left in (x + gap, x - gap - width)
         if left >= 0
     ]
     return np.array(spots).reshape(-1, 4)

@@ -1,7 +1,6 @@
 """Places boxes and edges with Graphviz. It sees only numbers and sizes, never a name from the model."""
 
 import threading
-import unicodedata
 from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,12 +10,15 @@ import pygraphviz
 from ortlab.analysis.items import Item, Link
 from ortlab.drawing import edge_labels
 from ortlab.drawing.edge_labels import Point
+from ortlab.drawing.looks import LABEL_SIZE
+from ortlab.drawing.svg import text_width
 
 _GRAPHVIZ = threading.Lock()  # The library keeps global state.
 _POINTS = 72  # To an inch.
 _MOST_LABELS, _MOST_ROUTED = 300, 1500  # Edges. Beyond these, layout would take seconds.
 _MOST_FOR_LEVEL_EDGES = 30  # Boxes. Among more, Graphviz may fail to route around such an edge.
 _MOST_READERS, ECHO_LENGTH = 4, 20
+TAG_ROOM = 48  # An overlay's tag sticks out to the right of its box.
 
 
 class Box(NamedTuple):
@@ -48,10 +50,6 @@ class Layout(NamedTuple):
     edges: list[Edge]
 
 
-def text_width(text: str, size: float) -> float:
-    return sum(1.0 if unicodedata.east_asian_width(each) in "WF" else 0.58 for each in text) * size
-
-
 def is_kept(link: Link) -> bool:
     """Whether this is a value that the forward pass keeps for the backward pass."""
     return link.target.phase == "backward" and link.source.phase in ("", "forward")
@@ -62,12 +60,13 @@ def lay_out(
     is_open: Callable[[Item], bool],
     size_of: Callable[[Item], Point],
     label_of: Callable[[list[Link]], str],
+    flat: bool,
 ) -> Layout:
-    """The backward pass runs upwards, to the right of the forward pass."""
+    """The backward pass runs upwards, to the right of the forward pass. If `flat`, only phases get frames."""
     with _GRAPHVIZ:
         dot = _Dot(is_open, size_of)
         try:
-            dot.add_scope(dot.graph, root)
+            dot.add_scope(dot.graph, root, flat)
             dot.add_edges(label_of)
             return dot.run()
         finally:
@@ -76,20 +75,22 @@ def lay_out(
 
 class _Dot:
     def __init__(self, is_open: Callable[[Item], bool], size_of: Callable[[Item], Point]) -> None:
-        self.graph = pygraphviz.AGraph(directed=True, ranksep=0.36, nodesep=0.45, newrank=True, nslimit=20)
+        self.graph = pygraphviz.AGraph(directed=True, ranksep=0.42, nodesep=0.45, newrank=True, nslimit=20)
         self._is_open, self._size_of = is_open, size_of
         self._clusters: list[tuple[Item, Any]] = []
         self._nodes: list[tuple[Item, Point]] = []
         self._boxes: dict[Item, tuple[int, Any]] = {}  # Each one's number and cluster.
         self._edges: list[tuple[list[Link], int, int, str | None]] = []  # A label of None: not routed.
 
-    def add_scope(self, parent: Any, scope: Item) -> None:
+    def add_scope(self, parent: Any, scope: Item, flat: bool) -> None:
         for item in scope.children:
-            if self._is_open(item):
+            if self._is_open(item) and flat and item.role != "phase":
+                self.add_scope(parent, item, flat)
+            elif self._is_open(item):
                 label = _space(*self._size_of(item))
                 cluster = parent.add_subgraph(name=f"cluster{len(self._clusters)}", label=label, margin=10)
                 self._clusters.append((item, cluster))
-                self.add_scope(cluster, item)
+                self.add_scope(cluster, item, flat)
             else:
                 self._boxes[item] = self._add_node(parent, item, self._size_of(item)), parent
 
@@ -123,7 +124,8 @@ class _Dot:
             drawn.add((source, links[0].value))
             form: dict[str, Any] = {"dir": "back"} if backwards else {}
             if again and readers[source] > _MOST_READERS:
-                start = self._add_node(parent, source, (text_width(source.title[:ECHO_LENGTH], 10) + 12, 14))
+                width = text_width(source.title[:ECHO_LENGTH], LABEL_SIZE) + 12
+                start = self._add_node(parent, source, (width, 16))
                 if len(self._boxes) <= _MOST_FOR_LEVEL_EDGES:
                     form["minlen"] = 0  # Beside its reader.
             label = label_of(links) if len(bundles) <= _MOST_LABELS and not again else ""
@@ -169,9 +171,13 @@ class _Dot:
 def _labelled(edges: list[Edge], boxes: list[Box], frames: list[Box]) -> tuple[list[Edge], float]:
     """With how far right the labels reach."""
     obstacles = [(box.x, box.y, box.x + box.width, box.y + box.height) for box in boxes]
-    obstacles += [(box.x, box.y, box.x + box.width, box.y + 20) for box in frames]  # Their titles.
+    obstacles += [(box.x, box.y - 8, box.x + box.width + TAG_ROOM, box.y + 7) for box in boxes]  # Tags.
+    obstacles += [(box.x, box.y, box.x + box.width, box.y + 22) for box in frames]  # Their titles.
     solid = {at: edge for at, edge in enumerate(edges) if not is_kept(edge.links[0])}
-    curves, widths = [e.curve for e in solid.values()], [text_width(e.label, 10) for e in solid.values()]
+    curves, widths = (
+        [e.curve for e in solid.values()],
+        [text_width(e.label, LABEL_SIZE) for e in solid.values()],
+    )
     placed, reach = list(edges), 0.0
     for at, area in zip(solid, edge_labels.place(curves, widths, obstacles), strict=True):
         if area is not None:

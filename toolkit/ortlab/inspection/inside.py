@@ -1,11 +1,12 @@
 """Looks inside a run of the user's own graph."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any
 
-from onnx import ValueInfoProto
+from onnx import ModelProto, ValueInfoProto
 
 from ortlab import tables
 from ortlab.data.feeds import Feeds, Signature
@@ -53,6 +54,8 @@ def _tensors(model: "Model", name: str) -> dict[str, str]:
     scopes = {
         own: item for item in outline.items[1:] for own in [*item.paths, *[item.name] * bool(item.children)]
     }
+    if name in outline.modules:  # Also under the spelling of the file's nodes.
+        scopes[name] = outline.modules[name]
     matched = [name] if name in scopes else [own for own in scopes if name != "*" and fnmatchcase(own, name)]
     found: dict[str, str] = {}
     for own in matched:
@@ -68,9 +71,14 @@ def _tensors(model: "Model", name: str) -> dict[str, str]:
 
 
 class Profile(Mapping[str, float]):
-    """The median milliseconds of each of the user's nodes, by name, slowest first."""
+    """The median milliseconds of each of the user's nodes, by name, slowest first.
 
-    def __init__(self, model: "Model", timed: list[Timed]) -> None:
+    Attributes:
+        made_up: Whether the inputs were made up. Where sizes depend on the data, real ones may differ.
+    """
+
+    def __init__(self, model: "Model", timed: list[Timed], made_up: bool = False) -> None:
+        self.made_up = made_up
         self._ops = {
             walking.label(node): node.op_type for node in model.core.contents.without_weights.graph.node
         }
@@ -88,6 +96,10 @@ class Profile(Mapping[str, float]):
 
     def __len__(self) -> int:
         return len(self._totals)
+
+    def of_phase(self, phase: str) -> dict[str, float]:
+        """The milliseconds of each node in the "forward" or the "backward" pass."""
+        return {name: parts[phase] for name, parts in self._phases.items() if parts.get(phase)}
 
     def to_frame(self) -> Any:
         return tables.as_frame(self._rows(), ["node", "operator", "forward_ms", "backward_ms", "total_ms"])
@@ -113,7 +125,8 @@ class Profile(Mapping[str, float]):
         ]
         if not any(row[3] for row in rows):
             table = [[*row[:3], row[4]] for row in table]
-        return table, f"{whole:.3g} ms in {len(self):,} nodes."
+        doubt = " The inputs were made up: pass real ones for true times." * self.made_up
+        return table, f"{whole:.3g} ms in {len(self):,} nodes.{doubt}"
 
     def __repr__(self) -> str:
         table, note = self._table()
@@ -131,8 +144,20 @@ def profile(model: "Model", inputs: Any, runs: int) -> Profile:
         raise UsageError(
             "This graph has operators that may crash on made-up inputs. Pass real ones as inputs=."
         )
-    feeds = trials.trial_inputs(skeleton) if inputs is None else _feeds(model, inputs)
+    feeds = _made_up(skeleton) if inputs is None else _feeds(model, inputs)
     graph = runnable.inference_graph(skeleton, model.core.contents, profiled=True)
     for _ in range(runs + 1):
         graph.run(feeds)
-    return Profile(model, graph.timings())
+    return Profile(model, graph.timings(), made_up=inputs is None)
+
+
+def _made_up(skeleton: ModelProto) -> Feeds:
+    """A length of 1 or a random scale would leave a speech model next to nothing to do."""
+    feeds = trials.trial_inputs(skeleton)
+    steps = max((array.shape[1] for array in feeds.values() if array.ndim > 1), default=1)
+    for name, array in feeds.items():
+        if array.ndim < 2 and array.dtype.kind in "iu" and re.search(r"(^|_)len(gth)?s?$", name.lower()):
+            array[...] = steps
+        elif array.ndim < 2 and array.dtype.kind == "f" and re.search("scale|speed", name.lower()):
+            array[...] = 1
+    return feeds

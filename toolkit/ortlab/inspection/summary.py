@@ -1,15 +1,19 @@
 """A model's layers and what they cost."""
 
 import math
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ortlab import tables
+from onnx import TensorProto
+
+from ortlab import gc_pause, tables
 from ortlab.analysis.items import Item
-from ortlab.data.feeds import Signature
+from ortlab.data.feeds import Feeds, Signature
 from ortlab.errors import whole_number
 from ortlab.graph.signature import Port, inputs_of, shape_text
 from ortlab.model.graph_info import Shapes
+from ortlab.model.quantized import quantized_tensors
+from ortlab.model.tensor import Tensor
 
 if TYPE_CHECKING:
     from ortlab.model.model import Model
@@ -34,23 +38,26 @@ class Row(NamedTuple):
 class Summary:
     """`memory` gives the bytes that training with AdamW needs, by purpose, for inputs of `shapes`."""
 
+    @gc_pause.paused()
     def __init__(self, model: "Model", inputs: Any, depth: int | None) -> None:
         info, trainable = model.core.graph_info(), model.core.trainable
         outline, tensors = info.outline, info.contents.tensors
-        self.shapes = example_shapes(model, inputs)
-        sizes = {t.name: t.size for t in tensors if not t.embedded and t.kind != "buffer"}
+        feeds = None if inputs is None else _example(model, inputs)
+        self.shapes = _usual_shapes(model) if feeds is None else _shapes_of(feeds)
+        sizes = {tensor.name: tensor.size for tensor in info.weights}
         self.parameters = sum(sizes.values())
         self.trainable = sum(size for name, size in sizes.items() if name in trainable)
         self.frozen = self.parameters - self.trainable
-        self._integers = _integer_weights(model)
+        quantized = quantized_tensors(info.contents)
+        self._integers = sum(tensor.size for tensor in quantized)
         self.memory = {
-            "weights": 4 * sum(tensor.size for tensor in tensors),
+            "weights": 4 * sum(tensor.size for tensor in tensors) + _stored_bytes(model, quantized),
             "first weights": 4 * self.trainable,
             "gradients": 4 * self.trainable,
             "optimizer": 8 * self.trainable,
-            "activations": info.kept_bytes(self.shapes, trainable),
+            "activations": info.kept_bytes(self.shapes, trainable, feeds),
         }
-        measured = info.measure(self.shapes)
+        measured = info.measure(self.shapes, feeds)
         first_use = {name: leaf for leaf in reversed(list(outline.root.leaves())) for name in leaf.weights}
 
         def counted(names: Container[str]) -> dict[Item, float]:
@@ -76,7 +83,7 @@ class Summary:
 
         def visit(scope: Item, level: int) -> Iterator[tuple[Item, int]]:
             for item in scope.children:
-                if item.nodes:
+                if not item.is_port:
                     yield item, level
                     if item in opened if most is None else level + 1 < most:
                         yield from visit(item, level + 1)
@@ -85,7 +92,7 @@ class Summary:
         for item, level in visit(outline.root, 0):
             made = item.outputs[:1] or [link.value for link in item.crossing(inwards=False)[-1:]]
             shape = measured.shapes.get(made[0]) if made else None
-            kind = item.op or f"{item.nodes} nodes"
+            kind = item.op or (tables.counted(item.nodes, "node") if item.children else item.role)
             numbers = int(counts[item]), int(learning[item]), works.get(item, 0)
             self.rows.append(
                 Row(
@@ -97,6 +104,15 @@ class Summary:
                 )
             )
             self._titles.append("  " * level + item.title)
+        self._doubt = ""
+        if self.multiply_adds is None or any(row.output_shape is None for row in self.rows):
+            self._doubt = (
+                f'A "?" could not be worked out. {measured.failure}'
+                if measured.failure
+                else 'A "?" depends on the data. Pass real inputs to summary.'
+                if feeds is None
+                else 'A "?" is no tensor, or lies inside a branch or a loop.'
+            )
 
     def to_frame(self) -> Any:
         """The rows as a pandas DataFrame. Those of depth 0 add up to the whole."""
@@ -118,7 +134,7 @@ class Summary:
             self.memory["activations"],
             [f"{name} {shape_text(shape)}" for name, shape in self.shapes.items()],
         )
-        integers = f" Another {self._integers:,} are integers, which cannot learn." if self._integers else ""
+        integers = f" {self._integers:,} are stored as integers." if self._integers else ""
         return [
             f"{self.parameters:,} weights: {self.trainable:,} trainable, {self.frozen:,} frozen.{integers}",
             f"For {', '.join(given[:3]) or 'no input'}{', …' * (len(given) > 3)}: "
@@ -126,6 +142,7 @@ class Summary:
             f"Training with AdamW needs {tables.bytes_text(fixed)}, and "
             f"{'an unknown amount' if kept is None else tables.bytes_text(kept)} more for a batch of this "
             "size.",
+            *filter(None, [self._doubt]),
         ]
 
     def __repr__(self) -> str:
@@ -141,26 +158,36 @@ def _work(count: int | None) -> str:
     return "?" if count is None else tables.count_text(count)
 
 
-def _integer_weights(model: "Model") -> int:
-    narrow = (
-        t for t in model.core.contents.without_weights.graph.initializer if t.data_type in (2, 3, 21, 22)
-    )  # 8 and 4 bits.
-    return sum(math.prod(tensor.dims) for tensor in narrow if len(tensor.dims) > 1)
+def _stored_bytes(model: "Model", quantized: Iterable[Tensor]) -> int:
+    names = {tensor.initializer for tensor in quantized}
+    stored = (t for t in model.core.contents.without_weights.graph.initializer if t.name in names)
+    return sum(
+        math.prod(t.dims) // (2 if t.data_type in (TensorProto.INT4, TensorProto.UINT4) else 1)
+        for t in stored
+    )
 
 
-def example_shapes(model: "Model", inputs: Any) -> Shapes:
-    """Those of `inputs`; or else one sample, with usual sizes for what the file leaves free."""
-    ports = [Port.of(entry) for entry in inputs_of(model.core.contents.without_weights.graph)]
-    if inputs is not None:
-        free = [port._replace(shape=(None, *port.shape[1:])) if port.shape else port for port in ports]
-        feeds = Signature(free, None).clean(inputs)
-        return {name: array.shape for name, array in feeds.items() if hasattr(array, "shape")}
+def _ports(model: "Model") -> list[Port]:
+    return [Port.of(entry) for entry in inputs_of(model.core.contents.without_weights.graph)]
+
+
+def _example(model: "Model", inputs: Any) -> Feeds:
+    free = [port._replace(shape=(None, *port.shape[1:])) if port.shape else port for port in _ports(model)]
+    return Signature(free, None).clean(inputs)
+
+
+def _shapes_of(feeds: Feeds) -> Shapes:
+    return {name: array.shape for name, array in feeds.items() if hasattr(array, "shape")}
+
+
+def _usual_shapes(model: "Model") -> Shapes:
+    """One sample, with usual sizes for what the file leaves free."""
     return {
         port.name: tuple(
             size if isinstance(size, int) else 1 if axis == 0 else _IMAGE_SIDE if _is_image(port) else _LENGTH
             for axis, size in enumerate(port.shape)
         )
-        for port in ports
+        for port in _ports(model)
         if port.shape is not None
     }
 

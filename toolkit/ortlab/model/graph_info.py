@@ -8,19 +8,24 @@ from typing import NamedTuple
 import onnx
 from onnx import TensorProto, helper
 
+from ortlab import gc_pause
 from ortlab.analysis.outline import Outline
-from ortlab.autodiff import costs, emitting
+from ortlab.autodiff import costs
 from ortlab.autodiff.dims import Size, Symbol
+from ortlab.autodiff.rehearsal import rehearse
 from ortlab.autodiff.shapes import Type
-from ortlab.autodiff.values import Value
-from ortlab.errors import ModelError
+from ortlab.autodiff.values import INT, Value
+from ortlab.errors import Error, ModelError
 from ortlab.graph import walking
-from ortlab.graph.signature import Port, inputs_of
+from ortlab.graph.signature import Array, Port, inputs_of
 from ortlab.model.contents import Contents
-from ortlab.model.pull_back import pull_back
+from ortlab.model.quantized import quantized_tensors
+from ortlab.model.tensor import Tensor
 from ortlab.model.traced import Traced
+from ortlab.runtime.bound import BoundGraph
 
 Shapes = Mapping[str, tuple[int, ...]]
+Feeds = Mapping[str, Array]
 _SHORT_NAMES = {"FLOAT": "float32", "DOUBLE": "float64"}
 
 
@@ -41,10 +46,14 @@ class Described(NamedTuple):
 
 
 class Measured(NamedTuple):
-    """For inputs of given shapes: each value's shape, and each node's multiply-adds, or None if unknown."""
+    """For inputs of given shapes: each value's shape, and each node's multiply-adds, or None if unknown.
+
+    `failure` says why the example did not run, if sizes stay unknown for that reason.
+    """
 
     shapes: dict[str, list[int] | None]
     multiply_adds: dict[str, int | None]
+    failure: str
 
 
 class GraphInfo:
@@ -57,13 +66,15 @@ class GraphInfo:
     def outline(self) -> Outline:
         return self.make_outline(shape_nodes=False)
 
+    @cached_property
+    def weights(self) -> list[Tensor]:
+        """Those that are stored as integers too."""
+        floats = [each for each in self.contents.tensors if not each.embedded and each.kind != "buffer"]
+        return [*floats, *quantized_tensors(self.contents)]
+
+    @gc_pause.paused()
     def make_outline(self, shape_nodes: bool) -> Outline:
-        weights = {
-            name: tensor.name
-            for tensor in self.contents.tensors
-            if not tensor.embedded and tensor.kind != "buffer"
-            for name in (tensor.initializer, *tensor.copies)
-        }
+        weights = {name: each.name for each in self.weights for name in (each.initializer, *each.copies)}
         return Outline.of(self.contents.without_weights, weights, shape_nodes)
 
     @cached_property
@@ -81,29 +92,48 @@ class GraphInfo:
             found[name] = Described(other.dtype or own.dtype, shape)
         return found
 
-    def measure(self, shapes: Shapes) -> Measured:
-        if self._measured is None or self._measured[0] != shapes:
-            counts: dict[str, int | None] = defaultdict(int)
-            traced = self._trace(shapes)
-            for node in traced.g.nodes if traced else ():
-                before, count = counts[node.origin.name], costs.multiply_adds(node, {})
-                counts[node.origin.name] = None if before is None or count is None else before + count
-            sizes = {name: costs.sizes(value, {}) for name, value in traced.values.items()} if traced else {}
-            self._measured = shapes, Measured(sizes, dict(counts))
-        return self._measured[1]
+    def measure(self, shapes: Shapes, feeds: Feeds | None = None) -> Measured:
+        """Sizes that depend on the data are those of a run on `feeds`."""
+        if feeds is None and self._measured is not None and self._measured[0] == shapes:
+            return self._measured[1]
+        counts: dict[str, int | None] = defaultdict(int)
+        traced, failure = self._trace(shapes, feeds)
+        for node in traced.g.nodes if traced else ():
+            before, count = counts[node.origin.name], costs.multiply_adds(node, {})
+            counts[node.origin.name] = None if before is None or count is None else before + count
+        sizes = {name: costs.sizes(value, {}) for name, value in traced.values.items()} if traced else {}
+        measured = Measured(sizes, dict(counts), failure)
+        if feeds is None:
+            self._measured = shapes, measured
+        return measured
 
-    def kept_bytes(self, shapes: Shapes, trainable: frozenset[str]) -> int | None:
+    def kept_bytes(self, shapes: Shapes, trainable: frozenset[str], feeds: Feeds | None = None) -> int | None:
         """What the forward pass must keep for the backward pass."""
-        if self._kept is None or self._kept[0] != (shapes, trainable):
-            traced = self._trace(shapes, trainable) if trainable else None
-            self._kept = (shapes, trainable), _kept_bytes(traced) if traced else None if trainable else 0
-        return self._kept[1]
+        if feeds is None and self._kept is not None and self._kept[0] == (shapes, trainable):
+            return self._kept[1]
+        traced = self._trace(shapes, feeds, trainable)[0] if trainable else None
+        count = _kept_bytes(traced) if traced else None if trainable else 0
+        if feeds is None:
+            self._kept = (shapes, trainable), count
+        return count
 
-    def _trace(self, shapes: Shapes, learning: frozenset[str] = frozenset()) -> Traced | None:
+    def _trace(
+        self, shapes: Shapes, feeds: Feeds | None, learning: frozenset[str] = frozenset()
+    ) -> tuple[Traced | None, str]:
+        contents = self.contents
         try:
-            return Traced(self.contents.without_weights, self.contents, learning, shapes=shapes)
-        except ModelError:
-            return None  # A faulty graph is still shown, and `diagnose` names the fault.
+            traced = Traced(contents.without_weights, contents, learning, shapes=shapes)
+        except ModelError as error:
+            return None, str(error)  # A faulty graph is still shown.
+        if feeds is None or not _open_values(traced):
+            return traced, ""
+        if contents.unread:
+            traced = Traced(contents.without_floats, contents, learning, shapes=shapes)
+        try:
+            _fix_sizes(traced, contents, feeds)
+        except Error as error:
+            return traced, str(error)
+        return traced, ""
 
     def _inferred_by_onnx(self) -> dict[str, Described]:
         model = self.contents.without_weights
@@ -165,17 +195,32 @@ def _type_name(dtype: int) -> str:
     return _SHORT_NAMES.get(name, name.lower())
 
 
+def _open_values(traced: Traced) -> list[Value]:
+    """The tensors whose size does not follow from the shapes of the inputs."""
+    made = (value for node in traced.g.nodes for value in node.outputs)
+    return [value for value in made if value.dtype and costs.sizes(value, {}) is None]
+
+
+def _fix_sizes(traced: Traced, contents: Contents, feeds: Feeds) -> None:
+    values = _open_values(traced)
+    asked = {
+        f"ortlab~size{at}": traced.g.emit("Shape", [value], {"start": 0}, types=[Type(INT, (None,))])[0]
+        for at, value in enumerate(values)
+    }
+    results = BoundGraph(traced.to_model(asked), contents.fed()).run(dict(feeds))
+    for value, name in zip(values, asked, strict=True):
+        value.shape = tuple(results[name].tolist())
+
+
 def _kept_bytes(traced: Traced) -> int | None:
-    g = traced.g
     outputs = [traced.scores(name) for name in traced.outputs]
-    gradients = pull_back(traced, [(output, g.detach(output)) for output in outputs], strict=False)
+    read = [value for work in rehearse(traced.g, traced.g.nodes, outputs).values() for value in work.kept]
     kept = {}
-    for node in emitting.needed(g.nodes, gradients.values()):
-        for value in node.operands if node.phase == "backward" and node.op not in ("Shape", "Size") else ():
-            while value.node and value.node.op in ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze"):
-                value = value.node.reads[0]  # These share their input's memory.
-            if value.node and value.node.phase == "forward":
-                kept[value.name] = value
+    for value in (*read, *(output for output in outputs if output.active)):  # The loss reads the outputs.
+        while value.node and value.node.op in ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze"):
+            value = value.node.reads[0]  # These share their input's memory.
+        if value.node:
+            kept[value.name] = value
     counts = [(costs.elements(value, {}), value.dtype) for value in kept.values()]
     if any(count is None for count, _ in counts):
         return None

@@ -1,37 +1,62 @@
 """A model's graph, to explore and to choose what learns."""
 
+import re
 import threading
 from collections.abc import Mapping
 from typing import Any
+from xml.etree.ElementTree import tostring
 
+import numpy as np
 import traitlets
 
 from ortlab import files
 from ortlab.analysis.items import Item
-from ortlab.drawing import graph_picture, overlays
-from ortlab.drawing.details import Selection, details_of
+from ortlab.drawing import graph_picture, legend, overlays
+from ortlab.drawing.details import details_of, model_details
 from ortlab.drawing.explorer import Explorer
-from ortlab.errors import Error
+from ortlab.drawing.marks import causes_of
+from ortlab.drawing.properties import properties_of
+from ortlab.drawing.selection import Selection
+from ortlab.drawing.tensor_details import Tensors, as_npy, link_to
+from ortlab.errors import Error, UsageError
+from ortlab.graph import walking
+from ortlab.graph.signature import Array
 from ortlab.inspection.inside import Profile
 from ortlab.model import presets
 from ortlab.model.model import Model
-from ortlab.tables import shown
+from ortlab.tables import bytes_text, shown
 from ortlab.training.session import Session
 from ortlab.widgets.view import ModelView, script, style
+from ortlab.widgets.weight_watch import WeightWatch
 
-_MOST_FOUND = 50
+_MOST_FOUND, _LARGEST_DOWNLOAD = 50, 200e6
+_THE_MODEL = object()
 
 
 class GraphView(ModelView):
-    """Takes a model, or a session, whose loss the training graph then has.
+    """Shows a model's graph by its modules, with the details and the values of what is selected.
 
-    `selection` is what is selected, or None; it can be observed. `inputs` are what the time overlay runs.
+    Args:
+        model: A model, or a session, whose loss the training graph then has.
+        overlay: What to paint on the boxes. See the attribute.
+        training: Whether to show the graph of a training step.
+        inputs: An example batch, for the values of tensors and for times.
+        target: The example's target. With a session it gives gradients, and the times of the backward pass.
+
+    Attributes:
+        selection: What is selected, or None. It can be observed.
+
+    Example:
+        >>> view = ortlab.widgets.GraphView(ortlab.toys.mlp([2, 4, 2]))
+        >>> view.select("head").selection.parameters
+        ('head.weight', 'head.bias')
     """
 
-    _esm = script("viewport", "graph_details", "graph_view")
+    _esm = script("viewport", "graph_search", "graph_details", "graph_view")
     _css = style("graph_view") + graph_picture.STYLE
     svg = traitlets.Unicode().tag(sync=True)
     _tags = traitlets.Unicode().tag(sync=True)
+    _legend: Any = traitlets.List().tag(sync=True)
     _details: Any = traitlets.Dict().tag(sync=True)
     _switches: Any = traitlets.Dict().tag(sync=True)
     selection: Any = traitlets.Instance(Selection, allow_none=True, read_only=True)
@@ -43,33 +68,58 @@ class GraphView(ModelView):
         overlay: str | Mapping[str, float] | None = None,
         training: bool = False,
         inputs: Any = None,
+        target: Any = None,
     ) -> None:
         super().__init__(model, "GraphView")
         self._explorer = Explorer(self._model, model if isinstance(model, Session) else None)
-        self._picture, self._inputs = graph_picture.GraphPicture(self._explorer), inputs
+        self._picture, self._tensors = graph_picture.GraphPicture(self._explorer), Tensors(self._explorer)
+        self._tensors.inputs, self._tensors.target = inputs, target
         self._lock = threading.RLock()  # Never held during a toggle, which has a lock of its own.
+        self._watch = WeightWatch(self._model.core, self._weights_changed)
         self._overlay: str | Mapping[str, float] | None = None
+        self._own_numbers: Mapping[str, float] | None = None
         self._profile: Profile | None = None
-        self._selected: Item | None = None
+        self._selected: Item | str | object | None = None  # A string names a tensor.
+        self._beside: list[int] = []  # The other tensors on the selected edge.
+        self._all_weights = False
         self._show(training, False)
         self.overlay = overlay
         self._attach()
 
     @property
     def overlay(self) -> str | Mapping[str, float] | None:
-        """None, "parameters", "gradients", "time", a profile, or numbers by node, scope, tensor or weight."""
+        """None, "parameters", "gradients", "moved", "time", "kinds", a profile, or numbers by name."""
         return self._overlay
 
     @overlay.setter
     def overlay(self, given: str | Mapping[str, float] | None) -> None:
         given = dict(given.items()) if hasattr(given, "items") and not isinstance(given, Profile) else given  # type: ignore[union-attr]
         overlays.check(self._explorer, given)
-        self._profile = (
-            self._model.profile(self._inputs, runs=3) if isinstance(given, str) and given == "time" else None
-        )
+        self._profile = self._timed() if given == "time" else None
         self._overlay = given
-        self._want_norms(isinstance(given, str) and given == "gradients")
+        self._own_numbers = given if isinstance(given, Mapping) else self._own_numbers
+        self._want_norms(given == "gradients")
         self._paint()
+
+    @property
+    def inputs(self) -> Any:
+        """The example batch, or None."""
+        return self._tensors.inputs
+
+    @inputs.setter
+    def inputs(self, example: Any) -> None:
+        self._tensors.inputs = example
+        self._example_changed()
+
+    @property
+    def target(self) -> Any:
+        """The example's target, or None."""
+        return self._tensors.target
+
+    @target.setter
+    def target(self, example: Any) -> None:
+        self._tensors.target = example
+        self._example_changed()
 
     @property
     def training(self) -> bool:
@@ -79,6 +129,7 @@ class GraphView(ModelView):
     @training.setter
     def training(self, shown: bool) -> None:
         self._show(bool(shown), self.shape_nodes)
+        self._retime()
 
     @property
     def shape_nodes(self) -> bool:
@@ -89,38 +140,150 @@ class GraphView(ModelView):
     def shape_nodes(self, shown: bool) -> None:
         self._show(self.training, bool(shown))
 
+    @property
+    def flat(self) -> bool:
+        """Whether the nodes are shown without their scopes, as far as the limit on boxes allows."""
+        return self._explorer.flat
+
+    @flat.setter
+    def flat(self, flat: bool) -> None:
+        with self._lock:
+            self._explorer.set_flat(bool(flat))
+            self._draw()
+
+    @property
+    def properties(self) -> dict[str, Any]:
+        """The file's producer, IR version, opsets, description and metadata, and a count of its operators."""
+        return properties_of(self._model)
+
     def expand(self, *names: str) -> "GraphView":
-        """Open these scopes, and those around them."""
-        items = [self._explorer.outline.find(name) for name in names]
-        return self._set_open([each for item in items for each in (*item.ancestors(), item)], True)
+        """Open scopes, and those around them.
+
+        Args:
+            names: Of scopes. With none, all are opened, as far as the limit on boxes allows.
+        """
+        with self._lock:
+            items = [item for name in names for item in self._explorer.counterparts(name)]
+            if not names:
+                self._explorer.open_all()
+            return self._set_open([each for item in items for each in (*self._around(item), item)], True)
 
     def collapse(self, *names: str) -> "GraphView":
-        """Close these scopes; with no name, all."""
-        outline = self._explorer.outline
-        return self._set_open([outline.find(name) for name in names] or outline.items[1:], False)
+        """Close scopes.
+
+        Args:
+            names: Of scopes. With none, all are closed.
+        """
+        with self._lock:
+            items = [item for name in names for item in self._explorer.counterparts(name)]
+            return self._set_open(items or self._explorer.outline.items[1:], False)
 
     def select(self, name: str | None) -> "GraphView":
-        """Show and select a node or a scope. The name of a tensor or a weight finds its node."""
-        self._selected = item = None if name is None else self._explorer.outline.find(name)
-        return self._set_open(list(item.ancestors()) if item else [], True)
+        """Show and select a node or a scope.
+
+        Args:
+            name: Its name or title. That of a tensor or a weight finds its node. None selects nothing.
+        """
+        item = None if name is None else self._explorer.find(name)
+        return self._select(item, self._around(item) if item else [])
+
+    def select_tensor(self, name: str) -> "GraphView":
+        """Select a tensor, as a click on its edge does, and show its values.
+
+        Args:
+            name: Of a weight, a constant, or anything that a node makes.
+        """
+        self._tensors.require(name)
+        return self._select(name, [])
+
+    def values(self, name: str) -> Array:
+        """A copy of a tensor's values.
+
+        Args:
+            name: Of a weight or a constant; or, given `inputs`, of anything that a node makes in inference.
+        """
+        self._tensors.forget()  # The weights may have changed a moment ago.
+        array = self._tensors.values(name)
+        with self._model.core.lock:
+            return np.array(array)
 
     def search(self, text: str) -> list[str]:
-        """The names of all that has `text` in its name, its operator, an output or a weight."""
+        """The names of the boxes that match, best first.
+
+        Args:
+            text: Words or a glob, to find in a name, an operator, a tensor or a weight.
+        """
         return [item.name for item in self._explorer.search(str(text))]
 
+    def mark(self, notes: Mapping[str, str]) -> "GraphView":
+        """Put a badge on some boxes, and on the closed scopes around them, in place of earlier ones.
+
+        Args:
+            notes: Text by node, scope, tensor or weight. What precedes a colon goes on the badge.
+        """
+        if not isinstance(notes, Mapping):
+            raise UsageError(f"Marks are text by name, not {notes!r:.60}.")
+        folded = {walking.label(node) for node in self._model.core.contents.without_weights.graph.node}
+        for name in notes.keys() - folded:
+            if name not in self._model.parameters and name not in self._explorer.own.aliases:
+                self._explorer.outline.find(name)
+        with self._lock:
+            self._picture.notes = {name: str(text) for name, text in notes.items()}
+            self._draw()
+        return self
+
     def save_svg(self, path: files.PathLike) -> None:
-        """Write the picture as it is now, in light colours."""
-        text = self._standalone()
-        with files.replacing(path) as file:
-            file.write(text.encode())
+        """Write the picture as it is now to `path`, in light colours and with a legend."""
+        _write(path, self._standalone().encode())
+
+    def save_png(self, path: files.PathLike) -> None:
+        """Write the picture of `save_svg` to `path` as pixels, two for each point."""
+        _write(path, self._png())
+
+    def save_npy(self, name: str, path: files.PathLike) -> None:
+        """Write the `values` of the tensor `name` to `path`, for `numpy.load`."""
+        _write(path, as_npy(self.values(name)))
 
     def _standalone(self) -> str:
         with self._lock:
-            return self._picture.svg(True, self._numbers())
+            return tostring(self._picture.standalone(self._painted()), encoding="unicode")
 
-    def _numbers(self) -> overlays.Overlay | None:
+    def _png(self) -> bytes:
+        from ortlab.drawing.raster import png_of  # matplotlib is slow to import.
+
+        with self._lock:
+            picture = self._picture.standalone(self._painted())
+        return png_of(picture)
+
+    def _timed(self) -> Profile:
+        session, inputs, target = self._explorer.session, self.inputs, self.target
+        if self.training and session and inputs is not None and target is not None:
+            return session.profile(inputs, target, runs=3)
+        return self._model.profile(inputs, runs=3)
+
+    def _retime(self) -> None:
+        if self._overlay == "time":
+            self.overlay = "time"
+
+    def _example_changed(self) -> None:
+        self._tensors.forget()
+        self._describe()
+        self._retime()
+
+    def _painted(self) -> overlays.Overlay | None:
         given = self._overlay if self._profile is None else self._profile
         return None if given is None else overlays.overlay_of(self._explorer, given)
+
+    def _around(self, item: Item) -> list[Item]:
+        """The scopes to open so that `item` shows. A list without a box shows where its entries do."""
+        if item not in self._explorer.outline.lists:
+            return list(item.ancestors())
+        return [each for each in item.children[0].ancestors() if not each.name.startswith(f"{item.name}.")]
+
+    def _select(self, selected: Item | str | object | None, around: list[Item]) -> "GraphView":
+        with self._lock:
+            self._selected, self._all_weights, self._beside = selected, False, []
+            return self._set_open(around, True)
 
     def _set_open(self, items: list[Item], opened: bool) -> "GraphView":
         with self._lock:
@@ -131,29 +294,65 @@ class GraphView(ModelView):
     def _show(self, training: bool, shape_nodes: bool) -> None:
         with self._lock:
             self._explorer.show(training, shape_nodes)
-            self._selected = self._selected and self._explorer.outline.by_name.get(self._selected.name)
+            if isinstance(self._selected, Item):
+                self._selected = self._explorer.outline.aliases.get(
+                    self._selected.name.removeprefix("forward.")
+                )
             self._draw()
 
     def _draw(self) -> None:
         with self.hold_sync():
-            self.svg = self._picture.svg()
+            self._drawn = self._picture.live()
+            self.svg = tostring(self._drawn, encoding="unicode")
             self._paint()
             self._describe()
 
     def _paint(self) -> None:
         with self._lock, self.hold_sync():
-            numbers, given = self._numbers(), self._overlay
-            self._tags = self._picture.overlay_svg(numbers) if numbers else ""
-            kind = given if isinstance(given, str) else "" if given is None else "own"
-            self._switches = {"overlay": kind, "training": self.training, "shape_nodes": self.shape_nodes}
+            given = self._overlay
+            if given == "moved":
+                self._watch.arm()
+            painted = self._painted()
+            tags = self._picture.tags(painted)
+            self._tags = tostring(tags, encoding="unicode") if painted else ""
+            listed = legend.entries(
+                [self._drawn, tags], [painted.note if painted else "", *self._explorer.notes()]
+            )
+            self._legend = [[legend.swatch_svg(kind), meaning] for kind, meaning in listed]
+            self._switches = {
+                "overlay": given if isinstance(given, str) else "" if given is None else "own",
+                "has_own": self._own_numbers is not None,
+                **{name: getattr(self, name) for name in ("training", "shape_nodes", "flat")},
+            }
 
     def _describe(self) -> None:
-        item = self._selected
-        self._details = details_of(self._explorer, item) if item else {}
-        self.set_trait("selection", item and Selection.of(item))
+        with self._lock:
+            selected, selection, details = self._selected, None, {}
+            if selected is not None:
+                self._watch.arm()
+            if isinstance(selected, Item):
+                details = details_of(self._tensors, selected, self._picture.notes, self._all_weights)
+                selection = Selection.of(selected, self._explorer.outline.node_of(selected))
+            elif isinstance(selected, str):
+                names, parameters = self._explorer.tensor_keys.names, self._model.parameters
+                beside = [{"tensor": key, "name": shown(names[key])} for key in self._beside]
+                details = self._tensors.details(selected) | {"beside": beside}
+                own = (parameters[selected].name,) if selected in parameters else ()
+                selection = Selection(selected, "", {}, (), () if own else (selected,), own)
+            elif selected is _THE_MODEL:
+                details = model_details(self._tensors, self._all_weights)
+            self._details = details
+            self.set_trait("selection", selection)
+
+    def _weights_changed(self) -> None:
+        self._tensors.forget()
+        if self._overlay == "moved":
+            self._paint()
+        self._describe()
 
     def _changed(self, kind: str) -> None:
         if kind in ("graph", "trainable"):
+            self._tensors.forget()
             try:
                 self._show(self.training, self.shape_nodes)
             except Error as error:  # The toggle itself is sound, so its caller gets no error.
@@ -162,40 +361,77 @@ class GraphView(ModelView):
         elif kind == "update_norms":
             self._paint()
         elif kind == "values":
-            self._describe()
+            self._weights_changed()
+
+    def _attach(self) -> None:
+        super()._attach()
+        self._undo.append(self._watch.disarm)
 
     def _on_open(self, key: int) -> None:
         item = self._explorer.item(key)
         self._set_open([item], not self._explorer.is_open(item))
 
+    def _on_open_all(self, opened: bool) -> None:
+        self.expand() if opened else self.collapse()
+
     def _on_select(self, key: int | None) -> None:
         self.select(None if key is None else self._explorer.item(key).name)
 
+    def _on_select_tensor(self, keys: list[int]) -> None:
+        with self._lock:
+            self._selected, self._beside = self._explorer.tensor_keys.names[keys[0]], keys[1:_MOST_FOUND]
+            self._describe()
+
+    def _on_properties(self) -> None:
+        self._select(None if self._selected is _THE_MODEL else _THE_MODEL, [])
+
+    def _on_all_weights(self) -> None:
+        self._all_weights = True
+        self._describe()
+
     def _on_toggle(self, key: int) -> None:
         item = self._explorer.item(key)
-        self._on_set(self._explorer.able(item) or item.weights, self._explorer.state(item) != "trainable")
+        if able := self._explorer.able(item):
+            self._on_set(able, self._explorer.state(item) != "trainable")
+        else:  # A cross leads to its cause.
+            self.select([*causes_of(self._explorer, item), item][0].name)
 
     def _on_from_here(self, key: int) -> None:
-        names = presets.from_here([self._explorer.item(key)]).difference(self._model.diagnose().stuck)
+        names = presets.from_here([self._explorer.item(key)]).intersection(self._model.diagnose().learnable)
         if not names:
             raise Error("Nothing from here on can learn.")
         self._model.train_only(*names)
 
     def _on_search(self, text: str) -> None:
         found = self._explorer.search(text)
-        rows = [
-            [self._explorer.key(item), shown(item.name, 80), shown(item.op or item.role, 30)]
-            for item in found[:_MOST_FOUND]
-        ]
+        rows = [link_to(self._explorer, item) for item in found[:_MOST_FOUND]]
         self.send({"found": rows, "count": len(found), "text": text})
 
     def _on_switch(self, name: str, value: Any) -> None:
-        if name in self._switches and value != "own":
-            setattr(self, name, value or None)
+        if name in ("overlay", "training", "shape_nodes", "flat"):
+            setattr(self, name, self._own_numbers if value == "own" else value or None)
 
-    def _on_export(self) -> None:
-        self.send({"export": self._standalone()})
+    def _on_export(self, form: str, ticket: float, tensor: int | None = None) -> None:
+        """Every page that shows this view gets the answer. The one that holds `ticket` saves it."""
+        if tensor is None:
+            stem, content = "graph", self._png() if form == "png" else self._standalone().encode()
+        else:
+            name = self._explorer.tensor_keys.names[tensor]
+            if (size := self._tensors.values(name).nbytes) > _LARGEST_DOWNLOAD:
+                raise Error(
+                    f"At {bytes_text(size)} this is too large for the page. Use view.save_npy(name, path)."
+                )
+            stem, content = (
+                re.sub(r"[^\w.-]+", "_", name).strip("_.")[-100:] or "tensor",
+                as_npy(self.values(name)),
+            )
+        self.send({"file": f"{stem}.{form}", "ticket": ticket}, [content])
 
     def _still(self) -> dict[str, Any]:
         with self._lock:
-            return {"text/html": self._picture.html(self._numbers())}
+            return {"text/html": self._picture.html(self._painted())}
+
+
+def _write(path: files.PathLike, content: bytes) -> None:
+    with files.replacing(path) as file:
+        file.write(content)

@@ -14,7 +14,17 @@ _MOST_STILL = 16
 
 
 class ParameterTable(ModelView):
-    """Takes a model or a session. All and None act on the rows that the filter leaves."""
+    """Shows the weights by module, each with a tick that says whether it learns.
+
+    All and None act on the rows that the filter leaves.
+
+    Args:
+        model: A model, or a session.
+
+    Example:
+        >>> ortlab.widgets.ParameterTable(ortlab.toys.mlp([2, 4, 2])).totals
+        '22 of 22 weights learn'
+    """
 
     _esm = script("parameter_table")
     _css = style("parameter_table")
@@ -34,9 +44,12 @@ class ParameterTable(ModelView):
         with self.hold_sync():
             if kind == "trainable":
                 listed = [each for each in model.parameters.values() if not each.tensor.embedded]
+                homes = model.core.graph_info().outline.homes
                 self.rows = [
                     {
                         "name": each.name,
+                        "file_name": each.initializer,
+                        "modules": [list(path) for path in homes.get(each.name, ())],
                         "shape": shape_text(each.shape),
                         "size": each.size,
                         "locked": "" if each.kind == "constant" else each.reason,

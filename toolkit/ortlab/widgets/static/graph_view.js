@@ -1,25 +1,51 @@
-const KEYS = "Arrows move and open, Space ticks, + and − zoom, 0 fits, Shift and arrows pan, / searches";
+const KEYS = [
+  ["↑ ↓", "select"], ["→ ← Enter", "open, close"], ["Space", "freeze, unfreeze"], ["/", "search"],
+  ["+ − 0", "zoom, fit"], ["Shift + arrows", "pan"], ["Ctrl + wheel", "zoom"], ["Esc", "deselect, then leave"],
+];
+const OVERLAYS = {
+  "": "No overlay", kinds: "Kind of operator", parameters: "Weights", gradients: "Gradient norm", moved: "Moved by training", time: "Time", own: "Own numbers",
+};
+const DOUBLE_CLICK = 280; // Milliseconds for which a scope's details wait, lest they open under a second click.
 
-export default widget("ortlab-graph-view", ({ get, send, watch, onMessage, onCleanup }) => {
+export default widget("ortlab-graph-view", (tools) => {
+  const { get, send, watch, onMessage, onCleanup } = tools;
   const parse = (text) => new DOMParser().parseFromString(text, "image/svg+xml").documentElement;
   const box = (key) => stage.querySelector(`[data-key="${key}"]`);
-  const stage = h("div", { class: "stage", tabindex: 0, role: "application", "aria-label": `Graph. ${KEYS}`, onclick: click, ondblclick: click, onkeydown: press });
-  const [view, panel, legend] = [viewport(stage), h("aside", { "aria-label": "Details", "aria-live": "polite" }), h("div", { class: "legend" })];
-  let [anchor, shownKey, form] = [null, null, null];
+  const label = `Graph. ${KEYS.map((each) => each.join(": ")).join(". ")}`;
+  const stage = h("div", { class: "stage", tabindex: 0, role: "application", "aria-label": label, onclick: click, onkeydown: press });
+  const [view, legend] = [viewport(stage), h("div", { class: "legend" })];
+  const panel = h("aside", { "aria-label": "Details", "aria-live": "polite", hidden: true });
+  const main = h("div", { class: "main" }, stage, panel);
+  let [anchor, shown, form, firstClick, waiting, tallest] = [null, null, null, null, null, 0];
 
   function open(key) {
     anchor = { key, ...box(key).getBoundingClientRect().toJSON() };
     send("open", { key });
   }
 
-  function click(event) {
+  function highlight(elements) {
+    stage.querySelectorAll(".selected").forEach((element) => element.classList.remove("selected"));
+    elements.forEach((element) => element?.classList.add("selected"));
+  }
+
+  function click({ target, detail }) {
     if (view.dragged()) return;
-    const [control, own] = [event.target.closest(".tick, .door"), event.target.closest("[data-key]")];
+    clearTimeout(waiting);
+    const [control, own, edge, badge] = [".tick, .door", "[data-key]", "[data-tensors]", "[data-leads-to]"].map((each) => target.closest(each));
     const key = own ? Number(own.dataset.key) : null;
-    if (event.type === "dblclick") return !control && own?.querySelector(".door") && open(key);
-    if (control?.matches(".tick")) send("toggle", { key });
+    const ticks = control?.matches(".tick");
+    // A second click means what the first one hit, even if the picture has changed under it.
+    if (detail > 1 && firstClick && !(ticks && firstClick.ticks && firstClick.key === key)) {
+      if (detail === 2 && firstClick.opens && box(firstClick.key)) open(firstClick.key), drawSelection();
+      return;
+    }
+    firstClick = { key, ticks, opens: !control && Boolean(own?.querySelector(".door")) };
+    if (ticks) send("toggle", { key });
     else if (control) open(key);
-    else send("select", { key });
+    else if (badge) send("select", { key: Number(badge.dataset.leadsTo) });
+    else if (edge) view.hold(), send("select_tensor", { keys: edge.dataset.tensors.split(" ").map(Number) });
+    else if (firstClick.opens) highlight([own]), (waiting = setTimeout(() => (view.hold(), send("select", { key })), DOUBLE_CLICK));
+    else own && view.hold(), send("select", { key });
   }
 
   function press(event) {
@@ -37,76 +63,63 @@ export default widget("ortlab-graph-view", ({ get, send, watch, onMessage, onCle
         ArrowDown: () => step(1), ArrowUp: () => step(-1),
         ArrowRight: () => current?.matches(".scope") && open(key),
         ArrowLeft: () => current?.matches(".frame") && open(key),
-        Enter: () => current?.matches(".scope, .frame") && open(key),
         " ": () => current?.querySelector(".tick") && send("toggle", { key }),
         "+": () => view.zoom(1.25), "=": () => view.zoom(1.25), "-": () => view.zoom(0.8), 0: () => view.fit(),
-        "/": () => search.focus(), Escape: () => send("select", { key: null }),
+        "/": () => search.input.focus(), "?": toggleKeys,
+        ...(event.shiftKey ? {} : { Enter: () => current?.matches(".scope, .frame") && open(key) }),
+        ...(panel.hidden ? {} : { Escape: () => send("select", { key: null }) }),
       };
-    if (event.ctrlKey || event.metaKey || !Object.hasOwn(actions, event.key)) return;
+    if (event.ctrlKey || event.metaKey || event.altKey || !Object.hasOwn(actions, event.key)) return;
     event.preventDefault();
-    event.stopPropagation();
     actions[event.key]();
   }
 
-  const results = h("div", { class: "results", role: "listbox", hidden: true });
-  const search = h("input", { type: "search", placeholder: "Search", "aria-label": "Search the graph", spellcheck: "false",
-    oninput: () => send("search", { text: search.value }), onfocus: () => (results.hidden = !search.value), onblur: () => (results.hidden = true),
-    onkeydown({ key }) {
-      const options = [...results.querySelectorAll("[role=option]")];
-      const at = options.findIndex((option) => option.ariaSelected === "true");
-      const next = options[{ ArrowDown: at + 1, ArrowUp: at - 1 }[key]];
-      if (next) options.forEach((option) => (option.ariaSelected = option === next));
-      next?.scrollIntoView({ block: "nearest" });
-      if (key === "Enter") options[at]?.dispatchEvent(new Event("mousedown"));
-    } });
+  const search = searchField(tools, (key) => (send("select", { key }), stage.focus({ preventScroll: true })));
+  const tickets = new Set();
+  function exportFile(form, tensor = null) {
+    const ticket = Math.random();
+    tickets.add(ticket);
+    send("export", { form, ticket, tensor });
+  }
+  onMessage(({ file, ticket }, buffers) => tickets.delete(ticket) && download(file, buffers[0], "application/octet-stream"));
 
-  onMessage(({ found, count, text, export: picture }) => {
-    if (picture) return asked && download("graph.svg", picture, "image/svg+xml"), (asked = false);
-    if (text !== search.value) return;
-    const choose = (key) => (event) => (event.preventDefault(), send("select", { key }), stage.focus({ preventScroll: true }));
-    results.replaceChildren(
-      ...found.map(([key, name, kind], at) =>
-        h("div", { role: "option", class: "pair", "aria-selected": String(!at), onmousedown: choose(key) }, h("span", {}, name), h("span", { class: "faint" }, kind))),
-      h("div", { class: "faint small" }, count ? `${count.toLocaleString("en")} found` : "Nothing found"));
-    results.hidden = !text || document.activeElement !== search;
-  });
-
-  let asked = false; // Every page that shows this view gets the answer.
   const set = (name) => (event) => send("switch", { name, value: event.target.type === "checkbox" ? event.target.checked : event.target.value });
-  const overlays = { "": "No overlay", parameters: "Weights", gradients: "Gradient norm", time: "Time", own: "Own numbers" };
-  const overlay = h("select", { "aria-label": "Overlay", onchange: set("overlay") }, Object.entries(overlays).map(([value, text]) => h("option", { value }, text)));
-  const [training, shapes] = ["training", "shape_nodes"].map((name) => h("input", { type: "checkbox", onchange: set(name) }));
+  const overlay = h("select", { "aria-label": "Overlay", onchange: set("overlay") }, Object.entries(OVERLAYS).map(([value, text]) => h("option", { value }, text)));
+  const [training, shapes, flat] = ["training", "shape_nodes", "flat"].map((name) => h("input", { type: "checkbox", onchange: set(name) }));
+  const keys = h("div", { class: "keys faint small", hidden: true }, KEYS.map(([key, action]) => h("span", {}, h("kbd", {}, key), ` ${action}`)));
+  const toggleKeys = () => (keysButton.ariaExpanded = String(!(keys.hidden = !keys.hidden)));
 
   function drawTags() {
     stage.querySelector(".overlay")?.remove();
-    if (get("_tags")) stage.firstElementChild.append(parse(get("_tags")).firstElementChild);
-    const waiting = get("_switches").overlay === "gradients" && !stage.querySelector(".overlay > g");
-    const keys = get("_switches").training
-      ? [["kept", "kept for the backward pass"], ["backward", "gradients"]] : [["flow", "a gradient flows back"]];
-    legend.replaceChildren(...keys.map(([kind, text]) => h("span", { class: `key ${kind}` }, text)),
-      h("span", { class: "end" }, waiting ? "Norms show after the next step" : "☑ learns  ⊟ partly  ☐ frozen  ☒ blocked"));
+    if (get("_tags")) stage.firstElementChild.append(parse(get("_tags")));
   }
 
   function drawSelection() {
     const details = get("_details");
-    const moved = details.key !== shownKey;
-    shownKey = box(details.key) ? details.key : null; // Its box may come with the next picture.
-    panel.hidden = details.key === undefined;
-    panel.replaceChildren(...(panel.hidden ? [] : detailsOf(details, send)));
-    if (moved) panel.scrollTop = 0;
-    stage.querySelector(".selected")?.classList.remove("selected");
-    box(details.key)?.classList.add("selected");
-    if (moved && box(details.key)) requestAnimationFrame(() => box(shownKey) && view.reveal(box(shownKey)));
+    const subject = JSON.stringify([details.key, details.tensor, details.model]);
+    const chosen = details.keys?.map(box) ?? [...stage.querySelectorAll(`[data-tensors~="${details.tensor}"]`)];
+    const moved = subject !== shown;
+    const expanded = moved ? [] : [...panel.querySelectorAll("details")].map((each) => each.open);
+    shown = details.keys && !chosen[0] ? null : subject; // Its box may come with the next picture.
+    panel.hidden = details.title === undefined;
+    panel.replaceChildren(...(panel.hidden ? [] : detailsOf(details, send, exportFile)));
+    panel.querySelectorAll("details").forEach((each, at) => (each.open = Boolean(expanded[at])));
+    highlight(chosen);
+    if (!moved) return;
+    panel.scrollTop = 0;
+    requestAnimationFrame(() => {
+      if (chosen[0]?.isConnected) view.reveal(chosen[0]);
+      // On a narrow page the details lie below the picture.
+      const below = !panel.hidden && panel.offsetTop > stage.offsetTop;
+      if (below && main.parentElement.contains(document.activeElement)) main.scrollIntoView({ block: "nearest" });
+    });
   }
 
   watch(["svg"], () => {
     stage.replaceChildren(parse(get("svg")));
-    const height = Number(stage.firstElementChild.getAttribute("height"));
-    if (height > Number(stage.dataset.tallest ?? 0)) {
-      stage.dataset.tallest = height;
-      stage.parentElement?.style.setProperty("--height", `${height + 16}px`);
-    }
-    const now = JSON.stringify([get("_switches").training, get("_switches").shape_nodes]);
+    tallest = Math.max(tallest, Number(stage.firstElementChild.getAttribute("height")));
+    main.style.setProperty("--height", `${tallest + 16}px`);
+    const now = JSON.stringify(["training", "shape_nodes", "flat"].map((name) => get("_switches")[name]));
     if (now !== form) view.forget();
     form = now;
     view.settle();
@@ -122,26 +135,30 @@ export default widget("ortlab-graph-view", ({ get, send, watch, onMessage, onCle
   });
   watch(["_tags"], drawTags);
   watch(["_details"], drawSelection);
+  watch(["_legend"], () => legend.replaceChildren(
+    ...get("_legend").map(([swatch, meaning]) => h("span", { class: swatch ? false : "whole" }, swatch ? parse(swatch) : "", meaning))));
   watch(["_switches", "error"], () => {
     const switches = get("_switches");
-    overlay.lastChild.hidden = switches.overlay !== "own";
-    [overlay.value, training.checked, shapes.checked] = [switches.overlay, switches.training, switches.shape_nodes];
-    drawTags();
+    overlay.lastChild.hidden = !switches.has_own;
+    [overlay.value, training.checked, shapes.checked, flat.checked] = [switches.overlay, switches.training, switches.shape_nodes, switches.flat];
   });
 
   const observer = new ResizeObserver(() => view.settle());
   observer.observe(stage);
-  onCleanup(() => observer.disconnect());
+  onCleanup(() => (observer.disconnect(), clearTimeout(waiting)));
   const button = (label, text, onclick) => h("button", { "aria-label": label, title: label, onclick }, text);
+  const openAll = (opened) => () => (view.forget(), send("open_all", { opened }));
+  const keysButton = button("Keys", "Keys", toggleKeys);
   return [
     h("header", {},
-      h("div", { class: "search" }, search, results), overlay,
-      h("label", {}, training, "training graph"), h("label", {}, shapes, "shape nodes"), h("span", { class: "note" }),
-      h("div", { class: "buttons" },
-        button("Zoom out", "−", () => view.zoom(0.8)), button("Zoom in", "+", () => view.zoom(1.25)), button("Fit", "Fit", () => view.fit()),
-        button("Export SVG", "SVG", () => ((asked = true), send("export")))),
-    ),
-    h("div", { class: "main", style: `--height: ${Number(stage.dataset.tallest) + 16}px` }, stage, panel),
+      search.element, overlay, h("label", {}, training, "training graph"), h("label", {}, shapes, "shape nodes"), h("label", {}, flat, "flat"),
+      h("span", { class: "note" }), button("The model's properties", "Model", () => send("properties"))),
+    main,
+    h("div", { class: "tools" },
+      h("div", { class: "buttons" }, button("Zoom out", "−", () => view.zoom(0.8)), button("Zoom in", "+", () => view.zoom(1.25)), button("Fit", "Fit", () => view.fit())),
+      h("div", { class: "buttons" }, button("Expand all", "Expand all", openAll(true)), button("Collapse all", "Collapse all", openAll(false))),
+      h("div", { class: "buttons last" }, button("Export SVG", "SVG", () => exportFile("svg")), button("Export PNG", "PNG", () => exportFile("png")), keysButton)),
+    keys,
     legend,
   ];
 });

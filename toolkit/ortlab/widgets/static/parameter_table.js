@@ -1,32 +1,73 @@
 const [MOST_AT_FIRST, MOST_DRAWN] = [24, 400];
 
-// A tree of the dotted names. A scope with one child is that child, under a longer title.
+// A tree of the graph's modules; or, for a weight that lies in none, of its dotted name. A tied weight is in
+// each of its modules. A scope with one child is that child, under a longer title.
 function treeOf(rows) {
   const root = { path: "", children: new Map() };
-  rows.forEach((row, at) => {
-    let scope = root;
-    const parts = row.name.split(".");
-    for (const part of parts.slice(0, Math.min(parts.length - 1, 24))) {
-      if (!scope.children.has(part)) scope.children.set(part, { path: `${scope.path}${part}.`, children: new Map() });
-      scope = scope.children.get(part);
+  rows.forEach((given, at) => {
+    const row = { ...given, at, words: [given.name, given.file_name] };
+    const dotted = row.name.includes("/") ? [] : row.name.split(".").slice(0, -1).slice(0, 24);
+    for (const parts of row.modules.length ? row.modules : [dotted]) {
+      let scope = root;
+      for (const part of parts) {
+        if (!scope.children.has(part)) scope.children.set(part, { path: `${scope.path}${part}.`, children: new Map() });
+        scope = scope.children.get(part);
+      }
+      // A name that does not begin with its module's is shown after it.
+      const own = row.name.startsWith(scope.path) ? row.name.slice(scope.path.length) : row.name.split(";")[0].split("/").slice(-2).join("/");
+      row.words.push(scope.path + own);
+      scope.children.set(at, { path: row.name, shown: scope.path + own, row });
     }
-    scope.children.set(at, { path: row.name, row: { ...row, at } });
   });
   const tidy = (entry, above) => {
-    if (entry.row) return { ...entry, title: entry.path.slice(above.length), rows: [entry.row] };
+    if (entry.row) return { ...entry, title: entry.shown.slice(above.length), rows: [entry.row] };
     if (entry !== root && entry.children.size === 1) return tidy([...entry.children.values()][0], above);
     const children = [...entry.children.values()].map((child) => tidy(child, entry.path));
-    return { path: entry.path, title: entry.path.slice(above.length, -1), children, rows: children.flatMap((child) => child.rows) };
+    return { path: entry.path, title: entry.path.slice(above.length, -1), children, rows: [...new Set(children.flatMap((child) => child.rows))] };
   };
   return tidy(root, "");
 }
 
+// Whether `name` fits a glob of `*`, `?` and `[...]`. A regular expression could backtrack for ever.
+function fitsGlob(tokens, name) {
+  let [at, next, star, resume] = [0, 0, -1, 0];
+  while (at < name.length) {
+    if (tokens[next] === "*") [star, resume] = [next++, at];
+    else if (tokens[next]?.(name[at])) [at, next] = [at + 1, next + 1];
+    else if (star >= 0) [at, next] = [++resume, star + 1];
+    else return false;
+  }
+  return tokens.slice(next).every((token) => token === "*");
+}
+
+function globToken(token) {
+  if (token.length === 1) return token === "*" ? token : (letter) => token === "?" || letter === token;
+  const ranges = [...token.slice(token[1] === "!" ? 2 : 1, -1).matchAll(/(.)(?:-(.))?/g)];
+  return (letter) => ranges.some(([, low, high]) => letter >= low && letter <= (high ?? low)) !== (token[1] === "!");
+}
+
+// As in the graph's search: a name matches if it holds the query, fits it as a glob, or holds its words.
+function matcher(typed) {
+  const query = typed.trim().toLowerCase();
+  if (/[*?[]/.test(query)) {
+    const tokens = query.match(/\[[^\]]+\]|[^]/g).map(globToken);
+    return (name) => name.includes(query) || fitsGlob(tokens, name);
+  }
+  const words = query.split(/\s+/);
+  return (name) => words.every((word) => (/^\d+$/.test(word) ? name.split(/\D+/).includes(word) : name.includes(word)));
+}
+
 export default widget("ortlab-table", ({ get, send, watch }) => {
   let [root, lines, trainable, atFirst] = [null, [], new Set(), new Set()];
-  const chosen = new Map();
+  let [matches, chosen] = [null, new Map()];
+  const unfiltered = chosen;
   const [body, totals] = [h("tbody"), h("div", { class: "note end totals" })];
-  const filter = h("input", { type: "search", placeholder: "Filter", "aria-label": "Filter", oninput: draw });
-  const matching = (entry) => entry.rows.filter(({ name }) => name.toLowerCase().includes(filter.value.toLowerCase()));
+  const filter = h("input", { type: "search", placeholder: "Filter", "aria-label": "Filter", title: "Words, or a glob such as *.bias", spellcheck: "false", oninput() {
+    // Each query starts with all its matches in view, whatever was closed before.
+    [matches, chosen] = filter.value.trim() ? [matcher(filter.value), new Map()] : [null, unfiltered];
+    draw();
+  } });
+  const matching = (entry) => (matches ? entry.rows.filter(({ words }) => words.some((word) => matches(word.toLowerCase()))) : entry.rows);
   const set = (rows, learn) => send("set", { names: rows.filter(({ locked }) => !locked).map(({ name }) => name), learn });
   const sum = (rows) => rows.reduce((total, { size, buffer }) => total + (buffer ? 0 : size), 0);
 
@@ -38,10 +79,11 @@ export default widget("ortlab-table", ({ get, send, watch }) => {
     const door = entry.row ? h("span", { class: "door" })
       : h("button", { class: "door plain", "aria-label": `${isOpen ? "Close" : "Open"} ${name}`, "aria-expanded": String(isOpen), onclick: flip }, isOpen ? "▾" : "▸");
     const [count, norm, ratio] = ["", "live", "live"].map((kind) => h("td", { class: `number ${kind}` }));
+    const remark = entry.row?.locked || (entry.row?.modules.length > 1 && `tied: one weight in ${entry.row.modules.length} modules`);
     const element = h("tr", {},
       h("td", { style: `padding-left: ${depth * 14}px` },
-        h("div", { class: "entry" }, door, h("label", { title: name }, tick, h("span", { "aria-hidden": "true" }, breakable(entry.title)))),
-        entry.row?.locked ? h("div", { class: "reason" }, entry.row.locked) : ""),
+        h("div", { class: "entry" }, door, h("label", { title: entry.row && entry.row.file_name !== name ? `${name}\nIn the file: ${entry.row.file_name}` : name }, tick, h("span", { "aria-hidden": "true" }, breakable(entry.title)))),
+        remark ? h("div", { class: "reason" }, remark) : ""),
       h("td", { class: "number shape" }, entry.row?.shape ?? ""), count, norm, ratio);
     return { path: entry.path, row: entry.row, rows, free, tick, door, count, norm, ratio, element };
   }
@@ -49,8 +91,8 @@ export default widget("ortlab-table", ({ get, send, watch }) => {
   function draw() {
     let hidden = 0;
     const visit = (scope, depth) => scope.children.forEach((entry) => {
-      const rows = filter.value ? matching(entry) : entry.rows;
-      const isOpen = !entry.row && (chosen.get(entry.path) ?? (Boolean(filter.value) || atFirst.has(entry.path)));
+      const rows = matching(entry);
+      const isOpen = !entry.row && (chosen.get(entry.path) ?? (Boolean(matches) || atFirst.has(entry.path)));
       if (!rows.length) return;
       if (lines.length >= MOST_DRAWN) return void (hidden += rows.length);
       lines.push(line(entry, rows, depth, isOpen));
@@ -58,8 +100,8 @@ export default widget("ortlab-table", ({ get, send, watch }) => {
     });
     lines = [];
     visit(root, 0);
-    body.replaceChildren(...lines.map(({ element }) => element),
-      hidden ? h("tr", {}, h("td", { class: "faint", colspan: 5 }, `and ${hidden.toLocaleString("en")} more, which the filter finds`)) : "");
+    const remark = hidden ? `and ${hidden.toLocaleString("en")} more, which the filter finds` : matches && !lines.length && `No weight matches “${filter.value.trim()}”.`;
+    body.replaceChildren(...lines.map(({ element }) => element), remark ? h("tr", {}, h("td", { class: "faint", colspan: 5 }, remark)) : "");
     showTicks();
   }
 

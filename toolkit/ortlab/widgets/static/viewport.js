@@ -1,11 +1,15 @@
 // Pans and zooms the picture inside `stage`. A plain wheel scrolls the notebook until the stage has the focus.
 
 function viewport(stage) {
-  const [LEAST, MOST, READABLE, PADDING] = [0.05, 4, 0.72, 8];
+  const [LEAST, MOST, READABLE, PADDING] = [0.05, 4, 0.85, 8];
   let [x, y, scale, touched, drag] = [0, 0, 1, false, null];
   const picture = () => stage.querySelector(":scope > svg");
   const size = () => ["width", "height"].map((name) => Number(picture().getAttribute(name)));
-  const apply = () => (picture().style.transform = `translate(${x}px, ${y}px) scale(${scale})`);
+
+  function apply() {
+    picture().style.transform = `translate(${x}px, ${y}px) scale(${scale})`;
+    stage.classList.toggle("far", scale < READABLE); // The edges' labels go when they could not be read.
+  }
 
   function pan(dx, dy) {
     const [width, height] = size();
@@ -59,5 +63,7 @@ function viewport(stage) {
     else pan(-event.deltaX, -event.deltaY);
   }, { passive: false });
 
-  return { pan, zoom, fit, settle, reveal, apply, dragged: () => drag?.moved >= 5, forget: () => (touched = false), touched: () => touched };
+  // `hold` keeps the picture where it is when the stage changes its size.
+  const hold = () => (touched = true);
+  return { hold, pan, zoom, fit, settle, reveal, dragged: () => drag?.moved >= 5, forget: () => (touched = false), touched: () => touched };
 }
