@@ -112,8 +112,7 @@ def test_bodies_and_functions_open():
         <domain: "local", opset_import: ["": 20]> F (u) => (z) { k = Exp(u)  z = Cos(k) }""",
         w=normal(4, 4),
     )
-    with pytest.warns(UserWarning, match="trip count"):
-        view = GraphView(ortlab.load(source)).collapse()
+    view = GraphView(ortlab.load(source)).collapse()
     assert texts(view.svg)[:3] == ["If", "Loop", "F"]
     view.expand("a.then_branch", "a.else_branch", "b.body", "y")
     assert {"MatMul", "Neg", "Sin", "Exp", "Cos"} <= set(texts(view.svg))

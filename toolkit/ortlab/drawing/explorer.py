@@ -156,7 +156,7 @@ class Explorer:
 
     def able(self, item: Item) -> list[str]:
         stuck = self.model.diagnose().stuck
-        return [name for name in item.weights if name not in stuck and name in self.model.core.by_any_name]
+        return [name for name in item.weights if name not in stuck]
 
     def state(self, item: Item) -> str:
         if not item.weights:

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def _feeds(model: "Model", inputs: Any) -> Feeds:
-    return Signature(model.core.runnable().inputs, model.core.runnable().only_batch).clean(inputs)
+    return Signature.of(model.core).clean(inputs)
 
 
 def intermediates(model: "Model", inputs: Any, names: tuple[str, ...]) -> dict[str, Any]:

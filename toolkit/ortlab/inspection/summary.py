@@ -9,6 +9,7 @@ from onnx import TensorProto
 from ortlab import gc_pause, tables
 from ortlab.analysis.items import Item
 from ortlab.data.feeds import Feeds, Signature
+from ortlab.data.roles import Roles
 from ortlab.errors import whole_number
 from ortlab.graph.signature import Port, inputs_of, shape_text
 from ortlab.model.graph_info import Shapes
@@ -173,7 +174,8 @@ def _ports(model: "Model") -> list[Port]:
 
 def _example(model: "Model", inputs: Any) -> Feeds:
     free = [port._replace(shape=(None, *port.shape[1:])) if port.shape else port for port in _ports(model)]
-    return Signature(free, None).clean(inputs)
+    roles = Roles.of(model.core.contents.uses, model.inputs)
+    return Signature(free, None, schema=model.core.schema, roles=roles).clean(inputs)
 
 
 def _shapes_of(feeds: Feeds) -> Shapes:
