@@ -1,12 +1,15 @@
 """Runs a sweep's trials here, on a `concurrent.futures.Executor`, or on Dask."""
 
 import concurrent.futures
+import contextlib
 import sys
-from collections.abc import Generator, Sequence
+import warnings
+from collections.abc import Generator, Mapping, Sequence
 from typing import Any
 
 from ortlab.errors import UsageError
 from ortlab.experiments.job import Job, Outcome, Setting, described, run_trial
+from ortlab.experiments.parcels import Parcel
 from ortlab.training.history import History
 
 _SENDINGS = 3
@@ -17,62 +20,82 @@ def outcomes(job: Job, settings: Sequence[Setting], executor: Any) -> Outcomes:
     """Each trial's number and outcome, as they finish. Closing the generator cancels the rest."""
     if executor is None:
         return ((at, run_trial(job, setting)) for at, setting in enumerate(settings))
-    if (dask := sys.modules.get("distributed")) and isinstance(
-        client := getattr(executor, "_client", executor), dask.Client
-    ):
-        return _on_dask(job, settings, client, dask)
+    # Dask's executor has no public way to its client, without which the data would go with every trial.
+    client = getattr(executor, "_client", executor)
+    if (dask := sys.modules.get("distributed")) and isinstance(client, dask.Client):
+        return _on_dask(
+            job, settings, client, client.get_executor(pure=False) if client is executor else executor
+        )
     if not isinstance(executor, concurrent.futures.Executor):
         raise UsageError(
             f"executor is a concurrent.futures.Executor or a Dask client, not {type(executor).__name__}."
         )
-    return _on_executor(job, settings, executor)
+    return _on_executor(Parcel(job), dict(enumerate(settings)), executor)
+
+
+def _trial(job: Parcel[Job], setting: Parcel[Setting]) -> Outcome:
+    return run_trial(job.open(), setting.open())
 
 
 def _failed(error: BaseException) -> Outcome:
     return Outcome(History(), described(error), 0.0)
 
 
-def _on_executor(job: Job, settings: Sequence[Setting], executor: concurrent.futures.Executor) -> Outcomes:
+def _on_executor(
+    job: Any, settings: Mapping[int, Setting], executor: concurrent.futures.Executor, retried: bool = False
+) -> Outcomes:
+    """With `retried`, a trial that was cancelled is left out."""
     futures = {}
     try:
-        for at, setting in enumerate(settings):
+        for at, setting in settings.items():
             try:
-                futures[executor.submit(run_trial, job, setting)] = at
+                futures[executor.submit(_trial, job, Parcel(setting))] = at
             except RuntimeError as error:  # It is broken, or was shut down.
                 yield at, _failed(error)
         for future in concurrent.futures.as_completed(futures):
+            at = futures.pop(future)  # Its result may hold weights.
             try:
                 outcome = future.result()
             except Exception as error:
+                if retried and isinstance(error, concurrent.futures.CancelledError):
+                    continue
                 outcome = _failed(error)
-            yield futures[future], outcome
+            yield at, outcome
     finally:
         for future in futures:
             future.cancel()
 
 
-def _on_dask(job: Job, settings: Sequence[Setting], client: Any, dask: Any) -> Outcomes:
-    """Dask runs a lost trial again. But if the job is lost with its worker, Dask cancels the trials."""
-    waiting = dict(enumerate(settings))
+def _on_dask(job: Job, settings: Sequence[Setting], client: Any, executor: Any) -> Outcomes:
+    """Dask runs a lost trial again. But if the job is lost with its worker, Dask cancels the trials.
+
+    Trials go through `executor`, which knows the workers and resources that the user asked for.
+    """
+    waiting, parcel = dict(enumerate(settings)), Parcel(job)
     for sending in range(1, _SENDINGS + 1):
-        (shared,) = client.scatter([job], broadcast=True, hash=False)
-        futures = {
-            client.submit(run_trial, shared, setting, pure=False): at for at, setting in waiting.items()
-        }
+        shared = _share(parcel, client)
         try:
-            for future in dask.as_completed(futures, loop=client.loop):
-                try:
-                    outcome = future.result()
-                except concurrent.futures.CancelledError as error:
-                    if sending < _SENDINGS:
-                        continue
-                    outcome = _failed(error)
-                except Exception as error:
-                    outcome = _failed(error)
-                del waiting[futures[future]]
-                yield futures[future], outcome
+            with contextlib.closing(
+                _on_executor(shared, dict(waiting), executor, sending < _SENDINGS)
+            ) as running:
+                for at, outcome in running:
+                    del waiting[at]
+                    yield at, outcome
         finally:
             if client.status == "running":
-                client.cancel([*futures, shared])
+                client.cancel([shared])
         if not waiting:
             return
+
+
+def _share(parcel: Parcel[Job], client: Any) -> Any:
+    """`scatter` needs a worker. An adaptive cluster has none until there is a task, so the job goes as one."""
+    if client.nthreads():
+        return client.scatter([parcel], broadcast=True, hash=False)[0]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Sending large graph")
+        return client.submit(_unchanged, parcel, pure=False)
+
+
+def _unchanged(parcel: Parcel[Job]) -> Parcel[Job]:
+    return parcel

@@ -13,12 +13,15 @@ from typing import Any, NamedTuple
 from onnx import ModelProto
 
 from ortlab import files
+from ortlab.data.schema import Schema
+from ortlab.graph.signature import Array
 from ortlab.model import custom_ops
 from ortlab.model.contents import Contents
 from ortlab.model.model import Model
 from ortlab.model.tensor import Tensor
 from ortlab.runtime import libraries, op_support, python_ops
 from ortlab.step.optimizers.base import Optimizer
+from ortlab.training.callbacks import EarlyStopping, FolderCallback, as_callbacks
 from ortlab.training.history import History
 from ortlab.training.session import Session
 
@@ -27,6 +30,15 @@ class Setting(NamedTuple):
     optimizer: Optimizer
     trainable: tuple[str, ...]
     seed: int
+    number: int
+
+
+class Trained(NamedTuple):
+    """`weights` are those that changed."""
+
+    results: dict[str, float]
+    weights: dict[str, Array]
+    schema: Schema
 
 
 class Outcome(NamedTuple):
@@ -35,6 +47,7 @@ class Outcome(NamedTuple):
     history: History
     error: str | None
     seconds: float
+    trained: Trained | None = None
 
 
 class Extensions:
@@ -87,12 +100,14 @@ class Job:
 
     graph: bytes
     tensors: list[Tensor]
+    schema: Schema
     extensions: Extensions
     session: dict[str, Any]
     fit: dict[str, Any]
+    returns_weights: bool
 
     @classmethod
-    def of(cls, model: Model, session: dict[str, Any], fit: dict[str, Any]) -> "Job":
+    def of(cls, model: Model, session: dict[str, Any], fit: dict[str, Any], returns_weights: bool) -> "Job":
         """`model` must be a copy, since its tensors are taken as they are."""
         contents = model.core.contents
         for tensor in contents.tensors:
@@ -100,25 +115,39 @@ class Job:
         return cls(
             contents.without_floats.SerializeToString(),
             contents.tensors,
+            model.core.schema,
             Extensions(contents.without_weights),
             session,
             fit,
+            returns_weights,
         )
 
 
 def run_trial(job: Job, setting: Setting) -> Outcome:
-    started, history, failure = time.perf_counter(), History(), None
+    started, history, failure, trained = time.perf_counter(), History(), None, None
     try:
         job.extensions.register()
         contents = Contents(ModelProto.FromString(job.graph), [tensor.copy() for tensor in job.tensors])
-        session = Session(
-            Model(contents, setting.trainable), optimizer=setting.optimizer, seed=setting.seed, **job.session
-        )
-        history = session.history
-        session.fit(**job.fit | {"callbacks": copy.deepcopy(job.fit["callbacks"])}, progress=False)
+        model = Model(contents, setting.trainable)
+        model.core.schema.restore(job.schema)
+        session = Session(model, optimizer=setting.optimizer, seed=setting.seed, **job.session)
+        history, callbacks = session.history, as_callbacks(copy.deepcopy(job.fit["callbacks"]))
+        for callback in callbacks:
+            if isinstance(callback, FolderCallback):
+                callback.folder /= f"trial-{setting.number}"
+        session.fit(**job.fit | {"callbacks": callbacks}, progress=False)
+        if job.returns_weights and history.epochs:
+            # Early stopping puts an earlier epoch's weights back.
+            restored = [
+                each.best_epoch for each in callbacks if isinstance(each, EarlyStopping) and each.best_epoch
+            ]
+            changed = {tensor.name: tensor.array for tensor in session.core.engine.first_values.values}
+            trained = Trained(
+                history.epochs[restored[-1] - 1 if restored else -1], changed, model.core.schema
+            )
     except Exception as error:
         failure = described(error)
-    return Outcome(history, failure, time.perf_counter() - started)
+    return Outcome(history, failure, time.perf_counter() - started, trained)
 
 
 def described(error: BaseException) -> str:

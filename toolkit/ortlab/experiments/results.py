@@ -5,6 +5,7 @@ import statistics
 from typing import Any, NamedTuple
 
 from ortlab import display, files, tables
+from ortlab.model.model import Model
 from ortlab.training.history import History
 
 
@@ -26,10 +27,16 @@ class Trial(NamedTuple):
 
 
 class Sweep:
-    """Shows as a table of means and standard deviations over the seeds."""
+    """Shows as a table of means and standard deviations over the seeds.
 
-    def __init__(self, trials: list[Trial]) -> None:
-        self.trials = trials
+    After `sweep(..., keep_best=True)`, `best` is the best trial and `best_model` has its weights. Both are
+    None otherwise, or if no trial finished.
+    """
+
+    def __init__(
+        self, trials: list[Trial], best: Trial | None = None, best_model: Model | None = None
+    ) -> None:
+        self.trials, self.best, self.best_model = trials, best, best_model
 
     @property
     def failed(self) -> list[Trial]:
@@ -89,7 +96,12 @@ class Sweep:
             f"Failed: {each.optimizer}, {each.trainable}, seed {each.seed}. {each.error}"
             for each in self.failed
         ]
-        return rows, notes[:5] + [f"{len(notes) - 5} more failed."] * (len(notes) > 5)
+        notes = notes[:5] + [f"{len(notes) - 5} more failed."] * (len(notes) > 5)
+        if best := self.best:
+            notes.insert(
+                0, f"Best, kept as best_model: {best.optimizer}, {best.trainable}, seed {best.seed}."
+            )
+        return rows, notes
 
     def __repr__(self) -> str:
         rows, notes = self._table()

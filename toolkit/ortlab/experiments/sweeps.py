@@ -2,19 +2,21 @@
 
 import contextlib
 import itertools
-import warnings
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ortlab import display
-from ortlab.errors import DataError, UsageError, listing, whole_number
+from ortlab.errors import DataError, UsageError, listing, suggestion, warn, whole_number
+from ortlab.exhaustion import guarded
 from ortlab.experiments import executors
-from ortlab.experiments.job import Job, Outcome, Setting
+from ortlab.experiments.job import Job, Outcome, Setting, Trained
 from ortlab.experiments.results import Sweep, Trial
 from ortlab.model.model import Model
 from ortlab.model.presets import PRESETS
 from ortlab.step.optimizers.base import Optimizer
 from ortlab.step.optimizers.choosing import as_optimizer
+from ortlab.training.callbacks import sign_of
 from ortlab.training.history import History
 from ortlab.training.loop import Loop
 from ortlab.training.session import Session
@@ -23,6 +25,7 @@ from ortlab.training.source_code import code_of
 MOST_TRIALS = 10_000
 
 
+@guarded
 def sweep(
     model: Model,
     data: Any,
@@ -39,17 +42,37 @@ def sweep(
     threads: int | None = None,
     executor: Any = None,
     progress: bool = True,
+    keep_best: bool | str = False,
+    mode: str | None = None,
 ) -> Sweep:
     """Train a copy of `model` for each combination. Every copy starts from the model's present weights.
 
-    `optimizers` and `trainable` are lists, or dicts by a name of your choice. A trainable set is a preset, a
-    glob or a list of globs. `seeds` is a list or a count. A trial that fails is reported, and the rest go on.
+    A trial that fails is reported, and the rest go on.
+
+    Args:
+        model: It stays as it is.
+        data: As for `fit`, and so are `validation`, `epochs`, `batch_size`, `callbacks` and `progress`.
+        optimizers: A list, or a dict by names of your choice.
+        trainable: A list or a dict of sets. Each is a preset, a glob or a list of globs.
+        seeds: A list or a count.
+        loss: As for `Session`, and so are `metrics` and `threads`.
+        executor: None for this process, a `concurrent.futures.Executor`, or a Dask client.
+        keep_best: Keep the best trial's weights, as `best_model` of the result. True judges by `val_loss`,
+            or by `loss` without validation data. A name such as "val_accuracy" judges by that result.
+        mode: "min" or "max", for a result that is neither a loss nor an accuracy.
+
+    Example:
+        >>> model, data = ortlab.toys.mlp([2, 2]), ortlab.toys.points("blobs")
+        >>> choices = {"still": ortlab.optim.SGD(0), "moving": ortlab.optim.SGD(0.1)}
+        >>> ortlab.sweep(model, data, optimizers=choices, keep_best=True, progress=False).best.optimizer
+        'moving'
     """
     if not isinstance(model, Model):
         raise UsageError(f"sweep takes an ortlab.Model, not {type(model).__name__}.")
     if any(isinstance(each, Iterator) for each in (data, validation)):
         raise DataError("An iterator gives its batches once, so it cannot serve several trials. Pass a list.")
     base = model.copy()
+    best = _Best(keep_best, mode, validation is not None) if keep_best else None
     axes = _optimizers(optimizers), _trainable_sets(base, trainable), _seeds(seeds)
     if not 0 < (count := len(axes[0]) * len(axes[1]) * len(axes[2])) <= MOST_TRIALS:
         raise UsageError(f"A sweep has 1 to {MOST_TRIALS:,} trials, not {count:,}.")
@@ -75,9 +98,13 @@ def sweep(
             "batch_size": batch_size,
             "callbacks": callbacks,
         },
+        returns_weights=best is not None,
     )
     grid = list(itertools.product(*axes))
-    settings = [Setting(axes[0][optimizer], axes[1][names], seed) for optimizer, names, seed in grid]
+    settings = [
+        Setting(axes[0][optimizer], axes[1][names], seed, at)
+        for at, (optimizer, names, seed) in enumerate(grid)
+    ]
     found = [Outcome(History(), "The sweep was interrupted.", 0.0)] * count
     running = executors.outcomes(job, settings, executor)
     with (
@@ -86,15 +113,38 @@ def sweep(
         _counting(count, progress) as advance,
     ):
         for at, outcome in running:
-            found[at] = outcome
+            if best is not None and outcome.trained is not None:
+                best.consider(at, outcome.trained)
+            found[at] = outcome._replace(trained=None)
             advance()
-    result = Sweep([Trial(*names, *outcome) for names, outcome in zip(grid, found, strict=True)])
+    result = Sweep([Trial(*names, *outcome[:3]) for names, outcome in zip(grid, found, strict=True)])
+    if best is not None and best.trained is not None:
+        result.best = result.trials[best.number]
+        result.best_model = base.train_only(*settings[best.number].trainable)
+        base.core.assign({base.core.by_any_name[name]: array for name, array in best.trained.weights.items()})
+        base.core.schema.restore(best.trained.schema)
     if result.failed:
-        warnings.warn(
-            f"{len(result.failed)} of {count} trials failed. The first: {result.failed[0].error}",
-            stacklevel=2,
-        )
+        warn(f"{len(result.failed)} of {count} trials failed. The first: {result.failed[0].error}")
     return result
+
+
+class _Best:
+    """Holds the weights of one trial only. A tie goes to the earlier in the grid, whichever finished first."""
+
+    def __init__(self, choice: bool | str, mode: str | None, validated: bool) -> None:
+        self._monitor = choice if isinstance(choice, str) else "val_loss" if validated else "loss"
+        self._sign = sign_of(self._monitor, mode)
+        self._value, self.number = math.inf, 0
+        self.trained: Trained | None = None
+
+    def consider(self, number: int, trained: Trained) -> None:
+        if self._monitor not in trained.results:
+            raise UsageError(
+                f"There is no '{self._monitor}' to judge by. Did sweep get validation data? "
+                f"{suggestion(self._monitor, trained.results)}"
+            )
+        if ((value := self._sign * trained.results[self._monitor]), number) < (self._value, self.number):
+            self._value, self.number, self.trained = value, number, trained
 
 
 def _optimizers(given: Any) -> dict[str, Optimizer]:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from ortlab import files
 from ortlab.errors import UsageError, real_number, suggestion, whole_number
 from ortlab.model.snapshot import Snapshot
 
@@ -28,6 +29,13 @@ class Callback:
         """In place of `on_end`, when an error or an interrupt ends the run."""
 
 
+class FolderCallback(Callback):
+    """One that writes into a folder. A sweep gives each trial a subfolder."""
+
+    def __init__(self, folder: files.PathLike) -> None:
+        self.folder = files.as_path(folder).absolute()  # A later cell may change the working folder.
+
+
 class EarlyStopping(Callback):
     """Stops when `monitor` has not improved for `patience` epochs, and puts the best weights back.
 
@@ -39,12 +47,7 @@ class EarlyStopping(Callback):
     ) -> None:
         self.patience, self.monitor = whole_number("patience", patience), monitor
         self.min_delta = real_number("min_delta", min_delta)
-        mode = mode or (
-            "min" if monitor.endswith("loss") else "max" if monitor.endswith("accuracy") else None
-        )
-        if mode not in ("min", "max"):
-            raise UsageError(f"Say whether '{monitor}' should fall or rise: mode='min' or mode='max'.")
-        self._sign = 1 if mode == "min" else -1
+        self._sign = sign_of(monitor, mode)
         self.best_epoch: int | None = None
 
     def on_start(self, session: "Session") -> None:
@@ -69,6 +72,14 @@ class EarlyStopping(Callback):
         if self._weights is not None:
             self._weights.restore()
             self._weights = None
+
+
+def sign_of(monitor: str, mode: str | None) -> int:
+    """1 for a result that should fall, and -1 for one that should rise."""
+    mode = mode or ("min" if monitor.endswith("loss") else "max" if monitor.endswith("accuracy") else None)
+    if mode not in ("min", "max"):
+        raise UsageError(f"Say whether '{monitor}' should fall or rise: mode='min' or mode='max'.")
+    return 1 if mode == "min" else -1
 
 
 class _AfterEpoch(Callback):

@@ -18,6 +18,7 @@ from ortlab.step.optimizers.choosing import as_optimizer
 from ortlab.step.optimizers.rules import AdamW, Rates
 from ortlab.storage import device_export, device_import, session_file
 from ortlab.training import evaluation
+from ortlab.training.checkpoint import session_file_at
 from ortlab.training.control import Control, Status
 from ortlab.training.core import SessionCore
 from ortlab.training.engine import Engine
@@ -293,9 +294,11 @@ class Session:
 
     @classmethod
     def load(cls, path: files.PathLike, **functions: Any) -> "Session":
-        """Open what `save` wrote. Python code is not stored: if the session used any, the error says
+        """Open what `save` wrote, or the latest file in a `Checkpoint`'s folder.
+
+        Python code is not stored: if the session used any, the error says
         which of `loss=`, `schedule=`, `optimizer=` and `metrics=` to pass."""
-        return session_file.load(cls, path, functions)
+        return session_file.load(cls, session_file_at(path), functions)
 
     def export_artifacts(
         self, folder: files.PathLike, *, ort_format: bool = False, nominal_checkpoint: bool = False
