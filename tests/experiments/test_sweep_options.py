@@ -10,7 +10,7 @@ import ortlab
 from ortlab.optim import SGD
 from support import assert_same, mlp, points, weights
 
-LOCAL = {"host": "127.0.0.1", "dashboard_address": None, "processes": False, "threads_per_worker": 1}
+LOCAL = {"host": "127.0.0.1", "dashboard_address": None, "processes": False, "threads_per_worker": 1, "protocol": "tcp", "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"}}
 
 
 def run(**settings):

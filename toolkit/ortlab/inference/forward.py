@@ -10,8 +10,8 @@ import numpy as np
 from ortlab.autodiff import dims
 from ortlab.data.batches import DEFAULT_BATCH
 from ortlab.data.datasets import Samples, is_dataset
-from ortlab.data.feeds import Feeds, Signature
-from ortlab.data.items import split_item
+from ortlab.data.feeds import LABEL_KEYS, Feeds, Signature
+from ortlab.data.items import split_item, split_labels
 from ortlab.data.whole import WholeInputs
 from ortlab.errors import DataError
 from ortlab.graph.signature import FLOATS, Port
@@ -57,6 +57,8 @@ class Forward:
 
     def _predict(self, inputs: Any) -> dict[str, Any]:
         signature, runnable = self.signature, self._model.core.runnable()
+        if isinstance(inputs, Mapping) and ("input_ids" in inputs or not inputs.keys().isdisjoint(LABEL_KEYS)):
+            inputs, _ = split_labels(inputs, signature, ())
         if not signature.only_batch and (not runnable.apart or None in self.output_axes.values()):
             return self._in_file_types(signature.clean(inputs))
         whole = WholeInputs(signature, inputs)
