@@ -5,6 +5,7 @@ import _thread
 import os
 import signal
 import threading
+import time
 import weakref
 from types import FrameType
 from typing import Any
@@ -21,6 +22,7 @@ class FairLock(_thread.RLock):  # type: ignore[misc]
     """
 
     def __init__(self) -> None:
+        self.delays_fork = False  # Set for the lock of a model that trains in the background.
         self._turnstile = threading.Lock()
         _LOCKS.add(self)
 
@@ -45,23 +47,50 @@ class FairLock(_thread.RLock):  # type: ignore[misc]
                 self.release()
             raise
 
-    def after_fork(self) -> None:
-        """The child has only the thread that forked, so no other will ever release the lock."""
+    def wait_for(self, seconds: float) -> bool:
+        """Takes the lock if that is possible in time. The caller releases it."""
+        if self.held or not self._turnstile.acquire(timeout=seconds):
+            return False
+        try:
+            return self.acquire(timeout=seconds)
+        finally:
+            self._turnstile.release()
+
+    def free_in_child(self) -> None:
+        """A forked child has only the thread that forked, so no other will ever release the lock."""
         self._turnstile = threading.Lock()
         if not self.held:
             self._at_fork_reinit()  # type: ignore[attr-defined]
 
 
 _LOCKS = weakref.WeakSet[FairLock]()
+_FORK_PATIENCE = 2.0  # Seconds, for all locks together.
+_taken_for_fork: dict[int, list[FairLock]] = {}
 
 
-def _free_locks() -> None:
+def _before_fork() -> None:
+    """Waits for the steps in other threads, whose half-written weights and held mutexes a child would inherit."""
+    taken = _taken_for_fork[threading.get_ident()] = []
+    end = time.monotonic() + _FORK_PATIENCE
+    with Uninterrupted():
+        for lock in [each for each in _LOCKS if each.delays_fork]:
+            if lock.wait_for(max(end - time.monotonic(), 0)):
+                taken.append(lock)
+
+
+def _after_fork() -> None:
+    for lock in _taken_for_fork.pop(threading.get_ident(), ()):
+        lock.release()
+
+
+def _in_child() -> None:
+    _after_fork()
     for lock in list(_LOCKS):
-        lock.after_fork()
+        lock.free_in_child()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_free_locks)
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child)
 
 
 class Uninterrupted:

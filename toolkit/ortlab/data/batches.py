@@ -19,19 +19,24 @@ if TYPE_CHECKING:
     from ortlab.training.engine import Engine
 
 DEFAULT_BATCH = 32
+_CACHED_TOGETHER = 16
 _LARGE = 2**27  # Elements. The checksum of more than these would keep an interrupt waiting.
 
 
 class Reuse(NamedTuple):
-    """`shapes` are those of a data set's inputs, with None for the samples. `trial` is a few of its rows."""
+    """`shapes` are those of a data set's inputs, with None for the samples. `trial` is a few of its rows.
+
+    `rows` is how many samples the frozen part takes at a time.
+    """
 
     shapes: tuple[tuple[str, tuple[int | None, ...]], ...]
     budget: int
     trial: Feeds
+    rows: int
 
     @property
     def key(self) -> Any:
-        return self.shapes, self.budget
+        return self.shapes, self.budget, self.rows
 
 
 class Arrays:
@@ -53,7 +58,6 @@ class Arrays:
         self._data, self._shuffle, self._learn = data, bool(shuffle), learn
         self.size = self._signature.only_batch or whole_number("batch_size", batch_size)
         self._checksums: list[int] | None = None
-        self._reuse: Reuse | None = None
         self.refresh()
         self._inputs.check()
         self._check_targets()
@@ -70,6 +74,7 @@ class Arrays:
         self.example = self._inputs.take(np.arange(fixed or min(self.size, self.rows)) % self.rows)
         self._terms, targets = objective.split(self.example, target, self._learn)
         self._parts: list[Rows] = []
+        self._reuse: Reuse | None = None
         self._targets = [
             _each(lambda part, term=term: self._open_target(part, term), given)  # type: ignore[misc]
             for term, given in zip(self._terms, targets, strict=True)
@@ -95,11 +100,10 @@ class Arrays:
             signature.axes.get(name) == 0 and feeds[name].ndim and feeds[name].dtype != object
             for name in feeds
         )
-        if budget and numeric and self.rows > 3 and not signature.only_batch:
+        if budget and numeric and self.rows > 3 and not signature.only_batch and self._reuse is None:
             shapes = tuple((name, (None, *array.shape[1:])) for name, array in feeds.items())
-            self._reuse = Reuse(
-                shapes, budget, self._inputs.take(np.linspace(0, self.rows - 1, 4).astype(int))
-            )
+            trial = self._inputs.take(np.linspace(0, self.rows - 1, 4).astype(int))
+            self._reuse = Reuse(shapes, budget, trial, min(self.size, _CACHED_TOGETHER))
 
     def epoch(self, number: int, skip: int = 0) -> Iterator["Batch"]:
         order = order_of(self._engine.seed, number, self.rows) if self._shuffle else None

@@ -73,7 +73,7 @@ class Signature:
             runnable.only_batch,
             True,
             runnable.input_axes,
-            getattr(core, "schema", None),
+            core.schema,
             roles,
         )
 

@@ -2,15 +2,15 @@
 
 import contextlib
 import json
-from collections.abc import Collection, Iterator
-from dataclasses import asdict, dataclass, field, fields
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from onnx import ModelProto, helper
+from onnx import ModelProto
 
 from ortlab.errors import ModelError
 
-_PREFIX = "ortlab."
+_KEYS = {f"ortlab.{name}": name for name in ("columns", "categories", "classes")}
 
 
 @dataclass
@@ -28,15 +28,23 @@ class Schema:
     def of(cls, model: ModelProto) -> "Schema":
         """Reads what `write_into` wrote."""
         stored = {entry.key: entry.value for entry in model.metadata_props}
-        keys = {each.name: _PREFIX + each.name for each in fields(cls)}
-        return cls(**{name: _table(key, stored[key]) for name, key in keys.items() if key in stored})
+        return cls.parse({name: stored[key] for key, name in _KEYS.items() if key in stored})
+
+    @classmethod
+    def parse(cls, tables: Mapping[str, str]) -> "Schema":
+        return cls(**{name: _table(name, text) for name, text in tables.items()})
+
+    def as_json(self) -> dict[str, str]:
+        """Each table that is not empty."""
+        return {name: json.dumps(table) for name, table in asdict(self).items() if table}
 
     def write_into(self, model: ModelProto) -> ModelProto:
         """Puts the names into the metadata of `model`, and returns it."""
-        tables = {_PREFIX + name: table for name, table in asdict(self).items()}
-        if any(tables.values()) or any(entry.key in tables for entry in model.metadata_props):
-            others = {entry.key: entry.value for entry in model.metadata_props if entry.key not in tables}
-            helper.set_model_props(model, others | {k: json.dumps(v) for k, v in tables.items() if v})
+        for at in reversed(range(len(model.metadata_props))):
+            if model.metadata_props[at].key in _KEYS:
+                del model.metadata_props[at]
+        for name, text in self.as_json().items():
+            model.metadata_props.add(key=f"ortlab.{name}", value=text)
         return model
 
     def copy(self) -> "Schema":
@@ -69,5 +77,7 @@ def _table(key: str, text: str) -> dict[str, list[str]]:
     if not isinstance(table, dict) or not all(
         isinstance(names, list) and all(isinstance(name, str) for name in names) for names in table.values()
     ):
-        raise ModelError(f"The model's metadata '{key}' is damaged: it must be JSON with lists of names.")
+        raise ModelError(
+            f"The model's metadata 'ortlab.{key}' is damaged: it must be JSON with lists of names."
+        )
     return table

@@ -20,6 +20,7 @@ from ortlab.model.contents import Contents
 from ortlab.model.model import Model
 from ortlab.model.tensor import Tensor
 from ortlab.runtime import libraries, op_support, python_ops
+from ortlab.step.objective import as_losses
 from ortlab.step.optimizers.base import Optimizer
 from ortlab.training.callbacks import EarlyStopping, FolderCallback, as_callbacks
 from ortlab.training.history import History
@@ -130,7 +131,11 @@ def run_trial(job: Job, setting: Setting) -> Outcome:
         contents = Contents(ModelProto.FromString(job.graph), [tensor.copy() for tensor in job.tensors])
         model = Model(contents, setting.trainable)
         model.core.schema.restore(job.schema)
-        session = Session(model, optimizer=setting.optimizer, seed=setting.seed, **job.session)
+        given = job.session["loss"]  # One with parameters of its own must not share them between trials.
+        losses = [loss.detached() for loss in as_losses(given)] if _has_parameters(given) else given
+        session = Session(
+            model, optimizer=setting.optimizer, seed=setting.seed, **job.session | {"loss": losses}
+        )
         history, callbacks = session.history, as_callbacks(copy.deepcopy(job.fit["callbacks"]))
         for callback in callbacks:
             if isinstance(callback, FolderCallback):
@@ -141,13 +146,18 @@ def run_trial(job: Job, setting: Setting) -> Outcome:
             restored = [
                 each.best_epoch for each in callbacks if isinstance(each, EarlyStopping) and each.best_epoch
             ]
-            changed = {tensor.name: tensor.array for tensor in session.core.engine.first_values.values}
+            moved = session.core.engine.first_values.values.keys() & set(contents.tensors)
+            changed = {tensor.name: tensor.array for tensor in moved}
             trained = Trained(
                 history.epochs[restored[-1] - 1 if restored else -1], changed, model.core.schema
             )
     except Exception as error:
         failure = described(error)
     return Outcome(history, failure, time.perf_counter() - started, trained)
+
+
+def _has_parameters(loss: Any) -> bool:
+    return not isinstance(loss, str | None) and any(each.tensors() for each in as_losses(loss))
 
 
 def described(error: BaseException) -> str:

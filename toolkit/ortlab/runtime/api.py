@@ -11,7 +11,8 @@ from onnx import ModelProto
 
 from ortlab import files, installation
 from ortlab.autodiff import targets
-from ortlab.errors import InstallationError, ModelError, whole_number
+from ortlab.errors import Error, InstallationError, ModelError, OutOfMemoryError, whole_number
+from ortlab.exhaustion import ADVICE
 from ortlab.runtime import op_support
 
 _TRAINING_PACKAGE = "onnxruntime.training"
@@ -46,8 +47,26 @@ FAILURES = (
     native.RuntimeException,
     RuntimeError,
 )
-QUIET = ort.RunOptions()
-QUIET.log_severity_level = _FATAL_ONLY
+_NO_MEMORY = re.compile(
+    "bad.alloc|failed to allocate memory|out of memory|cannot allocate memory", re.IGNORECASE
+)
+
+
+def quiet_run_options() -> Any:
+    settings = ort.RunOptions()
+    settings.log_severity_level = _FATAL_ONLY
+    return settings
+
+
+QUIET = quiet_run_options()
+
+
+def ran_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or bool(_NO_MEMORY.search(str(error)))
+
+
+def out_of_memory(error: Exception) -> OutOfMemoryError:
+    return OutOfMemoryError(f"Out of memory in the runtime: {explain(error).rstrip('.')}. {ADVICE}")
 
 
 def cpu_target() -> targets.Target:
@@ -110,7 +129,9 @@ def open_session(
         raise load_error(model, error) from error
 
 
-def load_error(model: ModelProto, error: Exception) -> ModelError:
+def load_error(model: ModelProto, error: Exception) -> Error:
+    if ran_out_of_memory(error):
+        return out_of_memory(error)
     if missing := op_support.missing_operators(model):
         return ModelError(" ".join(map(str, missing[:3])))
     return ModelError(f"The runtime cannot load this graph: {explain(error)}")

@@ -1,7 +1,6 @@
 """Runs a graph on arrays that stay where they are."""
 
-import contextlib
-import threading
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,14 +11,15 @@ from ortlab.errors import DataError, ModelError
 from ortlab.graph import walking
 from ortlab.graph.signature import Array
 from ortlab.graph.writing import SEED
-from ortlab.locking import Uninterrupted
+from ortlab.locking import FairLock, Uninterrupted
 from ortlab.runtime import api, python_ops
 from ortlab.runtime.devices import CPU, Device
 from ortlab.runtime.profiling import Profiler, Timed
+from ortlab.runtime.running import Runner
 
 Seed = tuple[int, int]  # A session's own, and the number of the step.
 # The runtime has one Dropout seed for the whole process.
-_SEEDED = threading.Lock()
+_SEEDED = FairLock()
 _CHEAPER_TO_COPY = 2**14  # Bytes. Binding an input takes longer than copying this into one that is bound.
 
 
@@ -52,9 +52,8 @@ class BoundGraph:
         self._takes_seed = any(entry.name == SEED for entry in model.graph.input)
         self._runtime_draws = "Dropout" in ops
         self.draws = self._takes_seed or self._runtime_draws
-        self._guards: list[Any] = [_SEEDED] * self._runtime_draws
-        if any(op.startswith(python_ops.DISPATCHER) for op in ops):
-            self._guards.append(Uninterrupted())  # An interrupt inside the runtime's callback aborts.
+        self._calls_python = any(op.startswith(python_ops.DISPATCHER) for op in ops)
+        self._runner = Runner(model)
         self._profiler = Profiler(model) if profiled else None
         self._session = api.open_session(
             model, threads, self._profiler.prefix if self._profiler else None, device.open
@@ -102,15 +101,10 @@ class BoundGraph:
         if self._takes_seed:
             feeds = {**feeds, SEED: np.array([seed[0] % 2**32, seed[1]], np.int64)}
         try:
-            if not self._guards:
-                return self._run(feeds)
-            with contextlib.ExitStack() as stack:
-                for guard in self._guards:
-                    stack.enter_context(guard)
-                if self._runtime_draws:
-                    # Hashed, because the runtime's seed counts up: the next step would repeat this one's noise.
-                    api.ort.set_seed(int(np.random.SeedSequence(seed).generate_state(1)[0]) >> 2)
-                return self._run(feeds)
+            if not self._runtime_draws:
+                return self._runner(self._run_calling_python if self._calls_python else self._run, feeds)
+            with _SEEDED:
+                return self._runner(functools.partial(self._run_seeded, seed), feeds)
         except api.FAILURES as error:
             python_ops.raise_failure()
             raise DataError(f"The graph does not run on this batch: {api.explain(error)}") from error
@@ -140,12 +134,21 @@ class BoundGraph:
         results = binding.get_outputs()[len(self._buffers) :] if self._returned else []
         return [each.numpy() if results_on == CPU else each for each in results]
 
-    def _run(self, feeds: Mapping[str, Any]) -> list[Any]:
-        if self._device != CPU:
+    def _run_seeded(self, seed: Seed, feeds: Mapping[str, Any], options: Any) -> list[Any]:
+        # Hashed, because the runtime's seed counts up: the next step would repeat this one's noise.
+        api.ort.set_seed(int(np.random.SeedSequence(seed).generate_state(1)[0]) >> 2)
+        return (self._run_calling_python if self._calls_python else self._run)(feeds, options)
+
+    def _run_calling_python(self, feeds: Mapping[str, Any], options: Any) -> list[Any]:
+        with Uninterrupted():  # An interrupt inside the runtime's callback aborts.
+            return self._run(feeds, options)
+
+    def _run(self, feeds: Mapping[str, Any], options: Any) -> list[Any]:
+        if self._device != CPU:  # An update there works in place, so no run may be ended and repeated.
             return self._run_on_device(feeds)
         if self._binding is None or self._returned:
             results = self._session.run(
-                [*self._returned, *self._buffers], {**self._weights, **feeds}, api.QUIET
+                [*self._returned, *self._buffers], {**self._weights, **feeds}, options
             )
             for buffer, result in zip(self._buffers.values(), results[len(self._returned) :], strict=True):
                 buffer[...] = result
@@ -159,7 +162,7 @@ class BoundGraph:
                 if array.nbytes <= _CHEAPER_TO_COPY:
                     array = self._staged[name] = array.copy()
                 self._binding.bind_input(name, *on_host(array))
-        self._session.run_with_iobinding(self._binding, api.QUIET)
+        self._session.run_with_iobinding(self._binding, options)
         return []
 
 

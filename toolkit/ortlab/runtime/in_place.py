@@ -59,4 +59,6 @@ def run_shares(shares: Sequence[Sequence[Job]]) -> None:
             for future in helped:
                 future.result()
     except api.FAILURES as error:
+        if api.ran_out_of_memory(error):
+            raise api.out_of_memory(error) from error
         raise ModelError(f"The optimizer's update failed: {api.explain(error)}") from error

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from onnx import ModelProto
 
+from ortlab.errors import FileError
 from ortlab.graph import walking
 
 
@@ -40,7 +41,14 @@ class Profiler:
     def finish(self, session: Any) -> list[Timed]:
         """Medians over all runs but the first, which allocates."""
         durations = defaultdict(list)
-        for event in json.loads(Path(session.end_profiling()).read_text("utf-8")):
+        try:
+            events = json.loads(Path(session.end_profiling()).read_text("utf-8"))
+        except (OSError, ValueError) as error:  # The runtime does not report a write that fails.
+            raise FileError(
+                f"The runtime could not write its whole profile into '{tempfile.gettempdir()}'. That disk is "
+                "probably full: free some space, or set TMPDIR."
+            ) from error
+        for event in events:
             durations[event["name"]].append(event["dur"] / 1000)
         return [
             Timed(name, phase, statistics.median(times[1:] or times))

@@ -1,5 +1,6 @@
 """An inference session that any number of threads can call, with or without IOBinding."""
 
+import functools
 import sys
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -12,6 +13,7 @@ from ortlab.locking import Uninterrupted
 from ortlab.runtime import api, op_support, python_ops
 from ortlab.runtime.bound import on_host
 from ortlab.runtime.devices import CPU, Device
+from ortlab.runtime.running import Runner
 
 
 class Server:
@@ -25,6 +27,7 @@ class Server:
             self._session = self._device.open(source, api.options(graph, threads, for_serving=True))
         except api.FAILURES as error:
             raise api.load_error(graph, error) from error
+        self._runner = Runner(graph)
         self.outputs = [output.name for output in self._session.get_outputs()]
         # Strings, sequences and maps cannot be bound.
         ports = (*self._session.get_inputs(), *self._session.get_outputs())
@@ -37,21 +40,23 @@ class Server:
     ) -> list[Any]:
         """The outputs in order. Those in `out` are written there. Those in `resident` stay where the runtime
         made them, in a form that is good only as a later feed."""
-        if self._calls_python:
-            with Uninterrupted():  # An interrupt inside the runtime's callback aborts.
-                return self._run(feeds, out, resident)
-        return self._run(feeds, out, resident)
-
-    def _run(
-        self, feeds: Mapping[str, Any], out: Mapping[str, Any] | None, resident: Collection[str]
-    ) -> list[Any]:
+        run = self._run_calling_python if self._calls_python else self._run
         try:
-            if self.binds:
-                return self._run_bound(feeds, out, resident)
-            results: list[Any] = self._session.run(self.outputs, feeds, api.QUIET)
+            return self._runner(functools.partial(run, out, resident), feeds)
         except api.FAILURES as error:
             python_ops.raise_failure()
             raise DataError(f"The graph does not run on these inputs: {api.explain(error)}") from error
+
+    def _run_calling_python(self, *arguments: Any) -> list[Any]:
+        with Uninterrupted():  # An interrupt inside the runtime's callback aborts.
+            return self._run(*arguments)
+
+    def _run(
+        self, out: Mapping[str, Any] | None, resident: Collection[str], feeds: Mapping[str, Any], options: Any
+    ) -> list[Any]:
+        if self.binds:
+            return self._run_bound(feeds, out, resident, options)
+        results: list[Any] = self._session.run(self.outputs, feeds, options)
         for at, name in enumerate(self.outputs if out else ()):
             if out and name in out:
                 if out[name].shape != results[at].shape:
@@ -63,7 +68,7 @@ class Server:
         return results
 
     def _run_bound(
-        self, feeds: Mapping[str, Any], out: Mapping[str, Any] | None, resident: Collection[str]
+        self, feeds: Mapping[str, Any], out: Mapping[str, Any] | None, resident: Collection[str], options: Any
     ) -> list[Any]:
         binding, on_gpu = self._session.io_binding(), self._device != CPU  # Threads share no binding.
         for name, given in feeds.items():
@@ -83,7 +88,7 @@ class Server:
             if to_device:  # torch works on a stream of its own.
                 sys.modules["torch"].cuda.synchronize(self._device.number)
             binding.synchronize_inputs()
-        self._session.run_with_iobinding(binding, api.QUIET)
+        self._session.run_with_iobinding(binding, options)
         if on_gpu:
             binding.synchronize_outputs()
         values, results = binding.get_outputs(), []

@@ -27,12 +27,16 @@ class Reusing:
     """Stands in for the `BoundGraph` of the whole graph.
 
     Samples are known by a hash of their values, so data that is changed in place is seen as new.
+
+    A kernel rounds otherwise for another number of rows, and some for another place among them. So the first
+    part always gets the same number, or one where places matter. A sample's features then do not depend on
+    the batch that they were first wanted for, and a loaded session goes on bit for bit.
     """
 
     _rest: BoundGraph
 
-    def __init__(self, graph: "StepGraph", part: prefix.Prefix, budget: int, threads: int | None) -> None:
-        self._model, self._budget = graph.model, budget
+    def __init__(self, graph: "StepGraph", part: prefix.Prefix, reuse: Reuse, threads: int | None) -> None:
+        self._model, self._budget, self._rows = graph.model, reuse.budget, reuse.rows
         self._axes = {value.name: axis for value, axis in part.results.items()}
         first = graph.to_model({f"ortlab~early{at}": value for at, value in enumerate(part.results)})
         read = {name for node in first.graph.node for name in node.input}
@@ -61,7 +65,7 @@ class Reusing:
         handled = sum(costs.elements(value, one) or 0 for value in inputs)
         if work < _LOOKUP + _LOOKUP_EACH * handled:
             return None
-        reusing = cls(graph, part, reuse.budget, threads)
+        reusing = cls(graph, part, reuse, threads)
         if not reusing._passes(reuse.trial):
             return None
         reusing._rest = rest(part.results)
@@ -96,6 +100,13 @@ class Reusing:
 
     def _compute(self, inputs: Feeds, rows: list[int]) -> list[list[Array]]:
         """For each row, its share of each result."""
+        entries, size = [], self._rows
+        for start in range(0, len(rows), size):
+            wanted = rows[start : start + size]
+            entries += self._run_first(inputs, wanted + wanted[-1:] * (size - len(wanted)))[: len(wanted)]
+        return entries
+
+    def _run_first(self, inputs: Feeds, rows: list[int]) -> list[list[Array]]:
         results = self._first.run_unowned({name: array[rows] for name, array in inputs.items()})
         shares = [
             np.split(each, len(rows), axis) for each, axis in zip(results, self._axes.values(), strict=True)
@@ -106,9 +117,12 @@ class Reusing:
         """Whether samples give the same in another place, among other samples, in a batch of another size."""
         order = [3, 0, 2]
         try:
-            whole, shuffled = self._compute(trial, [0, 1, 2, 3]), self._compute(trial, order)
+            whole, shuffled = self._run_first(trial, [0, 1, 2, 3]), self._run_first(trial, order)
+            first, *repeats = self._run_first(trial, [1] * self._rows)
         except DataError:
             return False  # The whole graph then shows whether the data is at fault.
+        if not all(np.array_equal(a, b) for entry in repeats for a, b in zip(first, entry, strict=True)):
+            self._rows = 1
         return all(
             _close(a, b)
             for at, row in enumerate(order)

@@ -11,6 +11,7 @@ from onnx import helper
 
 from ortlab import files
 from ortlab.arrays import as_array
+from ortlab.data.schema import Schema
 from ortlab.errors import Error, ExtensionError, FileError, UsageError, listing
 from ortlab.graph import reading
 from ortlab.model.contents import Contents
@@ -48,6 +49,8 @@ def save(engine: Engine, metrics: Mapping[str, Any], path: files.PathLike) -> No
                 _record(tensor) | {"first": first.get(tensor)} for tensor in model.core.contents.tensors
             ],
             "trainable": model.trainable,
+            "head": sorted(model.core.head),
+            "schema": model.core.schema.as_json(),
             "libraries": [
                 library.name for library in op_support.libraries_for(model.core.contents.without_floats)
             ],
@@ -127,7 +130,11 @@ def _restore(make: type["Session"], document: Any, code: Mapping[str, Any], path
     arguments = {name: document[name] for name in ("accumulate", "seed", "threads")} | chosen
     arguments |= {name: code[name] for name in code if name in _ARGUMENTS and name != "schedule"}
     optimizer = arguments.pop("optimizer")
-    session = make(Model(contents, document["trainable"]), **arguments)
+    model = Model(contents, document["trainable"])
+    model.core.head = frozenset(document.get("head", ()))
+    if "schema" in document:
+        model.core.schema.restore(Schema.parse(document["schema"]))
+    session = make(model, **arguments)
     engine = session.core.engine
     engine.optimizer = as_optimizer(optimizer)  # A pattern that no longer fits must not keep the file shut.
     engine.used = engine.optimizer, engine.learning()

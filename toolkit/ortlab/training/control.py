@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import copy
 import math
 import os
 import queue
@@ -14,6 +15,7 @@ from typing import Literal
 
 from ortlab.errors import UsageError, warn
 from ortlab.locking import FairLock, Uninterrupted
+from ortlab.runtime.running import Stopper, own_stopper
 
 Status = Literal["idle", "running", "paused", "finished", "stopped", "failed"]
 _CONTROLS = weakref.WeakSet["Control"]()
@@ -34,6 +36,7 @@ class Control:
         self.background = False
         self.waiting: str | None = None  # Why the run cannot go on for now, as a sentence.
         self._announce = announce
+        self._stopper: Stopper | None = None
         self._changing = FairLock()
         self._waiters = set[queue.SimpleQueue[None]]()
         self._paused, self._stopping, self._resting = paused, False, False
@@ -55,14 +58,14 @@ class Control:
         return self._stopping
 
     def run(self, loop: Callable[[], None]) -> None:
-        self.thread = threading.current_thread()
+        self.thread, self._stopper = threading.current_thread(), own_stopper()
         outcome: Status = "stopped"
         try:
             self._announce()
             loop()
             outcome = "stopped" if self._stopping else "finished"
         except Exception as error:
-            self.error, outcome = error, "failed"
+            self.error, outcome = error if self.background else _without_traceback(error), "failed"
             raise
         finally:
             self._outcome, self.waiting = outcome, None
@@ -127,6 +130,8 @@ class Control:
 
     def stop(self, wait: bool) -> None:
         self._stopping = True
+        if self._stopper and self.active and self._stopper.gives_up == self.stopping:
+            self._stopper.end_run()
         self._wake()
         if wait:
             self.join()
@@ -166,6 +171,14 @@ class Control:
                     calls.get(timeout=min(left, poll))
         finally:
             self._waiters.discard(calls)
+
+
+def _without_traceback(error: Exception) -> Exception:
+    """The caller's frames hold the session, which would then hold itself."""
+    try:
+        return copy.copy(error)
+    except TypeError:  # Its class takes other arguments than it keeps.
+        return error
 
 
 @atexit.register

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ortlab.errors import DataError, DivergedError, NothingToTrainError, UsageError
+from ortlab.errors import DataError, NothingToTrainError, UsageError
 from ortlab.graph.signature import Array
 from ortlab.inference.forward import Forward
 from ortlab.locking import Uninterrupted
@@ -22,7 +22,7 @@ from ortlab.step.objective import Batch, Objective, Term
 from ortlab.step.optimizers.base import Optimizer
 from ortlab.step.program_cache import ProgramCache
 from ortlab.step.programs import EvalProgram, TrainingProgram
-from ortlab.training import marks
+from ortlab.training import divergence, marks
 from ortlab.training.fast_check import FastCheck
 from ortlab.training.progress import Progress
 from ortlab.training.update_norms import NormMeter
@@ -223,22 +223,8 @@ class Engine:
                 raise DataError("Every label in the target is ignored, so the batch has no loss.")
         loss, parts = program.run(batch, (self.seed, self.progress.steps))
         if not math.isfinite(loss + (norm := program.norm())):
-            raise self._diverged(program, loss)
+            raise divergence.diverged(self, program, batch, loss)
         return loss, parts, norm
-
-    def _diverged(self, program: TrainingProgram, loss: float) -> DivergedError:
-        what = f"the loss is {loss}"
-        if math.isfinite(loss):
-            norms = self.memory.norms([*program.gradients.values(), *program.statistics.values()])
-            tensor = program.changes[int(np.argmax(norms))]
-            what = (
-                f"the {'new value' if tensor in program.statistics else 'gradient'} of '{tensor.name}' is "
-                "NaN or overflows"
-            )
-        return DivergedError(
-            f"Training diverged at step {self.progress.steps + 1}: {what}. Nothing was changed in this step. "
-            "Lower the learning rate, set clip_norm, or scale the inputs; session.reset() starts afresh."
-        )
 
     def _learn(
         self, program: TrainingProgram, optimizer: Optimizer, rates: Mapping[str, float], norm: float

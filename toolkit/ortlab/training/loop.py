@@ -12,6 +12,7 @@ from ortlab.data.streams import Ready
 from ortlab.errors import DataError, LoneSampleError, NothingToTrainError, real_number, warn, whole_number
 from ortlab.exhaustion import guarded
 from ortlab.locking import Uninterrupted
+from ortlab.runtime.running import Abandoned, own_stopper
 from ortlab.step.objective import Batch
 from ortlab.training import evaluation, progress_bar
 from ortlab.training.callbacks import Callback, as_callbacks
@@ -58,7 +59,7 @@ class Loop:
                 "An iterator gives its batches once, so it cannot serve several epochs. Pass a list or a "
                 "DataLoader."
             )
-        with engine.forward.signature.schema.kept_if_valid():
+        with engine.model.core.schema.kept_if_valid():
             self._source = as_source(engine, data, batch_size, shuffle, learn=True)
             self._source.announce_limits(batch_size)
             self._validation = self._check_validation()
@@ -77,7 +78,7 @@ class Loop:
             return None
         if isinstance(self._source, Arrays):
             return self._open_validation()
-        schema = self._engine.forward.signature.schema
+        schema = self._engine.model.core.schema
         before = schema.copy()
         as_source(self._engine, given, self.arguments["batch_size"], learn=True)
         schema.restore(before)
@@ -165,17 +166,22 @@ class Loop:
 
     def _step(self, batch: Batch, control: Control) -> float | None:
         """None if the run was stopped. In the background it waits while all is frozen."""
-        core = self._engine.model.core
+        core, stopper = self._engine.model.core, own_stopper()
         while True:
             before = core.trainable
             try:
+                stopper.gives_up = control.stopping
                 return self._engine.step(batch, control.stopping, functools.partial(self._count, batch))
+            except Abandoned:
+                return None
             except NothingToTrainError:
                 from_the_start = self._engine.progress.steps == self.first_step and (
                     not self._first_trainable or before is core.trainable is self._first_trainable
                 )
                 if from_the_start or not control.background:
                     raise
+            finally:
+                stopper.gives_up = bool
             if core.trainable is before:
                 control.hold(
                     "Nothing is trainable, so the run waits. It goes on when a weight that the loss depends "

@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any
 from ortlab import files
 from ortlab.data.batches import as_source
 from ortlab.errors import UsageError, whole_number
+from ortlab.exhaustion import guarded
 from ortlab.graph.signature import Array
 from ortlab.inspection import gradient_check, probes
 from ortlab.inspection.inside import Profile
-from ortlab.locking import FairLock
+from ortlab.locking import FairLock, Uninterrupted
 from ortlab.model.model import Model
 from ortlab.runtime.api import thread_count
 from ortlab.runtime.devices import Device
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from ortlab.inspection.report import Report
 
 
+@guarded
 class Session:
     """Trains `model` in place. It follows `freeze`, `unfreeze` and assigned values.
 
@@ -133,7 +135,18 @@ class Session:
         return str(self.core.engine.device)
 
     def step(self, inputs: Any, target: Any = None) -> float:
-        """One update. Returns the loss before it. A step that fails changes nothing."""
+        """One update. Returns the loss before it. A step that fails changes nothing.
+
+        Args:
+            inputs: An array, a DataFrame, a tuple in the graph's order, or a dict by input name.
+            target: An array, text labels, or a dict by output name. Leave it out if the loss is in the
+                graph, or if `inputs` is a dict with `labels`.
+
+        Example:
+            >>> session = ortlab.Session(ortlab.toys.mlp([2, 2]))
+            >>> session.step([[0, 1], [1, 0]], ["up", "right"]) > 0
+            True
+        """
         if self.core.control is not None and self.core.control.status == "running":
             raise UsageError("The session is training already. Pause or stop it before taking a step.")
         loss = self.core.engine.step(self.core.engine.batch(inputs, target, learn=True))
@@ -190,13 +203,32 @@ class Session:
         return gradient_check.check(self.core.engine, self.core.engine.batch(inputs, target))
 
     def evaluate(self, data: Any, batch_size: int = 32) -> dict[str, float]:
-        """The mean loss, accuracy for a classifier, and each metric, with Dropout and BatchNorm off."""
+        """The mean loss, accuracy for a classifier, and each metric, with Dropout and BatchNorm off.
+
+        Args:
+            data: As for `fit`.
+            batch_size: How many samples run at a time.
+
+        Example:
+            >>> list(ortlab.Session(ortlab.toys.mlp([2, 2])).evaluate(ortlab.toys.points("blobs")))
+            ['loss', 'accuracy']
+        """
         return evaluation.evaluate(
             self.core.engine, as_source(self.core.engine, data, batch_size), self.core.metrics
         )
 
     def predict(self, inputs: Any) -> Any:
-        """What the model's graph returns with the current weights: an array, or a dict for several."""
+        """What the model's graph returns with the current weights: an array, or a dict for several.
+
+        Many rows run in pieces, wherever the samples are proved not to affect each other.
+
+        Args:
+            inputs: As for `step`; or a loader or a data set, whose targets are ignored.
+
+        Example:
+            >>> ortlab.Session(ortlab.toys.mlp([2, 3])).predict([[0, 1]]).shape
+            (1, 3)
+        """
         return self.core.engine.forward.predict(inputs)
 
     def fit(
@@ -213,7 +245,21 @@ class Session:
     ) -> History:
         """Train for `epochs` more epochs. One that was broken off on the same data is finished first.
 
-        What a frozen first part of the graph gives for each sample of array data is kept, up to `cache_mb`.
+        Args:
+            data: A tuple `(inputs, target)` of whole arrays, frames, memory maps or sparse matrices; a torch
+                or Hugging Face `Dataset`; or any iterable of batches, such as a `DataLoader`.
+            validation: Data of the same kinds, to evaluate after each epoch.
+            epochs: How many passes to make over `data`.
+            batch_size: The samples of one step, unless `data` gives its own batches.
+            shuffle: Whether each epoch takes the samples in a new order.
+            callbacks: `ortlab.Callback` objects, or functions to call with the session after each epoch.
+            progress: Whether to show a live curve or a bar.
+            cache_mb: The memory for caching a frozen backbone's features for each sample of whole arrays.
+
+        Example:
+            >>> session = ortlab.Session(ortlab.toys.mlp([2, 2]))
+            >>> len(session.fit(ortlab.toys.points("blobs"), epochs=2, progress=False).epochs)
+            2
         """
         control = self._new_control(paused=False)
         with control.claim:
@@ -236,10 +282,25 @@ class Session:
         paused: bool = False,
         cache_mb: float = 1024,
     ) -> None:
-        """`fit` in the background. `wait` raises any error that it meets."""
+        """`fit` in the background. `wait` raises any error that it meets.
+
+        While everything is frozen, the run waits, and its status is "paused".
+
+        Args:
+            data: As for `fit`, and so are `validation`, `epochs`, `batch_size`, `shuffle`, `callbacks`
+                and `cache_mb`.
+            paused: Whether to wait before the first step, for `advance` or `resume`.
+
+        Example:
+            >>> session = ortlab.Session(ortlab.toys.mlp([2, 2]))
+            >>> session.start(ortlab.toys.points("blobs"))
+            >>> len(session.wait().epochs)
+            1
+        """
         control = self._new_control(paused)
         with control.claim, self._starting:
             loop = self._prepare(control, data, validation, epochs, batch_size, shuffle, callbacks, cache_mb)
+            self.model.core.step_lock.delays_fork = True
             control.start(functools.partial(loop.run, self, control))
 
     def pause(self, *, wait: bool = True) -> None:
@@ -296,8 +357,11 @@ class Session:
     def load(cls, path: files.PathLike, **functions: Any) -> "Session":
         """Open what `save` wrote, or the latest file in a `Checkpoint`'s folder.
 
-        Python code is not stored: if the session used any, the error says
-        which of `loss=`, `schedule=`, `optimizer=` and `metrics=` to pass."""
+        Args:
+            path: The file or the folder.
+            functions: Python code is not stored. If the session used any, the error says which of `loss=`,
+                `schedule=`, `optimizer=` and `metrics=` to pass. `threads=` and `device=` may be set too.
+        """
         return session_file.load(cls, session_file_at(path), functions)
 
     def export_artifacts(
@@ -312,7 +376,14 @@ class Session:
         return device_import.load(cls, folder, settings)
 
     def __repr__(self) -> str:
-        return f"Session({self.optimizer!r}, {len(self.history.loss)} steps, {self.status})"
+        waiting = ", since nothing is trainable" if self.core.control and self.core.control.waiting else ""
+        return f"Session({self.optimizer!r}, {len(self.history.loss)} steps, {self.status}{waiting})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise UsageError(
+            "A Session holds compiled graphs, and cannot be pickled or copied. Use session.save(path) and "
+            "ortlab.Session.load(path); or pickle session.model."
+        )
 
     def _new_control(self, paused: bool) -> Control:
         return Control(functools.partial(self.core.events.emit, "status"), paused)
@@ -332,7 +403,8 @@ class Session:
             raise UsageError(
                 f"The session has a run already, which is {self.status}. Stop it, or wait for it."
             )
-        self.core.loop = Loop(self, data, validation, epochs, batch_size, shuffle, callbacks, cache_mb)
-        self.model.core.runs.add(control)
-        self.core.control = control
-        return self.core.loop
+        loop = Loop(self, data, validation, epochs, batch_size, shuffle, callbacks, cache_mb)
+        with Uninterrupted():  # The earlier run is freed here, and Python drops an interrupt in a finalizer.
+            self.model.core.runs.add(control)
+            self.core.loop, self.core.control = loop, control
+        return loop
