@@ -36,9 +36,27 @@ def output_width(model: "Model") -> int | None:
     return None
 
 
-def usual_target(names: Sequence[str]) -> str:
-    """One with a telling name, or else the last."""
-    return next((name for usual in TARGET_NAMES for name in names if folded(name) == usual), names[-1])
+def named_target(names: Sequence[str]) -> str | None:
+    return next((name for usual in TARGET_NAMES for name in names if folded(name) == usual), None)
+
+
+def usual_target(table: Table, model: "Model") -> str:
+    """A column with a telling name; or else the only one that no input can take; or else the last."""
+    ports = input_ports(model)
+    taken = {folded(port.name) for port in ports}
+    names = [name for name in table.columns if folded(name) not in taken] or list(table.columns)
+    if named := named_target(names):
+        return named
+    if any(port.dtype == TensorProto.STRING for port in ports) or not (texts := _texts(table, names)):
+        return names[-1]
+    if len(texts) > 1 and texts[-1] == names[-1] and len(names) - len(texts) == _width(ports[0]):
+        raise DataError(f"{table.source} has several columns of text, {listing(texts)}. Say which is the target.")
+    spare = len(names) - len(texts) == _width(ports[0]) and folded(texts[0]) not in _ROW_NAMES
+    return texts[0] if len(texts) == 1 and spare else names[-1]
+
+
+def _texts(table: Table, names: list[str]) -> list[str]:
+    return [name for name in names if not table.is_numeric(name)]
 
 
 def table_inputs(
@@ -58,9 +76,12 @@ def table_inputs(
         return {port.name: _joined(table, [name], port, imputes) for port, name in pairs}, used
     (port,), used = ports, names
     if not chosen and port.dtype == TensorProto.STRING and len(names) != (_width(port) or 1):
-        used = [name for name in names if not table.is_numeric(name)]
+        used = _texts(table, names)
     if not chosen and len(used) != _width(port):
         used = [name for name in used if folded(name) not in _ROW_NAMES]
+    if not chosen and port.dtype != TensorProto.STRING and len(used) != _width(port):
+        numeric = [name for name in used if table.is_numeric(name)]
+        used = numeric if len(numeric) == _width(port) else used
     if not used:
         raise DataError(f"{table.source} has no column for the input '{port.name}', besides the target.")
     return {port.name: _joined(table, used, port, imputes)}, used
@@ -122,8 +143,10 @@ def as_labels(target: Array, model: "Model") -> Array:
         return target.astype(np.float32)
     labels = target.astype(np.int64)
     counted = np.unique(labels[labels != -100])
-    if not width or not counted.size or len(counted) > width or (counted[0] >= 0 and counted[-1] < width):
+    if not width or not counted.size or (counted[0] >= 0 and counted[-1] < width):
         return labels
+    if len(counted) > width and (counted[-1] == len(counted) - 1 or len(counted) > len(labels) / 4):
+        return labels  # Indices for a larger head, or counts to regress on.
     own: Any = getattr(model, "classes", None)
     return labels if own and not isinstance(next(iter(own)), str) else labels.astype(str).astype(object)
 

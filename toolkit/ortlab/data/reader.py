@@ -1,5 +1,6 @@
 """`ortlab.read_data`."""
 
+import unicodedata
 import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
@@ -131,7 +132,7 @@ def _from_table(
     table: Table, model: "Model", target: Any, columns: Sequence[str] | None
 ) -> tuple[dict[str, Array], Array, list[str], Any]:
     several = isinstance(target, list | tuple) and len(target) > 0
-    given = target if several else [matching.usual_target(list(table.columns)) if target is None else target]
+    given = target if several else [matching.usual_target(table, model) if target is None else target]
     targets = [table.find(name) for name in given]
     if columns is None:
         names = [name for name in table.columns if name not in targets]
@@ -143,12 +144,14 @@ def _from_table(
     if several:
         return inputs, np.column_stack([table.numbers(name) for name in targets]), used, targets
     (name,) = targets
-    if table.is_numeric(name) or isinstance(table.columns[name][0], list | np.ndarray):
+    if table.is_numeric(name):
         return inputs, table.numbers(name), used, name
     labels, spellings = table.texts(name), dict[str, str]()
-    for row, label in enumerate(labels):
-        if (first := spellings.setdefault(label.casefold(), label)) != label and len(label) > 1:
-            raise table.fault(name, row, f"holds {label!r}, and earlier {first!r}. Spell a class in one way")
+    for label in dict.fromkeys(labels):
+        plain = "".join(filter(str.isprintable, unicodedata.normalize("NFKC", label))).casefold().rstrip(".")
+        if (first := spellings.setdefault(plain, label)) != label and len(label) > 1:
+            how = f"holds {label!r}, and earlier {first!r}. Spell a class in one way"
+            raise table.fault(name, labels.tolist().index(label), how)
     return inputs, labels, used, name
 
 
@@ -166,8 +169,7 @@ def _from_arrays(
     if not rest or len(arrays) < 2:
         raise DataError(f"The data must hold inputs and a target, but has only {listing(arrays)}.")
     if target is None:
-        named = any(folded(name) in matching.TARGET_NAMES for name in rest)
-        target = matching.usual_target(rest) if named else min(rest[::-1], key=lambda name: arrays[name].size)
+        target = matching.named_target(rest) or min(rest[::-1], key=lambda name: arrays[name].size)
     if not isinstance(target, str) or target not in arrays or not arrays[target].ndim:
         raise DataError(f"The data has no array {target!r}. {suggestion(str(target), rest)}")
     labels = arrays.pop(target)

@@ -49,10 +49,11 @@ class Table:
     def is_numeric(self, name: str) -> bool:
         """Whether most cells are numbers, so that any other cell is a mistake and not a name."""
         column = self.columns[name]
-        if column.dtype.kind in "biuf":
+        if column.dtype.kind in "biuf" or isinstance(column[0], list | np.ndarray):
             return True
         cells = [text for cell in column[:: -(-len(column) // 1000)] if (text := _text(cell))]
-        return sum(bool(_NUMBER.fullmatch(cell)) for cell in cells) > 0.8 * len(cells)
+        cells = [cell for cell in cells if cell.lower() not in _MISSING]
+        return sum(bool(_NUMBER.fullmatch(cell)) for cell in cells) > 0.7 * len(cells)
 
     def numbers(self, name: str, missing_ok: bool = False) -> Array:
         column = self.columns[name]

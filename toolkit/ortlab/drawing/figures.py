@@ -15,7 +15,12 @@ from ortlab.training.history import History
 CLASS_COLOURS = ["#e8790c", "#1976d2", "#2e9d5b", "#9c4dcc", "#d32f2f", "#8d6e63"]
 
 
-def _figure(width: float, height: float) -> Any:
+def png_of(figure: Any) -> bytes:
+    figure.savefig(file := io.BytesIO(), format="png", metadata={"Software": None})
+    return file.getvalue()
+
+
+def new_figure(width: float, height: float) -> Any:
     from matplotlib.figure import Figure
 
     class Shown(Figure):
@@ -25,8 +30,7 @@ def _figure(width: float, height: float) -> Any:
             return f"<Figure with {len(self.axes)} Axes>"
 
         def _repr_png_(self) -> bytes:
-            self.savefig(file := io.BytesIO(), format="png", metadata={"Software": None})
-            return file.getvalue()
+            return png_of(self)
 
     return Shown(figsize=(width, height), layout="constrained", dpi=90)
 
@@ -34,7 +38,7 @@ def _figure(width: float, height: float) -> Any:
 def _panels(names: list[str], extra: float = 0.0) -> tuple[Any, dict[str, Any]]:
     across = min(max(len(names), 1), 3)
     down = max(-(-len(names) // across), 1)
-    figure = _figure(min(3.8 * across + 1, 11), 2.9 * down + extra)
+    figure = new_figure(min(3.8 * across + 1, 11), 2.9 * down + extra)
     panels = {name: figure.add_subplot(down, across, at) for at, name in enumerate(names, 1)}
     for name, panel in panels.items():
         panel.set_title(shown(name, 40), parse_math=False)
@@ -43,7 +47,7 @@ def _panels(names: list[str], extra: float = 0.0) -> tuple[Any, dict[str, Any]]:
 
 
 def timing_figure(milliseconds: dict[str, float]) -> Any:
-    figure = _figure(6.5, 1.7)
+    figure = new_figure(6.5, 1.7)
     panel = figure.subplots()
     panel.bar_label(panel.barh(list(milliseconds)[::-1], list(milliseconds.values())[::-1]), fmt=" {:.3g}")
     panel.set_xlabel("milliseconds a call")
@@ -142,7 +146,7 @@ def sandbox_figure(sandbox: Sandbox) -> Any:
     from matplotlib.colors import LinearSegmentedColormap, to_rgb
 
     (chances, *hidden), side, (low, high) = sandbox.maps(96), 96, sandbox.corners
-    figure = _figure(4.2 + 0.7 * len(hidden), 3.8)
+    figure = new_figure(4.2 + 0.7 * len(hidden), 3.8)
     grid = figure.add_gridspec(sandbox.settings.width, len(hidden) + 1, width_ratios=[*[1] * len(hidden), 6])
     scale = LinearSegmentedColormap.from_list("", [CLASS_COLOURS[0], "white", CLASS_COLOURS[1]])
     for column, layer in enumerate(hidden):

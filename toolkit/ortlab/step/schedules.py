@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ortlab.errors import real_number, whole_number
 
@@ -10,19 +10,22 @@ Rate = float | Callable[[int], float]
 
 
 class Schedule:
+    """ortlab's own schedules take `start`: the update at which they begin, holding their first rate before."""
+
     def __call__(self, step: int) -> float:
         raise NotImplementedError
 
     @property
     def span(self) -> int:
         """How many updates a preview needs to show."""
-        return int(getattr(self, "steps"))  # noqa: B009
+        return int(getattr(self, "start", 0) + getattr(self, "steps"))  # noqa: B009
 
     def _check(self, rates: str, counts: str = "steps") -> None:
         for name in rates.split():
             object.__setattr__(self, name, real_number(name, getattr(self, name)))
         for name in counts.split():
             object.__setattr__(self, name, whole_number(name, getattr(self, name)))
+        object.__setattr__(self, "start", whole_number("start", getattr(self, "start", 0), least=0))
 
 
 def rate_at(rate: Rate, step: int) -> float:
@@ -40,12 +43,13 @@ class Linear(Schedule):
     lr: float
     steps: int
     end: float = 0.0
+    start: int = field(default=0, kw_only=True)
 
     def __post_init__(self) -> None:
         self._check("lr end")
 
     def __call__(self, step: int) -> float:
-        return self.end + (self.lr - self.end) * max(1 - step / self.steps, 0)
+        return self.end + (self.lr - self.end) * max(1 - max(step - self.start, 0) / self.steps, 0)
 
 
 @dataclass(frozen=True)
@@ -53,7 +57,7 @@ class Cosine(Linear):
     """From `lr` to `end` along half a cosine. Unlike torch's CosineAnnealingLR it then stays there."""
 
     def __call__(self, step: int) -> float:
-        return _ease(self.lr, self.end, step / self.steps)
+        return _ease(self.lr, self.end, max(step - self.start, 0) / self.steps)
 
 
 @dataclass(frozen=True)
@@ -63,19 +67,20 @@ class Step(Schedule):
     lr: float
     step_size: int
     gamma: float = 0.1
+    start: int = field(default=0, kw_only=True)
 
     def __post_init__(self) -> None:
         self._check("lr gamma", "step_size")
 
     def __call__(self, step: int) -> float:
         try:
-            return self.lr * self.gamma ** (step // self.step_size)
+            return self.lr * self.gamma ** (max(step - self.start, 0) // self.step_size)
         except OverflowError:
             return math.inf
 
     @property
     def span(self) -> int:
-        return 4 * self.step_size
+        return self.start + 4 * self.step_size
 
 
 @dataclass(frozen=True)
@@ -87,6 +92,7 @@ class OneCycle(Schedule):
     pct_start: float = 0.3
     div_factor: float = 25.0
     final_div_factor: float = 1e4
+    start: int = field(default=0, kw_only=True)
 
     def __post_init__(self) -> None:
         self._check("lr pct_start div_factor final_div_factor")
@@ -95,6 +101,7 @@ class OneCycle(Schedule):
         real_number("final_div_factor", self.final_div_factor, positive=True)
 
     def __call__(self, step: int) -> float:
+        step = max(step - self.start, 0)
         first, peak = self.lr / self.div_factor, self.pct_start * self.steps - 1
         if step < peak:
             return _ease(first, self.lr, step / peak)
@@ -107,13 +114,15 @@ class Warmup(Schedule):
 
     lr: Rate
     steps: int
+    start: int = field(default=0, kw_only=True)
 
     def __post_init__(self) -> None:
         self._check("" if callable(self.lr) else "lr")
 
     def __call__(self, step: int) -> float:
+        step = max(step - self.start, 0)
         return rate_at(self.lr, max(step - self.steps, 0)) * min((step + 1) / self.steps, 1)
 
     @property
     def span(self) -> int:
-        return self.steps + (self.lr.span if isinstance(self.lr, Schedule) else self.steps)
+        return self.start + self.steps + (self.lr.span if isinstance(self.lr, Schedule) else self.steps)

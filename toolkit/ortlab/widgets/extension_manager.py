@@ -23,7 +23,7 @@ class ExtensionManager(View):
         self._changed("extensions")
 
     def _changed(self, kind: str) -> None:
-        libraries = custom_ops.registered()
+        self.error, libraries = "", custom_ops.registered()
         missing = (
             op_support.missing_operators(self._model.core.contents.without_weights) if self._model else []
         )
@@ -46,8 +46,10 @@ class ExtensionManager(View):
         }
 
     def _received(self, *message: Any) -> None:
-        super()._received(*message)
-        self.send("answered")  # A trial takes a moment, for which the page disables its buttons.
+        try:
+            super()._received(*message)
+        finally:
+            self.send("answered")  # A trial takes a moment, for which the page disables its buttons.
 
     def _on_register(self, library: str) -> None:
         custom_ops.register(library.strip().strip("\"'"))  # File managers copy a path in quotes.
@@ -57,4 +59,4 @@ class ExtensionManager(View):
 
     def _still(self) -> dict[str, Any]:
         names = ", ".join(library["name"] for library in self.state["libraries"]) or "none"
-        return {"text/html": f"<p>Registered op libraries: <code>{escape(names)}</code></p>"}
+        return {"text/html": f"<p>Registered op libraries: <samp>{escape(names)}</samp></p>"}

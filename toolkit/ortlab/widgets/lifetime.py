@@ -23,7 +23,13 @@ def shown(widget: Any) -> None:
         return
     if _before_cell not in shell.events.callbacks["pre_run_cell"]:
         shell.events.register("pre_run_cell", _before_cell)
-    _CELLS.setdefault(widget, set()).add(shell.kernel.get_parent().get("metadata", {}).get("cellId"))
+    _CELLS.setdefault(widget, set()).add(cell_id())
+
+
+def cell_id() -> str | None:
+    """That of the running cell, if the front end tells it."""
+    shell: Any = get_ipython()
+    return shell.kernel.get_parent().get("metadata", {}).get("cellId")  # type: ignore[no-any-return]
 
 
 def _before_cell(info: Any) -> None:
@@ -54,6 +60,6 @@ def reconnect(widget: Any) -> bool:
         return False
     _ASLEEP.remove(widget)
     for each in (widget.layout, widget):
-        each._model_id = None
+        each._model_id = None  # noqa: SLF001  # ipywidgets has no public way to open under a new id.
         each.open()
     return True

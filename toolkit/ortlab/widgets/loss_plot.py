@@ -54,6 +54,8 @@ class LossPlot(View):
     def __init__(self, session: Session | History | Sweep | Mapping[str, Any] | None = None) -> None:
         self._own = History() if session is None else None
         self._runs: dict[str, _Run] = {}
+        self._faint: dict[str, _Run] = {}
+        self._drawn: tuple[object, dict[str, Any]] = None, {}
         self._window: curves.Window | None = None
         self._throttle = Throttle(self._refresh)
         super().__init__()
@@ -130,6 +132,10 @@ class LossPlot(View):
         super()._attach()
         self._undo.append(self._throttle.cancel)
 
+    def _follows_a_run(self) -> bool:
+        sessions = (run.given for run in self._runs.values() if isinstance(run.given, Session))
+        return bool(self._undo) and any(session.status == "running" for session in sessions)
+
     def _changed(self, kind: str) -> None:
         self._window = None if kind == "reset" else self._window
         (self._throttle.request if kind in ("step", "epoch") else self._throttle.now)()
@@ -138,9 +144,9 @@ class LossPlot(View):
         self.zoom(first, last)
 
     def _refresh(self) -> None:
-        runs, window = self._runs, self._window
+        runs, faint, window = self._runs, self._faint, self._window
         most, first = (
-            min(_POINTS, 4 * _POINTS // max(len(runs), 1)),
+            min(_POINTS, 4 * _POINTS // max(len(runs) + len(faint), 1)),
             next(iter(runs.values()), _Run([])).given,
         )
         loop = (
@@ -152,11 +158,13 @@ class LossPlot(View):
             "steps": max(
                 (len(history.loss) for run in runs.values() for history in run.histories), default=0
             ),
+            "reach": max((len(run.histories[0].loss) for run in faint.values()), default=0),
             "window": window,
-            "marks": [[step, shown(text, 60)] for step, text in marks[-20:]],
+            "marks": [[step, shown(text, 120)] for step, text in marks[-50:]],
             "runs": [
                 {
                     "name": shown(name, 60),
+                    "faint": run.given is not runs.get(name, _Run([])).given,
                     # As float64 bytes: rows of step, lowest, mean and highest.
                     "curves": [
                         [shown(measure, 60), kind, rows.tobytes()]
@@ -164,22 +172,50 @@ class LossPlot(View):
                         for kind, rows in kinds.items()
                     ],
                 }
-                for name, run in runs.items()
+                for name, run in (*runs.items(), *faint.items())
             ],
         }
 
     def _still(self) -> dict[str, Any]:
         runs = {
             name: run.histories
-            for name, run in self._runs.items()
+            for name, run in (self._runs | self._faint).items()
             if any(each.loss for each in run.histories)
         }
         histories = [history for each in runs.values() for history in each]
         if not histories:
             return {}
-        return {
-            "image/png": (figures.sweep_figure(runs) if histories[1:] else histories[0].plot())._repr_png_()
-        }
+        key = list(runs), [(id(each), len(each.loss), len(each.epochs), each.loss[-1:]) for each in histories]
+        if key != self._drawn[0]:
+            figure = figures.sweep_figure(runs) if histories[1:] else histories[0].plot()
+            self._drawn = key, {"image/png": figures.png_of(figure)}
+        return self._drawn[1]
+
+
+class SessionPlot(LossPlot):
+    """The plot of a `fit` or a Workbench."""
+
+    def lay_under(self, runs: Mapping[str, History]) -> None:
+        """Show earlier runs, faintly."""
+        self._faint = {name: _Run([history]) for name, history in runs.items()}
+        self._throttle.now()
+
+    def hold(self) -> None:
+        """Stay as it is now, whatever the session does next."""
+        self._detach()
+        self._runs = {name: _Run([_copy(self.history)]) for name in self._runs}
+        self._sources = []
+        self._throttle.now()
+
+    def __repr__(self) -> str:
+        return "LossPlot()"
+
+
+def _copy(history: History) -> History:
+    def lists(part: Any) -> Any:
+        return {key: list(each) for key, each in part.items()} if isinstance(part, dict) else list(part)
+
+    return History(**{name: lists(part) for name, part in vars(history).items()})
 
 
 def _number(name: str, value: Any) -> float:

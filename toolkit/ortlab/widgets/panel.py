@@ -4,7 +4,7 @@ from typing import Any
 
 import ipywidgets
 
-from ortlab.widgets import lifetime
+from ortlab.widgets import lifetime, stills
 from ortlab.widgets.view import View
 
 
@@ -14,10 +14,14 @@ class Panel(ipywidgets.VBox):  # type: ignore[misc]
 
     def _parts(self) -> list[Any]:
         """Outer ones first."""
-        found = list(self._trait_values.get("children", ()))
-        for part in found:
-            found += getattr(part, "children", ())
-        return found
+        return stills.parts_of(self)[1:] if self.trait_has_value("children") else []
+
+    def _replace_children(self, children: list[Any]) -> None:
+        """The parts that are no longer among them are closed."""
+        old, self.children = self._parts(), children
+        for part in set(old).difference(self._parts()):
+            part.close()
+            part.layout.close()
 
     def _sleep(self) -> None:
         lifetime.disconnect(self)
@@ -32,7 +36,7 @@ class Panel(ipywidgets.VBox):  # type: ignore[misc]
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
         lifetime.shown(self)
-        return {**super()._repr_mimebundle_(**options), **self._still()}
+        return {**super()._repr_mimebundle_(**options), **stills.beside(self)}
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
@@ -41,7 +45,7 @@ class Panel(ipywidgets.VBox):  # type: ignore[misc]
         """Stop following the session. A run goes on."""
         for part in self._parts():
             part.close()
-        if "comm" in self._trait_values:
+        if self.trait_has_value("comm"):
             super().close()
 
     def __del__(self) -> None:

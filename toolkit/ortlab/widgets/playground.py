@@ -36,7 +36,7 @@ class Playground(Panel):
             raise UsageError(f"There is no control {name!r} to hide. {suggestion(str(name), _HIDEABLE)}")
         self._own: tuple[Array, Array] | None = None
         self._sandbox = self._build(Settings(), {"data": data, **settings})
-        self._view = PlaygroundView(self, self._hidden)
+        self._view = PlaygroundView(self.set, self._add_points, self._hidden)
         super().__init__()
         self.add_class("ortlab-workbench")
         self._arrange()
@@ -62,7 +62,7 @@ class Playground(Panel):
             old.settings = old.settings.replace(changes)
             if changes.keys() - {"speed"}:
                 old.session.optimizer = old.settings.make_optimizer()
-            self._view._follow(old)
+            self._view.follow(old, self._own is not None)
             return self
         new, running = self._build(old.settings, changes), old.session.status == "running"
         old.session.stop()
@@ -72,7 +72,7 @@ class Playground(Panel):
 
     def start(self) -> "Playground":
         """As the Start button. `session` has the other controls."""
-        self._controls._on_start()
+        self._controls.start()
         return self
 
     def train(self, epochs: int) -> "Playground":
@@ -99,25 +99,22 @@ class Playground(Panel):
         x, labels = np.concatenate([old.x, places]), np.append(old.labels, [label] * len(places))
         self.set(data=(x, labels))
         self._sandbox.corners = old.corners
-        self._view._follow(self._sandbox)
+        self._view.follow(self._sandbox, True)
 
     def _arrange(self) -> None:
-        old, box = [part for part in self._parts() if part is not self._view], self._sandbox
+        box = self._sandbox
         self._arguments = box.arguments
         named = {name: self._arguments[name] for name in ("data", "validation")}
         self._code = CodeView(box.session, named, box.setup_code())
         self._controls = RunControls(box.session, self._arguments, endless=True)
-        self._view._follow(box)
+        self._view.follow(box, self._own is not None)
         curves = [] if "curves" in self._hidden else [LossPlot(box.session)]
         code = ipywidgets.Accordion([self._code], titles=["Code"]).add_class("ortlab-tabs")
         code.layout.display = "none" if "export" in self._hidden else None
-        self.children = [self._controls, self._view, *curves, code]
-        for part in old:
-            part.close()
-            part.layout.close()
+        self._replace_children([self._controls, self._view, *curves, code])
 
     def _still(self) -> dict[str, Any]:
-        return {"image/png": figures.sandbox_figure(self._sandbox)._repr_png_()}
+        return {"image/png": figures.png_of(figures.sandbox_figure(self._sandbox))}
 
     def close(self) -> None:
         """Also stops the run, which has no end of its own."""

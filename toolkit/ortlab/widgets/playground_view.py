@@ -1,7 +1,8 @@
 """The Playground's settings, its neurons and its decision surface."""
 
 import dataclasses
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import traitlets
@@ -14,9 +15,6 @@ from ortlab.graph.signature import Array
 from ortlab.widgets.throttle import Throttle
 from ortlab.widgets.view import View, script, style
 
-if TYPE_CHECKING:
-    from ortlab.widgets.playground import Playground
-
 _SURFACE, _NEURON, _MOST_DRAWN = 72, 24, 2000  # Pixels a side, and points.
 
 
@@ -27,13 +25,14 @@ class PlaygroundView(View):
     points: Any = traitlets.Dict().tag(sync=True)
     frame: Any = traitlets.Dict().tag(sync=True)
 
-    def __init__(self, playground: "Playground", hidden: list[str]) -> None:
-        self._playground, self._hidden = playground, hidden
+    def __init__(self, change: Callable[..., object], draw: Callable[..., object], hidden: list[str]) -> None:
+        self._change, self._draw, self._hidden = change, draw, hidden
         self._throttle = Throttle(self._refresh, interval=0.1, later=0.1)
         super().__init__()
 
-    def _follow(self, box: sandbox.Sandbox) -> None:
+    def follow(self, box: sandbox.Sandbox, has_own_points: bool) -> None:
         self._detach()
+        self._has_own_points = has_own_points
         self._sandbox, self._sources = box, [box.session.core.events, box.session.model.core.events]
         (low, high), rows = box.corners, slice(None, None, -(-len(box.x) // _MOST_DRAWN))
         places = np.column_stack([(box.x - low) / (high - low), box.labels, box.held_out])[rows]
@@ -42,6 +41,9 @@ class PlaygroundView(View):
             self.points = {"rows": places.astype(np.float32).tobytes(), "corners": box.corners.tolist()}
             self._changed("optimizer")
 
+    def _follows_a_run(self) -> bool:
+        return hasattr(self, "_sandbox") and self._sandbox.session.status == "running"
+
     def _attach(self) -> None:
         super()._attach()
         self._undo.append(self._throttle.cancel)
@@ -49,7 +51,7 @@ class PlaygroundView(View):
     def _changed(self, kind: str) -> None:
         if kind == "optimizer":
             box, optimizer = self._sandbox, self._sandbox.session.optimizer
-            own = [sandbox.OWN] * (self._playground._own is not None)
+            own = [sandbox.OWN] * self._has_own_points
             rate = "" if callable(optimizer.lr) else optimizer.lr
             self.form = {
                 "values": dataclasses.asdict(box.settings)
@@ -83,11 +85,11 @@ class PlaygroundView(View):
         }
 
     def _on_set(self, name: str, value: Any) -> None:
-        self._playground.set(**{name: value})
+        self._change(**{name: value})
 
     def _on_draw(self, places: list[list[float]], label: int) -> None:
         low, high = self._sandbox.corners
-        self._playground._add_points(np.round(low + np.array(places) * (high - low), 6).tolist(), label)
+        self._draw(np.round(low + np.array(places) * (high - low), 6).tolist(), label)
 
     def _on_export(self) -> None:
         model = self._sandbox.session.model

@@ -7,18 +7,21 @@ from typing import Any
 from IPython.display import display
 
 from ortlab.drawing.explorer import Explorer
-from ortlab.drawing.figures import history_figure, rate_figure, sweep_figure, timing_figure
+from ortlab.drawing.figures import history_figure, png_of, rate_figure, sweep_figure, timing_figure
 from ortlab.drawing.graph_picture import GraphPicture
+from ortlab.drawing.report_figure import report_figure
 from ortlab.model.model import Model
 from ortlab.training.session import Session
-from ortlab.widgets.loss_plot import LossPlot
+from ortlab.widgets.loss_plot import SessionPlot
 
 __all__ = [
     "counter",
     "history_figure",
     "live_curve",
     "model_bundle",
+    "png_of",
     "rate_figure",
+    "report_figure",
     "sweep_figure",
     "timing_figure",
 ]
@@ -26,23 +29,20 @@ __all__ = [
 
 def model_bundle(model: Model) -> dict[str, Any]:
     picture, table = GraphPicture(Explorer(model)).html(), model.summary()._repr_html_()
-    parts = (
-        f'<div style="display: inline-block; vertical-align: top">{each}</div>' for each in (table, picture)
-    )
+    style = "display: inline-block; vertical-align: top; max-width: 100%; overflow-x: auto"
+    parts = (f'<div style="{style}">{each}</div>' for each in (table, picture))
     return {"text/plain": repr(model), "text/html": "".join(parts)}
 
 
 @contextlib.contextmanager
 def live_curve(session: Session) -> Iterator[None]:
     """Shows a plot that follows this run, and then stays as it is, with a picture for the saved notebook."""
-    plot = LossPlot(session)
-    handle = display(plot, display_id=True)  # type: ignore[no-untyped-call]
+    plot = SessionPlot(session)
+    display(plot)  # type: ignore[no-untyped-call]
     try:
         yield
     finally:
-        plot._throttle.now()
-        plot._detach()
-        handle.update(plot)
+        plot.hold()
 
 
 @contextlib.contextmanager

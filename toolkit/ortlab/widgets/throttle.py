@@ -2,7 +2,16 @@
 
 import threading
 import time
+import weakref
 from collections.abc import Callable
+
+_ALL = weakref.WeakSet["Throttle"]()
+
+
+def flush_all() -> None:
+    """Make each call that is waiting."""
+    for throttle in list(_ALL):
+        throttle.flush()
 
 
 class Throttle:
@@ -17,6 +26,7 @@ class Throttle:
         self._lock = threading.RLock()
         self._due = self._busy_since = 0.0
         self._timer: threading.Timer | None = None
+        _ALL.add(self)
 
     def request(self) -> None:
         if self._timer is not None:  # The usual case in a fast loop, and the cheap one.
@@ -32,6 +42,10 @@ class Throttle:
     def now(self) -> None:
         self._busy_since = time.monotonic()
         self._call()
+
+    def flush(self) -> None:
+        if self._timer is not None:
+            self._call()
 
     def _call(self) -> None:
         with self._lock:

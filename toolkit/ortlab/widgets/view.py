@@ -1,6 +1,8 @@
 """What all widgets share."""
 
-from collections.abc import Callable
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator
 from importlib.resources import files
 from typing import Any, TypeVar
 
@@ -11,19 +13,30 @@ from ortlab.errors import Error, UsageError
 from ortlab.events import Events
 from ortlab.model.model import Model
 from ortlab.training.session import Session
-from ortlab.widgets import lifetime
+from ortlab.widgets import lifetime, stills
 
 T = TypeVar("T")
 _STATIC = files("ortlab.widgets").joinpath("static")
+_CONTROLS = {
+    "session.reset()": "Reset",
+    "Use model.unfreeze(), or see model.diagnose().": "Tick a weight in the table.",
+}
 
 
 def script(*names: str) -> str:
     """anywidget loads one module with no address of its own, so the parts are joined."""
-    return "\n".join(_STATIC.joinpath(f"{each}.js").read_text("utf-8") for each in ("dom", *names))
+    return "\n".join(_STATIC.joinpath(f"{each}.js").read_text("utf-8") for each in ("dom", "parts", *names))
 
 
 def style(*names: str) -> str:
     return "\n".join(_STATIC.joinpath(f"{each}.css").read_text("utf-8") for each in ("widgets", *names))
+
+
+def in_clicks(message: str) -> str:
+    """An error's way out, as the name of a control and not as a call."""
+    for call, control in _CONTROLS.items():
+        message = message.replace(call, control)
+    return message if len(message) < 1000 else f"{message[:400]} … {message[-400:]}"
 
 
 def expect(given: Any, kind: type[T], widget: str) -> T:
@@ -39,6 +52,7 @@ class View(anywidget.AnyWidget):
 
     _css = style()
     error = traitlets.Unicode().tag(sync=True)
+    _notice = traitlets.Unicode().tag(sync=True)
 
     def __init__(self, *sources: Events) -> None:
         """Call `_attach` when `_changed` can cope, since another thread may call it at once."""
@@ -46,6 +60,24 @@ class View(anywidget.AnyWidget):
         self._undo: list[Callable[[], None]] = []
         super().__init__()
         self.on_msg(self._received)
+        self.observe(self._touched)
+        stills.watch_containers()
+
+    def _touched(self, change: Any) -> None:
+        stills.touched(self, self._follows_a_run())
+
+    def _follows_a_run(self) -> bool:
+        """Whether more changes are about to come, so that the stored picture can wait."""
+        return False
+
+    @contextlib.contextmanager
+    def _showing_warnings(self) -> Iterator[None]:
+        """A warning that a click causes would go to a log that nobody reads."""
+        self._notice = ""
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", UserWarning)
+            yield
+        self._notice = "\n".join(str(each.message) for each in caught if issubclass(each.category, UserWarning))
 
     def _attach(self) -> None:
         self._undo += [source.subscribe(self._changed) for source in self._sources]
@@ -64,9 +96,12 @@ class View(anywidget.AnyWidget):
     def _received(self, _: Any, message: dict[str, Any], buffers: Any) -> None:
         self.error = ""
         try:
-            getattr(self, f"_on_{message.pop('action')}")(**message)
+            getattr(self, f"_on_{message.pop('action')}")(*buffers, **message)
         except Error as error:
-            self.error = str(error)
+            self.error = in_clicks(str(error))
+        except Exception as error:
+            self.error = f"{type(error).__name__}: {error}"
+            raise
 
     def _sleep(self) -> None:
         self._detach()
@@ -81,14 +116,14 @@ class View(anywidget.AnyWidget):
     def _repr_mimebundle_(self, **options: Any) -> Any:
         lifetime.shown(self)
         data, metadata = super()._repr_mimebundle_(**options) or ({}, {})
-        return data | self._still() | {"text/plain": repr(self)}, metadata
+        return data | stills.beside(self) | {"text/plain": repr(self)}, metadata
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
 
     def close(self) -> None:
         self._detach()
-        if "comm" in self._trait_values:  # Also called when a widget whose arguments were refused dies.
+        if self.trait_has_value("comm"):  # Also called when a widget whose arguments were refused dies.
             super().close()
 
 
@@ -99,6 +134,9 @@ class ModelView(View):
         self._model = given.model if isinstance(given, Session) else expect(given, Model, widget)
         self._reads = False
         super().__init__(self._model.core.events)
+
+    def _follows_a_run(self) -> bool:
+        return any(run.status == "running" for run in list(self._model.core.runs))
 
     def _want_norms(self, wanted: bool) -> None:
         self._reads = wanted

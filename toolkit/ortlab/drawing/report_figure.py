@@ -1,0 +1,85 @@
+"""A report as a figure."""
+
+import textwrap
+from typing import Any
+
+import numpy as np
+
+from ortlab.drawing.figures import new_figure
+from ortlab.inspection.report import Report
+from ortlab.tables import shown
+
+_MOST_CLASSES, _WORST = 20, 8
+
+
+def report_figure(report: Report) -> Any:
+    figure = new_figure(9.5, 5.8)
+    figure.suptitle(repr(report).removeprefix("Report(").removesuffix(")"), fontsize=11)
+    top, bottom = figure.subfigures(2, height_ratios=[2.6, 1])
+    left, right = top.subplots(1, 2)
+    if report.classes:
+        chosen = _confusion(left, report) if report.task == "classes" else _histogram(left, report)
+        _by_class(right, report, chosen or list(range(min(len(report.classes), _MOST_CLASSES))))
+    else:
+        _scatter(left, report) if report.task == "values" else left.set_axis_off()
+        _histogram(right, report)
+    for panel in (left, right):
+        panel.spines[["top", "right"]].set_visible(False)
+    _worst(bottom, report)
+    return figure
+
+
+def _names(report: Report, chosen: list[int]) -> list[str]:
+    return [shown(str((report.classes or [])[at]), 16) for at in chosen]
+
+
+def _confusion(panel: Any, report: Report) -> list[int]:
+    counts = report.among(chosen := report.busiest(_MOST_CLASSES))
+    names, places = _names(report, chosen), range(len(chosen))
+    panel.imshow(counts, cmap="Blues", vmin=0)
+    for (row, column), count in np.ndenumerate(counts):
+        if count:
+            colour = "white" if count > counts.max() / 2 else "black"
+            panel.text(column, row, count, ha="center", va="center", color=colour, fontsize=9 - len(chosen) // 6)
+    slant = {"rotation": 45, "ha": "right"} if max(map(len, names)) > 2 else {}
+    panel.set_xticks(places, names, parse_math=False, fontsize=8, **slant)
+    panel.set_yticks(places, names, parse_math=False, fontsize=8)
+    part = f" (the {len(chosen)} most confused classes)" * (len(chosen) < len(report.classes or ()))
+    panel.set(xlabel=f"predicted{part}", ylabel="true")
+    return chosen
+
+
+def _by_class(panel: Any, report: Report, chosen: list[int]) -> None:
+    places = np.arange(len(chosen))
+    for shift, name in ((-0.2, "precision"), (0.2, "recall")):
+        panel.barh(places + shift, getattr(report, name)[chosen], 0.4, label=name)
+    panel.set_yticks(places, _names(report, chosen), parse_math=False, fontsize=8)
+    panel.set(xlim=(0, 1), ylim=(len(chosen) - 0.5, -0.5))
+    panel.legend(frameon=False, ncols=2, loc="lower center", bbox_to_anchor=(0.5, 0.98), fontsize=9)
+
+
+def _scatter(panel: Any, report: Report) -> None:
+    points = report.points()
+    panel.scatter(*points.T, s=8, alpha=0.6, linewidths=0)
+    panel.axline((points[0, 0],) * 2, slope=1, color="gray", linewidth=1, linestyle="--")
+    panel.set(xlabel="true", ylabel="predicted")
+
+
+def _histogram(panel: Any, report: Report) -> None:
+    panel.hist(report.losses[np.isfinite(report.losses)].astype(np.float32).astype(float), 30)
+    panel.set(xlabel="loss", ylabel="samples")
+
+
+def _worst(figure: Any, report: Report) -> None:
+    figure.suptitle("The worst samples (true → predicted)", fontsize=10)
+    worst = report.worst(_WORST).tolist()
+    if report.samples[worst[0]].pixels is None:
+        lines = (f"{at}: {report.caption(at)}   {report.samples[at].text}" for at in worst)
+        text = "\n".join(textwrap.shorten(line, 130, placeholder=" …") for line in lines)
+        figure.text(0.03, 0.8, text, va="top", fontsize=8, parse_math=False)
+        return
+    for place, at in enumerate(worst, 1):
+        if (pixels := report.samples[at].pixels) is not None:
+            panel = figure.add_subplot(1, _WORST, place, xticks=[], yticks=[])
+            panel.imshow(pixels)
+            panel.set_xlabel(shown(report.caption(at), 22), fontsize=8, parse_math=False)

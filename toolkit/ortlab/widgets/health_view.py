@@ -1,0 +1,86 @@
+"""`session.health`, over time."""
+
+import math
+from typing import Any
+
+from ortlab.data.batches import as_source
+from ortlab.inspection.health import Examiner, Health
+from ortlab.tables import shown
+from ortlab.training.session import Session
+from ortlab.widgets.graph_view import GraphView
+from ortlab.widgets.view import script, style
+from ortlab.widgets.worker import MeasuringView
+
+_MOST_READINGS, _MOST_LAYERS = 60, 40
+_MEASURES = ("activation", "gradient", "update")
+
+
+class HealthView(MeasuringView):
+    """Every reading is of the same batch, so that a change is the model's."""
+
+    _esm = script("health")
+    _css = style("workbench")
+
+    def __init__(self, session: Session, arguments: dict[str, Any], graph: GraphView) -> None:
+        self._graph, self._marked = graph, dict[str, str]()
+        self._examiner: Examiner | None = None
+        self._readings: list[Health] = []
+        self._readings_are_for: object = None
+        super().__init__(session, arguments)
+
+    def show(self, is_open: bool) -> None:
+        self._examiner = self._examiner if is_open else None  # It holds a graph and its memory.
+        super().show(is_open)
+
+    def _changed(self, kind: str) -> None:
+        if kind in ("reset", "graph") and not self._is_open:
+            self._mark({})
+        super()._changed(kind)
+
+    def _measure(self) -> None:
+        session, engine = self._session, self._session.core.engine
+        if (key := (session.model.core.contents, id(session.history))) != self._readings_are_for:
+            self._readings, self._readings_are_for = [], key
+            source = as_source(engine, self._arguments["data"], self._arguments["batch_size"], shuffle=True)
+            self._batch = next(iter(source.epoch(0)))
+            self._loss = session.loss
+        elif self._loss != session.loss:
+            self._readings_are_for = None
+            return self._measure()
+        examiner = self._examiner = self._examiner or Examiner(engine)
+        health = examiner.examine(self._batch)
+        readings = [*(each for each in self._readings if each.step < health.step), health]
+        self._readings = readings = readings if len(readings) <= _MOST_READINGS else [*readings[:-1:2], health]
+        kinds = {problem.node: problem.kind for problem in health.problems}
+        every = -(-len(health.layers) // _MOST_LAYERS)
+        listed = [layer for at, layer in enumerate(health.layers) if at % every == 0 or layer.node in kinds]
+        by_node = [{layer.node: layer for layer in reading.layers} for reading in readings]
+        self.state = {
+            "steps": [each.step for each in readings],
+            "problems": [[each.node, each.kind, shown(each.text, 400)] for each in health.problems[:12]],
+            "left_out": len(health.layers) - len(listed[: 2 * _MOST_LAYERS]),
+            "layers": [
+                {
+                    "node": layer.node,
+                    "name": shown(layer.node, 48),
+                    "kind": kinds.get(layer.node, ""),
+                    "dead": layer.dead,
+                    "saturated": layer.saturated,
+                    "series": [[_finite(getattr(each.get(layer.node), name, None)) for each in by_node] for name in _MEASURES],
+                }
+                for layer in listed[: 2 * _MOST_LAYERS]
+            ],
+        }
+        self._mark({each.node: f"{each.kind}: {each.text}" for each in health.problems})
+
+    def _mark(self, notes: dict[str, str]) -> None:
+        if notes != self._marked:
+            self._marked = notes
+            self._graph.mark(notes)
+
+    def _on_select(self, node: str) -> None:
+        self._graph.select(node)
+
+
+def _finite(value: float | None) -> float | None:
+    return value if value is not None and math.isfinite(value) else None

@@ -1,0 +1,109 @@
+"""`session.report`, before training and now."""
+
+import base64
+import io
+import math
+from typing import Any
+
+import numpy as np
+import traitlets
+
+from ortlab.experiments.shelf import untrained
+from ortlab.inspection.report import SHOWN, Report
+from ortlab.inspection.samples import Sample
+from ortlab.tables import shown
+from ortlab.training.session import Session
+from ortlab.widgets.view import script, style
+from ortlab.widgets.worker import MeasuringView
+
+_MOST_CLASSES, _WORST = 20, 12
+
+
+class Results(MeasuringView):
+    _esm = script("chart", "results")
+    _css = style("workbench")
+    cell: Any = traitlets.Dict().tag(sync=True)
+
+    def __init__(self, session: Session, arguments: dict[str, Any]) -> None:
+        self._reports: dict[str, Report] = {}
+        self._before: Report | None = None
+        self._before_is_for: object = None
+        self._cell: tuple[str, int, int] | None = None
+        super().__init__(session, arguments)
+
+    def _measure(self) -> None:
+        session, held_out = self._session, self._arguments["validation"]
+        data, size = self._arguments["data"] if held_out is None else held_out, self._arguments["batch_size"]
+        steps, core = len(session.history.loss), session.model.core
+        reports = {"now": session.report(data, size)}
+        if session.core.engine.first_values.values:
+            # A reset begins a new history, and may have changed which weights are the first.
+            key = core.contents, session.loss, id(session.history), dict(core.schema.classes)
+            if self._before is None or key != self._before_is_for:
+                self._before, self._before_is_for = untrained(session).report(data, size), key
+            if steps or not np.array_equal(self._before.losses, reports["now"].losses):
+                reports = {"before": self._before} | reports
+        self._reports = reports
+        titles = {"before": "Before training", "now": f"After {steps:,} steps" if steps else "Now"}
+        chosen = reports["now"].busiest(_MOST_CLASSES) if reports["now"].task == "classes" else []
+        with self.hold_sync():
+            self.state = {
+                "about": f"{len(reports['now'].losses):,} "
+                + ("training samples, since none are held out" if held_out is None else "held-out samples"),
+                "sides": [{"key": key, "title": titles[key]} | _side(each, chosen) for key, each in reports.items()],
+            }
+            self._show_cell()
+
+    def _on_cell(self, side: str | None, true: int = 0, predicted: int = 0) -> None:
+        self._cell = None if side is None else (side, true, predicted)
+        self._show_cell()
+
+    def _show_cell(self) -> None:
+        report = self._reports.get(self._cell[0]) if self._cell else None
+        if not self._cell or not report or report.task != "classes" or max(self._cell[1:]) >= len(report.classes or ()):
+            self.cell = {}
+            return
+        (side, true, predicted), names = self._cell, report.classes or []
+        indices = report.in_cell(true, predicted)
+        samples = _samples(report, indices[:SHOWN])
+        part = f"{len(samples)} of " * (len(samples) < len(indices))
+        self.cell = {
+            "at": [side, true, predicted],
+            "title": shown(f"True {names[true]}, predicted {names[predicted]}: {part}{len(indices):,}", 120),
+            "samples": samples,
+        }
+
+
+def _side(report: Report, chosen: list[int]) -> dict[str, Any]:
+    """Both sides show the same classes: those `chosen` for the later one."""
+    side = {
+        "scores": [[name, value if math.isfinite(value) else None] for name, value in report.scores().items()],
+        "worst": _samples(report, report.worst(_WORST)),
+    }
+    if report.task == "values":
+        points = report.points(600)
+        side["points"] = points[np.isfinite(points).all(1)].tolist()
+    if report.classes:
+        chosen = chosen or list(range(min(len(report.classes), _MOST_CLASSES)))
+        measures = np.column_stack([report.precision, report.recall, report.support])  # type: ignore[list-item]
+        side["classes"] = [[at, shown(str(report.classes[at]), 24), *measures[at].tolist()] for at in chosen]
+        side["left_out"] = len(report.classes) - len(chosen)
+        side["counts"] = report.among(chosen).tolist() if report.task == "classes" else None
+    return side
+
+
+def _samples(report: Report, indices: Any) -> list[dict[str, Any]]:
+    return [
+        {"index": at, "caption": report.caption(at), "loss": f"{report.losses[at]:.3g}"} | as_page(report.samples[at])
+        for at in indices.tolist()
+        if at in report.samples
+    ]
+
+
+def as_page(sample: Sample) -> dict[str, str]:
+    if sample.pixels is None:
+        return {"text": sample.text}
+    from PIL import Image
+
+    Image.fromarray(np.ascontiguousarray(sample.pixels)).save(file := io.BytesIO(), "png")
+    return {"image": f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"}

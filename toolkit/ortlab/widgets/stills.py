@@ -1,0 +1,157 @@
+"""Keeps a picture of each widget's latest state in the notebook, for when there is no kernel.
+
+A page prefers a widget to any picture in the same output, and shows an error once the widget is gone. So
+the picture is an output of its own, just before the widget, with a style that shows one of the two.
+"""
+
+import base64
+import itertools
+import threading
+import time
+import weakref
+from typing import Any
+
+import ipywidgets
+from IPython.core.getipython import get_ipython
+from IPython.display import display
+
+from ortlab.widgets import lifetime, throttle
+
+_SOON, _DURING_A_RUN = 0.3, 30.0  # Seconds. A picture takes a few tenths to draw.
+_ROW = ".jp-OutputArea-child:has(.ortlab-still)"
+_STYLE = (
+    f"<style>{_ROW}:has(+ .jp-OutputArea-child .jp-OutputArea-output .lm-Widget), "
+    ".jp-OutputArea-child:has(.ortlab-still:empty), "
+    f"{_ROW} + .jp-OutputArea-child:has(.jp-OutputArea-output.lm-Panel):not(:has(.lm-Panel.jp-OutputArea-output *))"
+    " { display: none !important; } .ortlab-still { display: flex; flex-wrap: wrap; gap: 8px; }"
+    " .ortlab-still img { max-width: 100%; }</style>"
+)
+
+
+class _Picture:
+    def __init__(self, widget: Any, cell: tuple[str | None, int]) -> None:
+        self.widget, self.cell, self._label = weakref.ref(widget), cell, f"A picture of a {type(widget).__name__}"
+        self._seen, self._content, self._drawn_at = -1, "", time.monotonic()
+        self._handle = display(self._bundle(), raw=True, display_id=True)  # type: ignore[no-untyped-call]
+
+    def refresh(self, cell_is_running: bool) -> bool:
+        """Whether it is up to date afterwards."""
+        if (widget := self.widget()) is None:
+            return True
+        latest, busy = max((_CHANGES.get(part, (0, False)) for part in parts_of(widget)), default=(0, False))
+        if latest == self._seen:
+            return True
+        may_wait = cell_is_running or (busy and self._seen >= 0)
+        if may_wait and time.monotonic() < self._drawn_at + _DURING_A_RUN:
+            return False
+        self._seen = latest
+        content = "".join(f"<div>{html}</div>" for each in _pictured(widget) if (html := as_html(each._still())))
+        self._drawn_at = time.monotonic()
+        if content != self._content:
+            self._content = content
+            self._handle.update(self._bundle(), raw=True)
+        return True
+
+    def _bundle(self) -> dict[str, str]:
+        return {"text/html": f'{_STYLE}<div class="ortlab-still">{self._content}</div>', "text/plain": self._label}
+
+
+class _Album:
+    """The pictures of one kernel."""
+
+    def __init__(self, shell: Any) -> None:
+        self._shell, self._pictures, self._cell_is_running = shell, list[_Picture](), True
+        self._lock, self._timer = threading.RLock(), None
+        shell.events.register("pre_run_cell", self._before_cell)
+        shell.events.register("post_run_cell", self._after_cell)
+        shell.display_formatter.mimebundle_formatter.for_type(ipywidgets.Box, _container_bundle)
+
+    def add(self, widget: Any) -> None:
+        """Once for each run of a cell, however often that shows the widget."""
+        cell = lifetime.cell_id(), self._shell.execution_count
+        if not any(each.widget() is widget and each.cell == cell for each in self._pictures):
+            self._pictures = [*self._pictures, _Picture(widget, cell)]
+            self.refresh_soon()
+
+    def refresh_soon(self) -> None:
+        if self._timer is None and self._pictures:
+            self._timer = timer = threading.Timer(_SOON, self._on_time)  # type: ignore[assignment]
+            timer.daemon = True
+            timer.start()
+
+    def _on_time(self) -> None:
+        self._timer = None
+        self._refresh()
+
+    def _refresh(self) -> None:
+        with self._lock:
+            if not all([each.refresh(self._cell_is_running) for each in self._pictures if _is_open(each)]):  # noqa: C419
+                self.refresh_soon()
+
+    def _before_cell(self, info: Any) -> None:
+        self._cell_is_running = True
+        self._pictures = [
+            each for each in self._pictures if _is_open(each) and not (info.cell_id and each.cell[0] == info.cell_id)
+        ]
+
+    def _after_cell(self, result: Any) -> None:
+        """Now and not later, since nbconvert stores only what arrives while a cell runs."""
+        self._cell_is_running = False
+        throttle.flush_all()
+        self._refresh()
+
+
+_CHANGES = weakref.WeakKeyDictionary[Any, tuple[int, bool]]()  # Each view's last, and whether a run made it.
+_COUNTER = itertools.count(1)
+_ALBUMS: list[_Album] = []
+
+
+def watch_containers() -> None:
+    """From now on, a box that holds ortlab's widgets gets a picture too."""
+    if not _ALBUMS and hasattr(shell := get_ipython(), "kernel"):
+        _ALBUMS.append(_Album(shell))
+
+
+def touched(view: Any, by_a_run: bool) -> None:
+    _CHANGES[view] = next(_COUNTER), by_a_run
+    for album in _ALBUMS:
+        album.refresh_soon()
+
+
+def beside(widget: Any) -> dict[str, Any]:
+    """Call as `widget` is displayed. Returns what its own output must hold: outside a kernel, the picture."""
+    for album in _ALBUMS:
+        album.add(widget)
+    return {} if _ALBUMS else dict(widget._still())
+
+
+def as_html(still: dict[str, Any]) -> str:
+    if "image/png" in still:
+        return f'<img alt="A plot" src="data:image/png;base64,{base64.b64encode(still["image/png"]).decode()}">'
+    return str(still.get("text/html", ""))
+
+
+def parts_of(widget: Any) -> list[Any]:
+    """The widget and all that it holds, outer ones first."""
+    found = [widget]
+    for part in found:
+        found += getattr(part, "children", ())
+    return found
+
+
+def _pictured(widget: Any) -> list[Any]:
+    if hasattr(widget, "_still"):
+        return [widget]
+    return [each for child in getattr(widget, "children", ()) for each in _pictured(child)]
+
+
+def _container_bundle(box: Any) -> Any:
+    if not hasattr(box, "_still") and (inside := _pictured(box)):
+        for each in inside:
+            each._wake()
+        beside(box)
+    return box._repr_mimebundle_ and box._repr_mimebundle_()  # None once the box is closed.
+
+
+def _is_open(picture: _Picture) -> bool:
+    return getattr(picture.widget(), "comm", None) is not None
