@@ -46,3 +46,9 @@ def origin_of(model: "Model") -> Origin | None:
 
 def _stamp(path: Path) -> tuple[int, int] | None:
     return (path.stat().st_mtime_ns, path.stat().st_size) if path.is_file() else None
+
+
+def path_of(model: "Model") -> Path | None:
+    """The file that the model was opened from, whatever has changed since."""
+    origin = _ORIGINS.get(model.core)
+    return origin.path if origin else None
