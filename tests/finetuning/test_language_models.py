@@ -38,7 +38,10 @@ BATCH = {**INPUTS, "labels": LABELS}
 @pytest.fixture(scope="module", params=CONFIGS)
 def exported(request, tmp_path_factory):
     torch.manual_seed(0)
-    module, folder = hf.AutoModelForCausalLM.from_config(CONFIGS[request.param]), tmp_path_factory.mktemp("lm")
+    module, folder = (
+        hf.AutoModelForCausalLM.from_config(CONFIGS[request.param]),
+        tmp_path_factory.mktemp("lm"),
+    )
     ortlab.export_generator(module.eval(), folder)
     return module, folder / "model.onnx", TARGETS[request.param]
 
@@ -58,7 +61,9 @@ def test_the_names_the_loss_and_the_gradients_are_the_modules(exported):
     expected = dict(zip(theirs, torch.autograd.grad(loss, list(theirs.values())), strict=True))
     for name, gradient in session.gradients(BATCH).items():
         linear = isinstance(module.get_submodule(name.rpartition(".")[0]), torch.nn.Linear)
-        np.testing.assert_allclose(gradient.T if linear else gradient, expected[name], atol=2e-5, err_msg=name)
+        np.testing.assert_allclose(
+            gradient.T if linear else gradient, expected[name], atol=2e-5, err_msg=name
+        )
 
 
 def test_unshifted_labels_under_cross_entropy_warn(exported):

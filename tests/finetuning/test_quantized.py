@@ -131,7 +131,9 @@ def test_rounding_has_torchs_straight_through_gradient():
     }"""
     step, zero, x = np.float32([0.01, 0.02, 0.005, 0.1]), np.int8([3, -128, 0, 120]), normal(50, 4)
     leaf = torch.tensor(x, requires_grad=True)
-    rounded = torch.fake_quantize_per_channel_affine(leaf, torch.tensor(step), torch.tensor(zero).int(), 1, -128, 127)
+    rounded = torch.fake_quantize_per_channel_affine(
+        leaf, torch.tensor(step), torch.tensor(zero).int(), 1, -128, 127
+    )
     (rounded * torch.tensor(x[::-1].copy())).sum().backward()
     gradient, _ = input_gradient(graph(text, step=step, zero=zero), x, x[::-1].copy())
     np.testing.assert_allclose(gradient, leaf.grad, atol=1e-6)
@@ -227,7 +229,9 @@ def test_a_packed_embedding_table():
     ids, table = np.array([[1, 6, 0]]), (codes - 8) * scales.repeat(16, 1)
     for model in (ortlab.load(source), ortlab.load(source, dequantize=True)):
         np.testing.assert_allclose(model.parameters["table.weight"].value, table, atol=1e-6)
-        np.testing.assert_allclose(ortlab.Session(model, "mse").predict(ids), table[ids] * normal(32), atol=1e-5)
+        np.testing.assert_allclose(
+            ortlab.Session(model, "mse").predict(ids), table[ids] * normal(32), atol=1e-5
+        )
 
 
 def test_a_fused_and_quantized_transformer(tmp_path):
@@ -235,7 +239,12 @@ def test_a_fused_and_quantized_transformer(tmp_path):
         [embed] e, lengths = com.microsoft.EmbedLayerNormalization(ids, , words, places, , gain, shift, mask)
         [mix] y = com.microsoft.Attention<num_heads=2>(e, "qkv.weight", "qkv.bias", lengths)
     }"""
-    tensors = {"words": normal(9, 16), "places": normal(6, 16), "gain": 1 + normal(16) / 8, "shift": normal(16) / 4}
+    tensors = {
+        "words": normal(9, 16),
+        "places": normal(6, 16),
+        "gain": 1 + normal(16) / 8,
+        "shift": normal(16) / 4,
+    }
     fused = graph(text, 17, **tensors, **{"qkv.weight": normal(16, 48) / 5, "qkv.bias": normal(48) / 4})
     feeds = {"ids": np.int32([[1, 2, 3, 0], [4, 5, 6, 8]]), "mask": np.int32([[1, 1, 0, 0], [1, 1, 1, 1]])}
     source = quantized(copy.deepcopy(fused), weight_type=UINT8, extra_options={"DefaultTensorType": 1})
@@ -250,7 +259,9 @@ def test_a_fused_and_quantized_transformer(tmp_path):
         np.testing.assert_allclose(session.predict(feeds), before, atol=1e-5)
         found.append({"bias": bias, **session.gradients(feeds, target)})
         session.step(feeds, target), model.save(tmp_path / "m.onnx")
-        np.testing.assert_allclose(run_plain(tmp_path / "m.onnx", **feeds)[0], session.predict(feeds), atol=1e-4)
+        np.testing.assert_allclose(
+            run_plain(tmp_path / "m.onnx", **feeds)[0], session.predict(feeds), atol=1e-4
+        )
     for other in found[1:]:
         assert_close(other, found[0], 3e-3)
 
@@ -269,8 +280,12 @@ def test_a_quantized_lstm(per_channel):
 
 @pytest.mark.parametrize("style", ["QDQ", "QLinear"])
 def test_dequantizing_brings_back_a_relu6_that_the_range_stood_for(style):
-    text = "g (float[n, 4] x) => (float[n, 4] y) { h = MatMul(x, w)  c = Clip(h, low, high)  y = MatMul(c, v) }"
-    floats = graph(text, 17, w=normal(4, 4) * 4, v=normal(4, 4, seed=1), low=np.float32(0), high=np.float32(6))
+    text = (
+        "g (float[n, 4] x) => (float[n, 4] y) { h = MatMul(x, w)  c = Clip(h, low, high)  y = MatMul(c, v) }"
+    )
+    floats = graph(
+        text, 17, w=normal(4, 4) * 4, v=normal(4, 4, seed=1), low=np.float32(0), high=np.float32(6)
+    )
     x = normal(64, 4)
     source = quantized(copy.deepcopy(floats), {"x": x}, **STYLES[style])
     assert "Clip" not in ops(source)

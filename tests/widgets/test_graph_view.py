@@ -144,7 +144,9 @@ def test_a_blocked_weight_is_marked_and_explained():
     text = "g (float[n, 4] x) => (float[n, 4] y) { h = MatMul(x, w)  y = ortlab.test.Mystery(h) }"
     with pytest.warns(UserWarning):
         view = GraphView(ortlab.load(graph(text, w=normal(4, 4))))
-    assert "node blocked" in view.svg and "No gradient crosses" in view.select("y")._details["marks"][0]["text"]
+    assert (
+        "node blocked" in view.svg and "No gradient crosses" in view.select("y")._details["marks"][0]["text"]
+    )
 
 
 def test_details_hold_attributes_documentation_and_statistics():

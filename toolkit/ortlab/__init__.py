@@ -31,11 +31,14 @@ if TYPE_CHECKING:
     from ortlab.pytorch.language_models import export_generator
     from ortlab.pytorch.module import ORTModule
     from ortlab.training.callbacks import Callback, EarlyStopping
+    from ortlab.training.checkpoint import Checkpoint
     from ortlab.training.history import History
     from ortlab.training.session import Session
+    from ortlab.training.tensorboard import TensorBoard
 
 __all__ = [
     "Callback",
+    "Checkpoint",
     "DataError",
     "DivergedError",
     "EarlyStopping",
@@ -52,6 +55,7 @@ __all__ = [
     "Parameter",
     "Predictor",
     "Session",
+    "TensorBoard",
     "UsageError",
     "doctor",
     "export_generator",
@@ -81,6 +85,8 @@ _HOMES = {
     "Generator": "inference.generator",
     "Callback": "training.callbacks",
     "EarlyStopping": "training.callbacks",
+    "Checkpoint": "training.checkpoint",
+    "TensorBoard": "training.tensorboard",
     "History": "training.history",
     "Model": "model.model",
     "ORTModule": "pytorch.module",

@@ -90,7 +90,7 @@ class Builder:
             return codes.with_float_form(self, op, values, attributes, count)
         if op in SHORTCUTS and (cheaper := SHORTCUTS[op](self, op, *values, **attributes)):
             return [cheaper]
-        rule = rules.LOWERINGS.get(op)
+        rule = (self.target.gpu and rules.ON_GPU.get(op)) or rules.LOWERINGS.get(op)
         if rule is None or not (rule.always or self.follows(*values, *_captures(attributes))):
             return self.emit(op, values, attributes, count)
         try:

@@ -31,6 +31,7 @@ class Rule:
 
 LOWERINGS: dict[str, Rule] = {}
 GRADIENTS: dict[str, Rule] = {}
+ON_GPU: dict[str, Rule] = {}
 
 # Steps and noise: the result is locally constant, so the right gradient is zero.
 FLAT = frozenset("Ceil Floor Round Sign Hardmax EyeLike RandomNormalLike RandomUniformLike Bernoulli".split())
@@ -53,6 +54,11 @@ def lowers(*ops: str, always: bool = False, note: str = "") -> Callable[[F], F]:
     `NotImplemented` leaves the node as it is.
     """
     return _entry(LOWERINGS, ops, note, always=always)
+
+
+def on_gpu(*ops: str) -> Callable[[F], F]:
+    """As `lowers`, for every node of a graph whose target is a GPU."""
+    return _entry(ON_GPU, ops, "", always=True)
 
 
 def differentiates(

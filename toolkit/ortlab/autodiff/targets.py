@@ -24,7 +24,7 @@ class Target(NamedTuple):
 
 
 STANDARD = Target()
-EXPORTED = Target(gpu=True, portable=True)
+EXPORTED = Target(portable=True)
 PLAIN_CPU = Target(frozenset({TRANSPOSING_MATMUL}), checked=True)
 TRAINING_CPU = Target(
     frozenset({TRANSPOSING_MATMUL, CONV_GRADIENT, BROADCAST_AXES, CROSS_ENTROPY_GRADIENT}), checked=True

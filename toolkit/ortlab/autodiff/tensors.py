@@ -87,6 +87,13 @@ def stack(g: Builder, parts: Sequence[Value], axis: int = 0) -> Value:
     return g.Concat(*(g.Unsqueeze(part, [axis]) for part in parts), axis=axis)
 
 
+def concatenated(g: Builder, parts: Sequence[Value], axis: int) -> Value:
+    """A few at a time, since a GPU kernel takes few inputs."""
+    while len(parts) > 1:
+        parts = [g.Concat(*parts[at : at + 6], axis=axis) for at in range(0, len(parts), 6)]
+    return parts[0]
+
+
 def chunks(g: Builder, x: Value, count: int, axis: int = -1) -> list[Value]:
     return g.op("Split", [x], {"axis": axis, "num_outputs": count}, count)
 

@@ -75,15 +75,22 @@ class Profile(Mapping[str, float]):
 
     Attributes:
         made_up: Whether the inputs were made up. Where sizes depend on the data, real ones may differ.
+        on_cpu: For a session on a GPU, the nodes whose tensors went to the CPU, each with the operators that ran
+            there. Arithmetic on sizes and labels does not count.
     """
 
-    def __init__(self, model: "Model", timed: list[Timed], made_up: bool = False) -> None:
+    def __init__(
+        self, model: "Model", timed: list[Timed], made_up: bool = False, on_gpu: bool = False
+    ) -> None:
         self.made_up = made_up
         self._ops = {
             walking.label(node): node.op_type for node in model.core.contents.without_weights.graph.node
         }
         self._phases: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
-        for name, phase, milliseconds in timed:
+        self.on_cpu: dict[str, list[str]] = {}
+        for name, phase, milliseconds, on_host in timed:
+            if on_gpu and on_host and on_host not in self.on_cpu.setdefault(name, []):
+                self.on_cpu[name].append(on_host)
             self._phases[name]["backward" if phase == "backward" else "forward"] += milliseconds
         totals = {name: sum(parts.values()) for name, parts in self._phases.items()}
         self._totals = dict(sorted(totals.items(), key=lambda pair: -pair[1]))
@@ -126,6 +133,8 @@ class Profile(Mapping[str, float]):
         if not any(row[3] for row in rows):
             table = [[*row[:3], row[4]] for row in table]
         doubt = " The inputs were made up: pass real ones for true times." * self.made_up
+        fell_back = ", ".join(f"{name} ({'/'.join(ops)})" for name, ops in self.on_cpu.items())
+        doubt += f" On the CPU: {tables.shown(fell_back)}." * bool(fell_back)
         return table, f"{whole:.3g} ms in {len(self):,} nodes.{doubt}"
 
     def __repr__(self) -> str:

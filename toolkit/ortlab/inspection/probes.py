@@ -46,4 +46,4 @@ def profile(engine: Engine, batch: Batch, runs: int) -> Profile:
         for _ in range(runs + 1):
             program.run(batch)
     assert isinstance(program.bound, BoundGraph)
-    return Profile(model, program.bound.timings())
+    return Profile(model, program.bound.timings(), on_gpu=not on_host)

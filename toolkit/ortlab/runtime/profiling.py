@@ -1,6 +1,7 @@
 """Reads the runtime's profiler."""
 
 import json
+import math
 import shutil
 import statistics
 import tempfile
@@ -16,11 +17,12 @@ from ortlab.graph import walking
 
 
 class Timed(NamedTuple):
-    """`name` is that of the user's node."""
+    """`name` is that of the user's node. `on_host` is the operator, where the CPU handled a float tensor."""
 
     name: str
     phase: str
     milliseconds: float
+    on_host: str
 
 
 class Profiler:
@@ -40,7 +42,7 @@ class Profiler:
 
     def finish(self, session: Any) -> list[Timed]:
         """Medians over all runs but the first, which allocates."""
-        durations = defaultdict(list)
+        durations, on_host = defaultdict(list), {}
         try:
             events = json.loads(Path(session.end_profiling()).read_text("utf-8"))
         except (OSError, ValueError) as error:  # The runtime does not report a write that fails.
@@ -50,8 +52,14 @@ class Profiler:
             ) from error
         for event in events:
             durations[event["name"]].append(event["dur"] / 1000)
+            details = event.get("args", {})
+            floats = (each["float"] for each in details.get("input_type_shape", ()) if "float" in each)
+            if details.get("provider") == "CPUExecutionProvider" and any(
+                math.prod(shape) > 1 for shape in floats
+            ):
+                on_host[event["name"]] = details["op_name"]
         return [
-            Timed(name, phase, statistics.median(times[1:] or times))
+            Timed(name, phase, statistics.median(times[1:] or times), on_host.get(f"{key}_kernel_time", ""))
             for key, (name, phase) in self._nodes.items()
             if (times := durations.get(f"{key}_kernel_time"))
         ]

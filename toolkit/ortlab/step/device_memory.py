@@ -133,7 +133,7 @@ class _DeviceUpdater:
         state: State,
     ) -> None:
         self._device, self._state, self._groups = device, state, groups(state, settings)
-        g, fed = formulas.new_builder(), dict[Value, Buffer]()
+        g, fed = formulas.new_builder(device.target), dict[Value, Buffer]()
 
         def given(buffer: Buffer) -> Value:
             fed[value := g.value(Type(FLOAT, shape_of(buffer)))] = buffer

@@ -10,6 +10,8 @@ from onnx import GraphProto
 from ortlab.autodiff import emitting
 from ortlab.autodiff.builder import Builder
 from ortlab.autodiff.shapes import Type
+from ortlab.autodiff.targets import STANDARD, Target
+from ortlab.autodiff.tensors import concatenated
 from ortlab.autodiff.values import FLOAT, Origin, Unsupported, Value
 from ortlab.errors import Error, UsageError, listing
 from ortlab.graph.signature import Array
@@ -41,14 +43,11 @@ def clipped(g: Builder, gradients: Mapping[str, Value], limit: float | None) -> 
 
 def squares(g: Builder, values: list[Value]) -> Value:
     """A vector with each value's sum of squares, which is NaN or infinite if any of its numbers is."""
-    parts = [g.ReduceSumSquare(g.Reshape(value, [-1])) for value in values]
-    while len(parts) > 1:  # A GPU kernel takes few inputs.
-        parts = [g.Concat(*parts[at : at + 6], axis=0) for at in range(0, len(parts), 6)]
-    return parts[0]
+    return concatenated(g, [g.ReduceSumSquare(g.Reshape(value, [-1])) for value in values], 0)
 
 
-def new_builder() -> Builder:
-    g = Builder()
+def new_builder(target: Target = STANDARD) -> Builder:
+    g = Builder(target)
     g.tracking, g.origin = False, Origin("optimizer", "optimizer")
     return g
 

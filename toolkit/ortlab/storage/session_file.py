@@ -67,6 +67,7 @@ def save(engine: Engine, metrics: Mapping[str, Any], path: files.PathLike) -> No
             "cursor": dataclasses.asdict(progress.cursor),
             "pending": [[name, engine.memory.read(each)] for name, each in progress.pending.items()],
             "gathered": progress.gathered,
+            "steps_elsewhere": progress.steps_elsewhere,
             "loss_tensors": [
                 [name, t.array, first.get(t)]
                 for name, t in engine.tensors().items()
@@ -172,6 +173,7 @@ def _restore(make: type["Session"], document: Any, code: Mapping[str, Any], path
         State(state["kind"], state["updates"], slots, missed),
         dict(document["pending"]),
         document.get("gathered", document["steps"] % document["accumulate"]),
+        document.get("steps_elsewhere", 0),
     )
     return session
 

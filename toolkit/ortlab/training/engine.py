@@ -221,7 +221,7 @@ class Engine:
         for target in batch.targets:
             if not target.weight:
                 raise DataError("Every label in the target is ignored, so the batch has no loss.")
-        loss, parts = program.run(batch, (self.seed, self.progress.steps))
+        loss, parts = program.run(batch, (self.seed, self.progress.steps + self.progress.steps_elsewhere))
         if not math.isfinite(loss + (norm := program.norm())):
             raise divergence.diverged(self, program, batch, loss)
         return loss, parts, norm

@@ -28,3 +28,4 @@ class Progress:
     state: State = field(default_factory=State)
     pending: dict[str, Buffer] = field(default_factory=dict)  # Gradients summed since the last update.
     gathered: int = 0  # How many steps those are from.
+    steps_elsewhere: int = 0  # Those of an exported step, whose noise must not come again.

@@ -17,7 +17,7 @@ from ortlab.runtime.devices import Device
 from ortlab.step.optimizers.base import Optimizer
 from ortlab.step.optimizers.choosing import as_optimizer
 from ortlab.step.optimizers.rules import AdamW, Rates
-from ortlab.storage import device_export, device_import, session_file
+from ortlab.storage import device_export, device_import, session_file, step_export, step_state
 from ortlab.training import evaluation
 from ortlab.training.checkpoint import session_file_at
 from ortlab.training.control import Control, Status
@@ -363,6 +363,33 @@ class Session:
                 `schedule=`, `optimizer=` and `metrics=` to pass. `threads=` and `device=` may be set too.
         """
         return session_file.load(cls, session_file_at(path), functions)
+
+    def export_step(self, folder: files.PathLike) -> None:
+        """Write the training step as one graph of standard operators, which trains in any browser or app.
+
+        Args:
+            folder: Gets `step.onnx`, `state.safetensors`, `predict.onnx`, `trainer.js` and a README.
+
+        Example:
+            >>> session = ortlab.Session(ortlab.toys.mlp([2, 8, 2]))
+            >>> session.export_step("web")
+        """
+        step_export.export(self.core.engine, folder)
+
+    def import_step(self, folder: files.PathLike) -> None:
+        """Take over the weights and moments that a loop over an exported step has reached.
+
+        Args:
+            folder: Holds the `state.safetensors` that the loop wrote. It may also be that file.
+
+        Example:
+            >>> session = ortlab.Session(ortlab.toys.mlp([2, 8, 2]))
+            >>> session.export_step("web")
+            >>> session.import_step("web")
+        """
+        if self.status in ("running", "paused"):
+            raise UsageError("The weights cannot be replaced during a run. Stop the session first.")
+        step_state.import_step(self.core.engine, folder)
 
     def export_artifacts(
         self, folder: files.PathLike, *, ort_format: bool = False, nominal_checkpoint: bool = False

@@ -7,6 +7,7 @@ from typing import Any
 
 from ortlab.autodiff import shortcuts
 from ortlab.autodiff.builder import Builder
+from ortlab.autodiff.ops import gpu
 from ortlab.autodiff.rules import differentiates, lowers
 from ortlab.autodiff.shapes import Type
 from ortlab.autodiff.tensors import (
@@ -96,6 +97,8 @@ def max_pool(
         needed, window = _padding(g, x, window)
         source, numbers = _padded(g, x, needed, -math.inf), _padded(g, numbers or positions(g, x), needed)
     y, places = g.emit("MaxPool", [source], window, 2)
+    if g.target.gpu:
+        y = gpu.max_pool(g, source, window)
     return [y, places if numbers is None else g.Gather(g.Reshape(numbers, [-1]), places)]
 
 

@@ -303,8 +303,7 @@ class Lion(_BuiltIn):
         self, g: Builder, weight: Value, gradient: Value, state: Moments, lr: Value, step: Value
     ) -> Updated:
         blend, mean = (_average(state["mean"], gradient, beta) for beta in self.betas)
-        sign = g.as_float(blend > 0) - g.as_float(blend < 0)  # WebGPU has no Sign.
-        return _shrunk(weight, lr, self.weight_decay) - lr * sign, {"mean": mean}
+        return _shrunk(weight, lr, self.weight_decay) - lr * g.Sign(blend), {"mean": mean}
 
 
 class Muon(_BuiltIn):
