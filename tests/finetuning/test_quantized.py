@@ -192,8 +192,10 @@ def packed(codes, bits):
 
 @pytest.mark.parametrize(
     ("bits", "inputs", "zeros", "shuffled"),
-    [(4, 32, None, False), (4, 40, "packed", False), (4, 48, "float", False), (4, 48, "packed", True)]
-    + [(8, 32, "packed", False), (2, 48, None, False)],
+    [
+        *((4, 32, None, False), (4, 40, "packed", False), (4, 48, "float", False), (4, 48, "float", True)),
+        *((8, 32, "packed", False), (2, 48, None, False)),
+    ],
 )
 def test_n_bit_matrices(bits, inputs, zeros, shuffled):
     random, blocks = np.random.default_rng(0), -(-inputs // 16)

@@ -163,12 +163,18 @@ class Quantization:
                 maker = self.makers.get(name)
                 if name != value:
                     factors += maker.input if maker is not None and maker.op_type == "Mul" else [name]
-        own = [self._scale_of(name) for name in node.input[:2]]
-        if len(factors) == 2:
-            for first, second in (factors, factors[::-1]):
-                if first == own[0] or second == own[1]:
-                    return Rescaled(nodes, (first, second))
-        return None
+        if len(factors) != 2:
+            return None
+        x, weight = node.input[:2]
+
+        def fit(scales: list[str]) -> tuple[bool, ...]:
+            first, second = scales
+            known = first == self._scale_of(x) or second == self._scale_of(weight)
+            named = second.startswith(float_name(weight))
+            return known, second in self.stored, self._is_single(first), named
+
+        first, second = max(factors, factors[::-1], key=fit)
+        return Rescaled(nodes, (first, second))
 
     def _scale_of(self, codes: str) -> str:
         maker = self.makers.get(codes)

@@ -110,7 +110,10 @@ def matching(model: "Model", pattern: str | None) -> list[Tensor]:
 
 
 def _uses(contents: Contents, tensor: Tensor) -> list[Use]:
-    return [use for name in (tensor.initializer, *tensor.copies) for use in contents.uses.of(name)]
+    """Those of the weight, also behind an adapter that it has."""
+    found = [use for name in (tensor.initializer, *tensor.copies) for use in contents.uses.of(name)]
+    sums = [use.node for use in found if any(entry.key == _MARK for entry in use.node.outer.metadata_props)]
+    return found + [use for node in sums if node.op == "Add" for use in contents.uses.of(node.outputs[0])]
 
 
 def _multiplies(use: Use) -> bool:

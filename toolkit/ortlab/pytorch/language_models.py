@@ -194,14 +194,18 @@ def _export(
     )
     exported = running.to_onnx(program)
     graph, weights = exported.model.graph, _named_weights(exported.model.graph, model)
-    # The optimizer folds and merges stored tensors, under new names. It leaves inputs alone.
-    graph.inputs.extend(weights)
-    exported.optimize()
+    # The optimizer folds, merges and drops stored tensors, and their names with them. So it gets inputs.
+    values = {weight: graph.initializers.pop(weight.name).const_value for weight in weights}
     for weight in weights:
+        weight.const_value = None
+        graph.inputs.append(weight)
+    exported.optimize()
+    for weight, value in values.items():
         graph.inputs.remove(weight)
-        if not weight.uses():
-            graph.initializers.pop(weight.name)
-        _fold_transposes(weight)
+        if weight.uses():
+            weight.const_value = value
+            graph.register_initializer(weight)
+            _fold_transposes(weight)
     running.rename(graph, [*inputs, *function(model, inputs)], "model.")
     for node in exported.model.graph.all_nodes():
         node.metadata_props.clear()  # Source code and local paths.

@@ -129,18 +129,25 @@ def _on_codes(op: str, g: Builder, *given: Value | None, **attributes: Any) -> l
         return _decoded_late(g, real, lambda earlier: _real(g, after(g, codes, earlier), scale, zero, axis))
 
     inputs, form = [operand(each) for each in slots], dict(attributes)
+    if op == "DynamicQuantizeMatMul" and g.target.portable:
+        inputs[0] = g.DequantizeLinear(*g.op("DynamicQuantizeLinear", inputs[:1], {}, 3))
     if (bias := at(kind.integer_bias)) is not None:
         inputs.append(as_floats(g, bias) * (at(slots[0].scale) * at(slots[1].scale)))
         form |= {"beta": form["alpha"]} if "alpha" in form else {}
-    reals = _float_form(g, kind.float_op, inputs, form)
+    reals = list(_float_form(g, kind.float_op, inputs, form))
     if (bias := at(kind.float_bias)) is not None:
         reals[0] = reals[0] + bias
-    dtype, (scale, zero) = (
-        TensorProto.INT32 if op.endswith("Integer") else FLOAT,
-        map(at, kind.result or (None, None)),
-    )
+    dtype = TensorProto.INT32 if op.endswith("Integer") else FLOAT
+    scale, zero = map(at, kind.result or (None, None))
+    if op == "QLinearMatMul":  # Older runtimes lack its kernel for this opset.
+        sums = g.MatMulInteger(at(0), at(3), at(2), at(5))
+        units = _spread(g, at(1), sums, -2) * _spread(g, at(4), sums, -1) / scale
+        return [g.QuantizeLinear(g.as_float(sums) * units, 1.0, g.Reshape(zero, []))]
     if scale is not None:
         dtype = (zero or at(slots[0].codes)).dtype
+    if g.target.portable and op not in STANDARD:
+        return reals if scale is None else [g.QuantizeLinear(reals[0], scale, zero, output_dtype=dtype)]
+    if scale is not None:
         reals[0] = _unrounded(g, reals[0], scale, zero, dtype)
     if op == "QAttention" and at(8) is None:
         del reals[1:]  # The kernel gives a cache only if it takes one.
@@ -202,6 +209,8 @@ def matmul_n_bits(
     block_size: int,
     accuracy_level: int = 0,
 ) -> Value:
+    if groups is not None and zeros is not None and zeros.dtype != FLOAT:
+        raise Unsupported("it has g_idx, with which the runtime's kernel ignores packed zero points")
     count = -(-K // block_size)
 
     def decode(codes: Value) -> Value:
@@ -222,7 +231,7 @@ def matmul_n_bits(
     weight = _decoded_late(g, decode(codes), lambda earlier: decode(after(g, codes, earlier)))
     real = x @ g.Transpose(weight, perm=[1, 0])
     real = real if bias is None else real + bias
-    if bits != 4:  # Only newer runtimes have a kernel for the others.
+    if bits != 4 or g.target.portable:  # Only newer runtimes have a kernel for other sizes.
         return real
     form = {"K": K, "N": N, "bits": bits, "block_size": block_size, "accuracy_level": accuracy_level}
     with g.tracked(False):
