@@ -115,7 +115,7 @@ def running_lab(folder):
     environment = os.environ | {name: str(home / place) for name, place in places.items()}
     environment |= {
         "JUPYTER_TOKEN": token,
-        "PYTHONPATH": str(Path(__file__).parent),
+        "PYTHONPATH": os.pathsep.join([str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")]),
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
     }
     options = [

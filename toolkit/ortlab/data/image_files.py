@@ -32,7 +32,7 @@ class Layout(NamedTuple):
     shape: tuple[int, ...]
 
 
-def by_class(folder: Path) -> tuple[list[Path], list[str]]:
+def by_class(folder: Path, least: int = 2) -> tuple[list[Path], list[str]]:
     """Each image and the name of its class, in an order that is the same on every system."""
     paths, labels = list[Path](), list[str]()
     for own in subfolders(folder):
@@ -42,7 +42,7 @@ def by_class(folder: Path) -> tuple[list[Path], list[str]]:
             if path.suffix.lower() in SUFFIXES and not any(map(_is_hidden, path.relative_to(own).parts))
         )
         paths, labels = paths + found, labels + [own.name] * len(found)
-    if len(set(labels)) < 2:
+    if len(set(labels)) < least:
         raise DataError(
             f"'{folder}' must hold a folder of images for each of two or more classes, and has "
             f"{len(set(labels))}."

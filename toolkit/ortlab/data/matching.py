@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from onnx import TensorProto
@@ -50,7 +50,9 @@ def usual_target(table: Table, model: "Model") -> str:
     if any(port.dtype == TensorProto.STRING for port in ports) or not (texts := _texts(table, names)):
         return names[-1]
     if len(texts) > 1 and texts[-1] == names[-1] and len(names) - len(texts) == _width(ports[0]):
-        raise DataError(f"{table.source} has several columns of text, {listing(texts)}. Say which is the target.")
+        raise DataError(
+            f"{table.source} has several columns of text, {listing(texts)}. Say which is the target."
+        )
     spare = len(names) - len(texts) == _width(ports[0]) and folded(texts[0]) not in _ROW_NAMES
     return texts[0] if len(texts) == 1 and spare else names[-1]
 
@@ -147,8 +149,9 @@ def as_labels(target: Array, model: "Model") -> Array:
         return labels
     if len(counted) > width and (counted[-1] == len(counted) - 1 or len(counted) > len(labels) / 4):
         return labels  # Indices for a larger head, or counts to regress on.
-    own: Any = getattr(model, "classes", None)
-    return labels if own and not isinstance(next(iter(own)), str) else labels.astype(str).astype(object)
+    nodes = model.core.contents.without_weights.graph.node
+    names_its_classes = any(node.op_type in ("ZipMap", "ArrayFeatureExtractor") for node in nodes)
+    return labels if names_its_classes else labels.astype(str).astype(object)
 
 
 def _width(port: Port) -> int | None:

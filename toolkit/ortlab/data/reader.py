@@ -5,7 +5,7 @@ import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -73,7 +73,17 @@ def read_data(
     holdout, seed = real_number("holdout", holdout, below=1), whole_number("seed", seed, least=0)
     source = open_source(path, decimal)
     if isinstance(source, Path):
-        return _from_folder(source, model, holdout, seed, resize, normalize, size)
+        paths, classes, layout, *parts = images_in(source, model, holdout, seed, size)
+        train, rest = (
+            Split(
+                (
+                    image_files.read_images([paths[at] for at in rows], layout, resize, normalize),
+                    classes[rows],
+                )
+            )
+            for rows in parts
+        )
+        return train, rest if len(rest[1]) else None
     used, own_rows = None, None
     if isinstance(source, Table):
         inputs, labels, used, target = _from_table(source, model, target, columns)
@@ -202,29 +212,30 @@ def _rejoined(arrays: dict[str, Array]) -> tuple[dict[str, Array], int | None]:
     return arrays, None
 
 
-def _from_folder(
-    folder: Path, model: "Model", holdout: float, seed: int, resize: str, normalize: str, size: int | None
-) -> tuple[Split, Split | None]:
+class Images(NamedTuple):
+    """A folder's images, unread. `kept` and `held` index those to train on and those held out."""
+
+    paths: list[Path]
+    labels: Array
+    layout: image_files.Layout
+    kept: Array
+    held: Array
+
+
+def images_in(folder: Path, model: "Model", holdout: float, seed: int, size: int | None) -> Images:
     ports, parts = matching.input_ports(model), {e.name.lower(): e for e in image_files.subfolders(folder)}
     if len(ports) != 1:
         raise DataError(f"Images fill one input, but the model takes {listing(model.inputs)}.")
     has_split = "train" in parts and bool(image_files.subfolders(parts["train"]))
     paths, names = image_files.by_class(parts["train"] if has_split else folder)
-    own_rows = None
-    if held_folder := has_split and next((parts[name] for name in _HELD_OUT if name in parts), None):
-        more, own_rows = image_files.by_class(held_folder), len(paths)
+    own_rows, held = None, [parts[name] for name in _HELD_OUT if has_split and name in parts]
+    if held and image_files.subfolders(held[0]):  # A competition's test images have no classes.
+        more, own_rows = image_files.by_class(held[0], least=1), len(paths)
         paths, names = paths + more[0], names + more[1]
     numbered = all(name.isdecimal() and len(name) < 10 for name in names)
     labels = matching.as_labels(np.array([int(name) for name in names] if numbered else names), model)
     layout = image_files.layout_of(ports[0], paths[0], size)
-
-    def split(rows: Array) -> Split:
-        return Split(
-            (image_files.read_images([paths[at] for at in rows], layout, resize, normalize), labels[rows])
-        )
-
-    kept, held = _rows(labels, holdout, seed, own_rows)
-    return split(kept), split(held) if len(held) else None
+    return Images(paths, labels, layout, *_rows(labels, holdout, seed, own_rows))
 
 
 def _rows(labels: Array, holdout: float, seed: int, own_rows: int | None) -> tuple[Array, Array]:

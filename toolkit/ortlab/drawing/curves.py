@@ -78,10 +78,10 @@ class Curves:
     def __init__(self, history: History, most: int = 400) -> None:
         self.history, self._most, self._read = history, most, 0
         self.series = {"loss": {"training": Series(history.loss, None, most)}}
-        self._rate = Series(history.lr, None, most)
+        self._rate, self._by_pattern = Series(history.lr, None, most), dict[str, Series]()
 
     def rows(self, window: Window | None = None) -> dict[str, dict[str, Array]]:
-        """The rate comes last, under "lr"."""
+        """The rate comes last, under "lr": by pattern, if it has any."""
         for epoch in self.history.epochs[self._read :]:
             self._read += 1
             for key, value in epoch.items():
@@ -97,7 +97,18 @@ class Curves:
             name: {kind: each.rows(window) for kind, each in kinds.items()}
             for name, kinds in self.series.items()
         }
-        return found | ({"lr": {"training": self._rate.rows(window)}} if self.history.lr else {})
+        return found | ({"lr": self._rates(window)} if self.history.lr else {})
+
+    def _rates(self, window: Window | None) -> dict[str, Array]:
+        plain, found = self._rate.rows(window), {}
+        for pattern, values in list(self.history.rates.items())[:MOST_MEASURES]:
+            rows = self._by_pattern.setdefault(pattern, Series(values, None, self._most)).rows(window)
+            found[pattern] = rows = rows[~np.isnan(rows).any(1)]
+            plain = plain[~np.isin(plain[:, 0], rows[:, 0])]
+        if found and len(plain):  # A single rate is that of the pattern "*".
+            rows = np.concatenate([plain, found.get("*", plain[:0])])
+            found["*"] = rows[np.argsort(rows[:, 0])]
+        return {f"pattern {key}": rows for key, rows in found.items()} or {"training": plain}
 
 
 def across_seeds(runs: list[dict[str, dict[str, Array]]]) -> dict[str, dict[str, Array]]:

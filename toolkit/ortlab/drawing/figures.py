@@ -57,13 +57,14 @@ def timing_figure(milliseconds: dict[str, float]) -> Any:
 
 def history_figure(history: History) -> Any:
     curves = Curves(history, 2000).rows()
-    if "lr" in curves and np.ptp(curves["lr"]["training"][:, 1:]) == 0:
+    if "lr" in curves and not history.rates and np.ptp(curves["lr"]["training"][:, 1:]) == 0:
         del curves["lr"]
     figure, panels = _panels(list(curves))
     for name, kinds in curves.items():
         panel = panels[name]
-        for kind, rows in kinds.items():
-            (steps, lowest, mean, highest), colour = rows.T, "C1" if kind == "validation" else "C0"
+        for at, (kind, rows) in enumerate(kinds.items()):
+            steps, lowest, mean, highest = rows.T
+            colour = {"training": "C0", "validation": "C1"}.get(kind, f"C{at + 2}")
             panel.fill_between(steps, lowest, highest, color=colour, alpha=0.25, linewidth=1)
             if (name, kind) == ("loss", "training"):
                 mean = smoothed(mean, min(0.85, len(mean) / 100))
@@ -73,6 +74,9 @@ def history_figure(history: History) -> Any:
             panel.axvline(step, color="gray", linestyle=":", linewidth=1)
         panel.set_xlabel("step")
     panels["loss"].legend(frameon=False)
+    if history.rates:
+        for text in panels["lr"].legend(frameon=False).get_texts():
+            text.set(text=shown(text.get_text().removeprefix("pattern "), 30), parse_math=False)
     return figure
 
 

@@ -12,14 +12,20 @@ from ortlab.autodiff.values import FLOAT
 from ortlab.errors import UnknownNameError, suggestion
 from ortlab.graph.signature import Array
 from ortlab.inspection.layers import Site, sites_of
+from ortlab.step.compiling import StepGraph, StepSpec
 from ortlab.step.objective import Batch
-from ortlab.step.programs import LossGraph
+from ortlab.step.programs import numbered
 from ortlab.training.engine import Engine
 
 _NEARLY_ALL = 0.9  # Of a layer's units or values.
 _ENOUGH = 16  # Values of a unit, below which it may be 0 in all by chance.
 _GAIN, _LARGE = 25, 1e3
-_FLAT_BEYOND = {"Tanh": (-0.99, 0.99), "Softsign": (-0.99, 0.99), "Sigmoid": (0.005, 0.995), "HardSigmoid": (0, 1)}
+_FLAT_BEYOND = {
+    "Tanh": (-0.99, 0.99),
+    "Softsign": (-0.99, 0.99),
+    "Sigmoid": (0.005, 0.995),
+    "HardSigmoid": (0, 1),
+}
 
 
 class Layer(NamedTuple):
@@ -79,7 +85,13 @@ class Health:
         forms, ill = (".3g", ".0%", ".0%", ".2g", ".2g"), {problem.node for problem in self.problems}
         shown = [layer for at, layer in enumerate(self.layers) if at < 30 or layer.node in ill][:60]
         rows = [
-            [*layer[:2], *("" if each is None else format(each, form) for each, form in zip(layer[2:], forms, strict=True))]
+            [
+                *layer[:2],
+                *(
+                    "" if each is None else format(each, form)
+                    for each, form in zip(layer[2:], forms, strict=True)
+                ),
+            ]
             for layer in shown
         ]
         more = [f"and {len(self.layers) - len(shown):,} more layers"] * (len(shown) < len(self.layers))
@@ -135,8 +147,10 @@ class Examiner:
 
     def _build(self, batch: Batch) -> None:
         model = self._engine.model
-        graph = LossGraph(model, batch.terms, batch.forms, True, model.core.trainable)
-        gradients = graph.differentiate() if model.core.trainable else {}
+        graph = StepGraph(model, StepSpec.of(model, batch.terms, batch.forms))
+        gradients = {
+            tensor: each for tensor, each in graph.gradients.items() if tensor.name in model.core.trainable
+        }
         self._sites, self._learning = sites_of(model.core.contents), [tensor.name for tensor in gradients]
         wanted = dict.fromkeys(name for site in self._sites for name in (site.before, site.after))
         self._values = [
@@ -146,8 +160,7 @@ class Examiner:
         ]
         outputs = [*(graph.values[name] for name in self._values), *gradients.values(), graph.loss]
         self._targets = [value.name for value in graph.targets]
-        named = {f"ortlab~result{at}": value for at, value in enumerate(outputs)}
-        self._bound = graph.bind(named, {}, self._engine.threads)
+        self._bound = graph.bind(numbered(outputs), {}, self._engine.threads)
 
 
 class _Squares(NamedTuple):
@@ -169,7 +182,11 @@ def _measure(site: Site, output: Array, norms: Mapping[str, _Squares]) -> Layer:
     if own := [norms[name] for name in site.weights if name in norms]:
         total = _Squares(*map(sum, zip(*own, strict=True)))
         gradient = math.sqrt(total.gradient / total.elements)
-        update = math.sqrt(total.update / total.weight) if 0 < total.weight < math.inf and total.update >= 0 else None
+        update = (
+            math.sqrt(total.update / total.weight)
+            if 0 < total.weight < math.inf and total.update >= 0
+            else None
+        )
     return Layer(site.node, site.op, _size(output), dead, saturated, gradient, update)
 
 
@@ -182,7 +199,9 @@ def _size(array: Array) -> float:
     return math.sqrt(np.mean(np.square(array, dtype=np.float64)))
 
 
-def _problems(sites: list[Site], layers: list[Layer], values: Mapping[str, Any], batch: Batch) -> Iterator[Problem]:
+def _problems(
+    sites: list[Site], layers: list[Layer], values: Mapping[str, Any], batch: Batch
+) -> Iterator[Problem]:
     exploded = False  # Only the first layer is blamed: those after it inherit its size.
     wanted = max((_size(a) for each in batch.targets for a in each.arrays if a.dtype.kind == "f"), default=0)
     for site, layer in zip(sites, layers, strict=True):
@@ -203,16 +222,18 @@ def _problems(sites: list[Site], layers: list[Layer], values: Mapping[str, Any],
         elif layer.saturated and layer.saturated >= _NEARLY_ALL and output.size >= _ENOUGH:
             text = (
                 f"{name} is saturated: {layer.saturated:.0%} of its values lie where {site.function} is "
-                "flat, so little gradient passes. Scale the inputs, or start again with a lower learning rate."
+                "flat, so little gradient passes. Scale the inputs, or start again at a lower rate."
             )
             yield Problem(site.node, "saturated", text)
     # Gradients flow backwards, so the last layer with a bad one is nearest to the cause.
     for layer in () if exploded else reversed(layers):
         if layer.gradient is not None and not math.isfinite(layer.gradient):
-            yield Problem(layer.node, "exploding", f"'{layer.node}' is exploding: its gradient is NaN or overflows.")
+            yield Problem(
+                layer.node, "exploding", f"'{layer.node}' is exploding: its gradient is NaN or overflows."
+            )
             break
         if layer.update is not None and layer.update > 3:
-            how = f"its next update is {layer.update:.3g} times as large as its weights. Lower the learning rate."
+            how = f"its next update is {layer.update:.3g} times as large as its weights. Lower the rate."
             yield Problem(layer.node, "exploding", f"'{layer.node}' is exploding: {how}")
             break
 

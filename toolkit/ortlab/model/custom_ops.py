@@ -147,7 +147,7 @@ def _rule_name(domain: str, op: str) -> str:
 
 def _locate(library: files.PathLike) -> tuple[str, Path]:
     path = files.as_path(library)
-    package = library.replace("-", "_") if isinstance(library, str) and not path.is_file() else ""
+    package = library.replace("-", "_") if isinstance(library, str) and not os.path.isfile(path) else ""
     if package.isidentifier() and importlib.util.find_spec(package):
         try:
             return package, Path(os.path.realpath(importlib.import_module(package).get_library_path()))
@@ -157,7 +157,7 @@ def _locate(library: files.PathLike) -> tuple[str, Path]:
         raise ExtensionError(
             "onnxruntime-extensions is not installed. Run: pip install onnxruntime-extensions"
         )
-    if not path.is_file():
+    if not os.path.isfile(path):  # Unlike Path.is_file, it takes a name of any length.
         raise ExtensionError(f"There is no file '{library}', and no installed package of that name.")
     return path.name, Path(os.path.realpath(path))
 

@@ -6,6 +6,8 @@ from typing import Any
 import traitlets
 
 from ortlab.experiments.journal import Journal
+from ortlab.experiments.script import Opening, script_of
+from ortlab.model import custom_ops
 from ortlab.training.session import Session
 from ortlab.widgets.throttle import Throttle
 from ortlab.widgets.view import View, script
@@ -14,30 +16,59 @@ from ortlab.widgets.view import View, script
 class CodeView(View):
     _esm = script("code_view")
     text = traitlets.Unicode().tag(sync=True)
+    has_copies = traitlets.Bool().tag(sync=True)  # Whether the kernel has files to write for the script.
 
-    def __init__(self, session: Session, names: Mapping[str, Any], opening: Sequence[str]) -> None:
-        self._journal, self._opening = Journal(session, names), opening
-        self._throttle = Throttle(self._refresh)
-        super().__init__(session.core.events, session.model.core.events)
+    def __init__(self, session: Session, names: Mapping[str, Any], first_lines: Sequence[str]) -> None:
+        self.journal, self._first_lines, self._is_open = Journal(session, names), first_lines, True
+        self._session, self._throttle = session, Throttle(self._refresh)
+        super().__init__(session.core.events, session.model.core.events, custom_ops.EVENTS)
         self._attach()
         self._refresh()
 
     @property
     def code(self) -> str:
-        return "\n".join([*self._opening, *self._journal.code()]) + "\n"
+        return "\n".join([*self._first_lines, *self.journal.code()]) + "\n"
+
+    def show(self, is_open: bool) -> None:
+        self._is_open = is_open
+        self._refresh()
 
     def _attach(self) -> None:
         super()._attach()
         self._undo.append(self._throttle.cancel)
 
     def _sleep(self) -> None:
-        self._journal.break_off()
+        self.journal.break_off()
         super()._sleep()
 
+    def _follows_a_run(self) -> bool:
+        return self._session.status == "running"
+
     def _changed(self, kind: str) -> None:
-        self._journal.note(kind)
-        if kind not in ("epoch", "update_norms", "values"):
+        self.journal.note(kind)
+        if self._is_open and kind not in ("epoch", "update_norms", "values"):
             self._throttle.request()
 
     def _refresh(self) -> None:
         self.text = self.code
+
+
+class ScriptView(CodeView):
+    """Shows a script that needs nothing from the notebook but, at most, its data."""
+
+    def __init__(self, session: Session, names: Mapping[str, Any], opening: Opening) -> None:
+        self.opening = opening
+        super().__init__(session, names, ["model = session.model"])
+        self.has_copies = True
+
+    def script(self, keep: bool) -> str:
+        return script_of(self.opening, self.journal.code(), self.journal.objects(), keep)
+
+    def _refresh(self) -> None:
+        self.text = self.script(keep=False)
+
+    def _on_export(self, how: str) -> None:
+        text = self.script(keep=True)
+        folder = self.opening.keep()
+        self._notice = f"The script reads copies in {folder}." if folder.exists() else ""
+        self.send({"how": how, "text": text})

@@ -6,6 +6,8 @@ import traitlets
 
 from ortlab.finetuning import adapters, new_head
 from ortlab.model.model import Model
+from ortlab.tables import shown
+from ortlab.training.session import Session
 from ortlab.widgets.view import ModelView, script
 
 
@@ -15,33 +17,42 @@ def has_head(model: Model) -> bool:
 
 
 class FineTuner(ModelView):
+    """Its ticks are read from the graph as it is, since one change can undo another."""
+
     _esm = script("fine_tuner")
     state: Any = traitlets.Dict().tag(sync=True)
 
-    def __init__(self, model: Model, classes: int) -> None:
-        super().__init__(model, "Workbench")
-        self._classes = classes
+    def __init__(self, session: Session, classes: int) -> None:
+        super().__init__(session, "Workbench")
+        self._classes, self._contents = classes, None
+        self._sources.append(session.core.events)
         self._attach()
         self._changed("trainable")
 
     def _changed(self, kind: str) -> None:
-        if kind == "trainable":
-            model = self._model
+        model = self._model
+        if kind in ("status", "graph"):
+            self.error = ""
+        if kind == "trainable" and self._contents is not model.core.contents:
+            self._contents, self._notice = model.core.contents, ""  # type: ignore[assignment]
             attention = [
                 each
                 for each in ("*query*", "*value*", "*q_proj*", "*v_proj*")
                 if any(each[1:-1] in name for name in model.parameters)
             ]
+            count = len(adapters.thin(model.core.contents)) // 2
+            head = [f"A new head: {shown(', '.join(sorted(model.core.head)), 80)}"] * bool(model.core.head)
             self.state = {
                 "has_head": has_head(model),
                 "classes": self._classes,
                 "patterns": " ".join(attention) or "*",
-                "adapters": len(adapters.thin(model.core.contents)) // 2,
-                "done": [call for call, _ in model.core.operations[-3:]],
+                "done": head + [f"{count:,} adapter{'s' * (count > 1)}"] * bool(count),
             }
 
     def _on_head(self, classes: Any) -> None:
-        self._model.replace_head(classes)
+        with self._showing_warnings():
+            self._model.replace_head(classes)
 
     def _on_lora(self, patterns: str, rank: Any) -> None:
-        self._model.add_lora(*patterns.split(), rank=rank)
+        with self._showing_warnings():
+            self._model.add_lora(*patterns.split(), rank=rank)

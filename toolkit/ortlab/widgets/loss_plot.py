@@ -167,7 +167,7 @@ class LossPlot(View):
                     "faint": run.given is not runs.get(name, _Run([])).given,
                     # As float64 bytes: rows of step, lowest, mean and highest.
                     "curves": [
-                        [shown(measure, 60), kind, rows.tobytes()]
+                        [shown(measure, 60), shown(kind, 60), rows.tobytes()]
                         for measure, kinds in run.rows(window, most).items()
                         for kind, rows in kinds.items()
                     ],

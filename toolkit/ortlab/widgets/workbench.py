@@ -1,88 +1,253 @@
 """All the views of a session in one place."""
 
+from html import escape
 from typing import Any
 
 import ipywidgets
-import numpy as np
 
-from ortlab.arrays import as_array
-from ortlab.data.batches import Arrays, as_source
-from ortlab.errors import DataError, whole_number
+from ortlab import files
+from ortlab.data.batches import Arrays
+from ortlab.errors import DataError, UsageError, real_number, whole_number
+from ortlab.experiments import fitting
+from ortlab.experiments.script import Opening
+from ortlab.experiments.shelf import Shelf
+from ortlab.training.history import History
 from ortlab.training.session import Session
-from ortlab.widgets.code_view import CodeView
+from ortlab.widgets import stills
+from ortlab.widgets.code_view import ScriptView
 from ortlab.widgets.extension_manager import ExtensionManager
-from ortlab.widgets.fine_tuner import FineTuner, has_head
+from ortlab.widgets.fine_tuner import FineTuner
 from ortlab.widgets.graph_view import GraphView
-from ortlab.widgets.loss_plot import LossPlot
-from ortlab.widgets.optimizer_picker import OptimizerPicker
+from ortlab.widgets.health_view import HealthView
+from ortlab.widgets.loss_picker import LossPicker
+from ortlab.widgets.loss_plot import SessionPlot
+from ortlab.widgets.optimizer_picker import RunPicker
 from ortlab.widgets.panel import Panel
 from ortlab.widgets.parameter_table import ParameterTable
+from ortlab.widgets.rate_finder import RateFinder
+from ortlab.widgets.results import Results
 from ortlab.widgets.run_controls import RunControls
+from ortlab.widgets.runs_view import RunsView
+from ortlab.widgets.save_view import SaveView
+from ortlab.widgets.setup_view import SetupView
 from ortlab.widgets.view import expect
 
-_TABS = ("Graph", "Fine-tune", "Extensions", "Code")
+_INHERITED = "The last run diverged and left these weights. Reset goes back to those from before it."
 
 
 class Workbench(Panel):
-    """Choose what learns and how, press Start, and watch. The arguments are those of `session.start`."""
+    """Choose what learns and how, press Start, look at the results, and save them.
+
+    Args:
+        session: Without one, the Workbench asks for a model.
+        data: As for `session.start`. Without it, the Workbench asks for data.
+        validation: As for `session.start`. Results are measured on it.
+        epochs: The length of a run.
+        batch_size: For whole arrays and data sets.
+        shuffle: Whether each epoch has its own order.
+        callbacks: As for `session.start`.
+        keep_mb: The memory for the weights of earlier runs. The oldest give way.
+
+    Example:
+        >>> session = ortlab.Session(ortlab.toys.mlp([2, 8, 2]))
+        >>> ortlab.widgets.Workbench(session, ortlab.toys.points("moons"))
+        Workbench()
+    """
 
     def __init__(
         self,
-        session: Session,
-        data: Any,
+        session: Session | None = None,
+        data: Any = None,
         validation: Any = None,
         epochs: int = 10,
         batch_size: int = 32,
         shuffle: bool = True,
         *,
         callbacks: Any = None,
+        keep_mb: float = 512,
     ) -> None:
-        model = expect(session, Session, "Workbench").model
-        named = {"data": data, "validation": validation, "callbacks": callbacks}
-        settings = {"epochs": whole_number("epochs", epochs), "batch_size": batch_size, "shuffle": shuffle}
-        tab, example, classes = "Extensions", None, _classes_in(data)
-        if not model.diagnose().missing:  # Better now than at the click, if the model can run already.
-            try:
-                sources = [
-                    as_source(session.core.engine, each, batch_size)
-                    for each in (data, validation)
-                    if each is data or each is not None
-                ]
-                tab, example = "Graph", sources[0].example if isinstance(sources[0], Arrays) else None
-            except DataError:  # An encoder's output fits no labels until it has a head.
-                if has_head(model) or not classes:
-                    raise
-                tab = "Fine-tune"
-                session.core.engine.forward.signature.clean(data[0], any_length=True)
-        self.graph, self.table = GraphView(session, inputs=example), ParameterTable(model)
-        self.picker, self.plot = OptimizerPicker(session), LossPlot(session)
-        self.extensions = ExtensionManager(model)
-        self._code = CodeView(session, named, ["model = session.model"])
-        tabs = ipywidgets.Tab(
-            [self.graph, FineTuner(model, classes or 2), self.extensions, self._code],
-            titles=_TABS,
-            selected_index=_TABS.index(tab),
-        )
-        side = ipywidgets.VBox([self.table, self.picker]).add_class("ortlab-column")
-        columns = ipywidgets.Box([tabs.add_class("ortlab-tabs"), side]).add_class("ortlab-columns")
-        super().__init__([RunControls(session, named | settings), self.plot, columns])
+        if session is not None or data is not None or validation is not None:
+            expect(session, Session, "Workbench")
+        if data is None and validation is not None:
+            raise UsageError("validation comes with data. Pass both, or neither.")
+        self._session, self._budget = session, int(real_number("keep_mb", keep_mb) * 2**20)
+        self._arguments = {"data": data, "validation": validation, "callbacks": callbacks}
+        self._arguments |= {
+            "epochs": whole_number("epochs", epochs),
+            "batch_size": batch_size,
+            "shuffle": shuffle,
+        }
+        if session is not None and data is not None:
+            _refuse_what_no_click_can_mend(session, self._arguments)
+        self._opening: Opening | None = None
+        self._code: ScriptView | None = None
+        self._runs: RunsView | None = None
+        self._setup = SetupView(session, self._take_session, self._take_data) if data is None else None
+        super().__init__([self._setup] if self._setup else [])
         self.add_class("ortlab-workbench")
+        if data is not None:
+            self._arrange()
+
+    @property
+    def session(self) -> Session | None:
+        """None until a model is chosen."""
+        return self._session
+
+    @property
+    def data(self) -> Any:
+        """The training data, or None until it is chosen."""
+        return self._arguments["data"]
+
+    @property
+    def validation(self) -> Any:
+        """The data that is held out, if any."""
+        return self._arguments["validation"]
 
     @property
     def code(self) -> str:
         """The Python that repeats what happened here, given `session`, `data` and `validation`."""
-        return self._code.code
+        return self._code.code if self._code else ""
+
+    @property
+    def runs(self) -> dict[str, History]:
+        """The earlier runs of this model, by name."""
+        return (
+            {name: run.history for name, run in Shelf.of(self._session).runs.items()} if self._session else {}
+        )
+
+    def reset(self) -> None:
+        """As the Reset button: keep the run among `runs`, and call `session.reset()`."""
+        self._working()[0].reset()
+
+    def restore(self, run: str | None = None) -> None:
+        """Keep the present run among `runs`, and go back to an earlier graph and weights.
+
+        Args:
+            run: One of `runs`. With none, the model becomes what it was when a Workbench first saw it.
+        """
+        self._working()[0].restore(run)
+
+    def save_script(self, path: files.PathLike) -> None:
+        """Write the script of the tab Code, which repeats the training in a new process.
+
+        Args:
+            path: The Python file. A model or arrays that no file holds are copied to a folder that it names.
+        """
+        text = self._working()[1].script(keep=True)
+        with files.replacing(path) as file:
+            file.write(text.encode())
+
+    def _working(self) -> tuple[RunsView, ScriptView]:
+        if self._runs is None or self._code is None:
+            raise UsageError("This Workbench has no model and data yet. Choose them first.")
+        return self._runs, self._code
+
+    def _take_session(self, session: Session, opening: Opening) -> None:
+        self._stop()
+        self._session, self._opening, self._code, self._runs = session, opening, None, None
+        self._arguments = self._arguments | {"data": None, "validation": None}
+        self._replace_children([self._setup])
+
+    def _take_data(self, data: Any, validation: Any, line: str | None, loss: str | None) -> None:
+        assert self._session is not None
+        self._stop()
+        self._arguments = self._arguments | {"data": data, "validation": validation}
+        self._arrange(line, loss)
+
+    def _stop(self) -> None:
+        if self._session and self._runs:
+            self._session.stop()
+
+    def _arrange(self, line: str | None = None, loss: str | None = None) -> None:
+        """`line` is the code that read the data, and `loss` the one that suits it."""
+        session, arguments = self._session, self._arguments
+        assert session is not None
+        shelf = Shelf.of(session)
+        shelf.budget = self._budget
+        inherited = shelf.serve(session)
+        named = {name: arguments[name] for name in ("data", "validation", "callbacks")}
+        code = self._code = self._code or ScriptView(session, named, self._opening or Opening(session))
+        code.journal.name(named, line)
+        if loss and fitting.loss_name(session.loss) == "CrossEntropy" and loss != "cross_entropy":
+            session.loss = loss
+        losses, controls = LossPicker(session, arguments), RunControls(session, arguments)
+        example = losses.source.example if isinstance(losses.source, Arrays) else None
+        self.graph, self.table = GraphView(session, inputs=example), ParameterTable(session.model)
+        self.picker, self.plot = RunPicker(session, controls.steps_ahead), SessionPlot(session)
+        self.extensions = ExtensionManager(session.model)
+        runs = self._runs = RunsView(session, shelf, self.plot, code)
+        controls.before_run, controls.reset = self.picker.before_run, runs.reset
+
+        def restored(name: str | None) -> None:
+            losses.check()
+            if name:
+                controls.allow_reset(f"The model has the weights of {name}. Start goes on from them.")
+
+        runs.restored = restored
+        if inherited:
+            controls.allow_reset(_INHERITED)
+        offer = fitting.wanted_by(arguments["data"], arguments["validation"])
+        results = _tabs(
+            {
+                "Curves": ipywidgets.VBox([self.plot, runs]),
+                "Results": Results(session, arguments),
+                "Health": HealthView(session, arguments, self.graph),
+                "Save": SaveView(session),
+            },
+            "Curves",
+        )
+        tools = _tabs(
+            {
+                "Graph": self.graph,
+                "Fine-tune": FineTuner(session, offer.width if offer else 2),
+                "Extensions": self.extensions,
+                "Code": code,
+            },
+            "Extensions"
+            if session.model.diagnose().missing
+            else "Fine-tune"
+            if losses.state["offer"]
+            else "Graph",
+        )
+        finder = RateFinder(session, arguments, self.picker.use_rate)
+        optimizer = ipywidgets.VBox([self.picker, finder]).add_class("ortlab-joined")
+        side = ipywidgets.VBox([self.table, optimizer]).add_class("ortlab-column")
+        columns = ipywidgets.Box([tools, side]).add_class("ortlab-columns")
+        middle = ipywidgets.VBox([losses, results]).add_class("ortlab-column")
+        self._replace_children([*filter(None, [self._setup]), controls, middle, columns])
 
     def _still(self) -> dict[str, Any]:
-        return self.plot._still() or self.graph._still()
-
-
-def _classes_in(data: Any) -> int:
-    """How many classes the labels suggest, or 0."""
-    try:
-        labels = (
-            as_array(data[1], "The target") if isinstance(data, tuple) and len(data) == 2 else np.zeros(0)
+        if self._runs is None or self._session is None:
+            return {"text/html": "<p>A Workbench, which asks for a model and data when this cell runs.</p>"}
+        history = self._session.history
+        picture = stills.as_html(self.plot._still() or self.graph._still())
+        line = f"<p>{escape(repr(history).removeprefix('History(').removesuffix(')'))}</p>" * bool(
+            history.loss
         )
+        return {"text/html": line + picture + self._runs.table()}
+
+
+def _tabs(pages: dict[str, Any], first: str) -> Any:
+    """A page that has `show` is told whether it is open, and rests while it is not."""
+    tabs = ipywidgets.Tab(list(pages.values()), titles=list(pages), selected_index=list(pages).index(first))
+
+    def tell(change: Any = None) -> None:
+        for at, page in enumerate(tabs.children):
+            if hasattr(page, "show"):
+                page.show(at == tabs.selected_index)
+
+    tabs.observe(tell, "selected_index")
+    tell()
+    return tabs.add_class("ortlab-tabs")
+
+
+def _refuse_what_no_click_can_mend(session: Session, arguments: dict[str, Any]) -> None:
+    """A target that does not fit may only need another head or loss, so the Workbench opens with it."""
+    if session.model.diagnose().missing:
+        return
+    try:
+        fitting.sources_of(session, arguments)
     except DataError:
-        return 0
-    return max(int(labels.max()) + 1, 0) if labels.size and labels.dtype.kind in "iu" else 0
+        sets = [arguments[name] for name in ("data", "validation") if arguments[name] is not None]
+        if not fitting.wanted_by(*sets) or not all(fitting.inputs_fit(session, each) for each in sets):
+            raise

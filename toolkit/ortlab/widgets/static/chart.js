@@ -1,7 +1,7 @@
 // One panel of curves. A curve has `rows` of [step, lowest, mean, highest], a `colour` and a `kind`.
 
-const HEIGHT = 170;
-const MARGIN = { left: 48, right: 14, top: 8, bottom: 22 };
+const HEIGHT = 176;
+const MARGIN = { left: 48, right: 14, top: 14, bottom: 22 };
 
 function linearTicks(low, high, wanted) {
   const rough = (high - low) / wanted;
@@ -22,8 +22,14 @@ function stepText(step, span) {
   return (step / size).toLocaleString("en") + unit;
 }
 
-function chart({ width, range: [first, last], curves, marks, log, labelled }) {
-  const values = curves.flatMap(({ rows }) => rows.flatMap(([, low, , high]) => [low, high]));
+// An earlier run that diverged must not flatten the present one.
+function nearby(values, curves) {
+  const highest = Math.max(...curves.filter(({ faint }) => !faint).flatMap(({ rows }) => rows.map(([, , , high]) => Math.abs(high))));
+  return values.filter((value) => Math.abs(value) <= 10 * highest || Math.abs(value) <= 1);
+}
+
+function chart({ width, range: [first, last], curves, marks, log }) {
+  const values = curves.flatMap(({ rows, line, faint }) => (faint && curves.some((each) => !each.faint && each.rows.length) ? nearby(line, curves) : faint ? line : rows.flatMap(([, low, , high]) => [low, high])));
   const usable = values.filter((value) => !log || value > 0).map((value) => (log ? Math.log10(value) : value));
   let [low, high] = usable.length ? [Math.min(...usable), Math.max(...usable)] : [0, 1];
   const room = (high - low > Math.abs(high) * 1e-6 && (high - low) * 0.06) || Math.abs(high) * 0.1 || 0.5;
@@ -37,25 +43,31 @@ function chart({ width, range: [first, last], curves, marks, log, labelled }) {
     : high - low >= 2 ? linearTicks(low, high, Math.min(4, high - low)).map((power) => 10 ** power)
     : linearTicks(low, high, 4).map((power) => Number((10 ** power).toPrecision(2)));
 
-  const drawn = ({ rows, line, colour, kind, dashed }) => h("g", { style: `color: ${colour}` },
-    h("path", { class: "raw", d: path([...rows.map(([step, least]) => [step, least]), ...rows.map(([step, , , most]) => [step, most]).reverse()]) }),
-    h("path", { class: kind, "stroke-dasharray": dashed && "5 3", d: path(rows.map(([step], at) => [step, line[at]])) + (rows.length ? "h0" : "") }),
-    kind !== "validation" || rows.length > 40 ? [] : rows.map(([step, , mean]) => h("circle", { cx: x(step), cy: y(mean), r: 2.8 })));
-  let free = 0;
-  const mark = ([step, what]) => {
-    const fits = labelled && x(step) > free && x(step) + what.length * 5.5 < width;
-    if (fits) free = x(step) + what.length * 5.5 + 8;
-    return [h("line", { class: "mark", x1: x(step), x2: x(step), y1: MARGIN.top, y2: bottom }), fits ? h("text", { x: x(step) + 3, y: MARGIN.top + 8 }, what) : []];
-  };
+  const drawn = ({ rows, line, colour, kind, dashed, faint }) => h("g", { style: `color: ${colour}`, class: faint && "earlier" },
+    faint ? [] : h("path", { class: "raw", d: path([...rows.map(([step, least]) => [step, least]), ...rows.map(([step, , , most]) => [step, most]).reverse()]) }),
+    h("path", { class: kind === "validation" ? kind : "training", "stroke-dasharray": dashed && "5 3", d: path(rows.map(([step], at) => [step, line[at]])) + (rows.length ? "h0" : "") }),
+    kind !== "validation" || rows.length > 40 || faint ? [] : rows.map(([step, , mean]) => h("circle", { cx: x(step), cy: y(mean), r: 2.8 })));
+  // A mark has its number above the plot, where no line reaches. Those too close for that share a label.
+  const groups = [];
+  for (const [at, [step]] of marks.entries()) {
+    const group = groups.at(-1);
+    if (group && x(step) - group.x < (group.last > group.first ? 34 : 16)) group.last = at + 1;
+    else groups.push({ x: x(step), first: at + 1, last: at + 1 });
+  }
+  const marked = [
+    marks.map(([step]) => h("line", { class: "mark", x1: x(step), x2: x(step), y1: MARGIN.top, y2: bottom })),
+    groups.map(({ x, first, last }) => h("text", { class: "mark-number", x: Math.min(x - 3, width - (last > first ? 32 : 14)), y: MARGIN.top - 3 }, last > first ? `${first}\u2013${last}` : String(first))),
+  ];
   const svg = h("svg", { width, height: HEIGHT },
     levels.map((value) => h("g", {},
       h("line", { class: "grid", x1: MARGIN.left, x2: right, y1: y(value), y2: y(value) }),
       h("text", { x: MARGIN.left - 6, y: y(value) + 3, "text-anchor": "end" }, short(value)))),
     linearTicks(first, last, Math.max(2, width / 75)).filter(Number.isInteger)
       .map((step) => h("text", { x: x(step), y: HEIGHT - 6, "text-anchor": "middle" }, stepText(step, last - first))),
-    marks.map(mark),
+    marked,
     // A nested picture clips what lies outside the window.
-    h("svg", { x: MARGIN.left - 3, width: right - MARGIN.left + 7, height: HEIGHT, viewBox: `${MARGIN.left - 3} 0 ${right - MARGIN.left + 7} ${HEIGHT}` }, curves.map(drawn)),
+    h("svg", { x: MARGIN.left - 3, width: right - MARGIN.left + 7, y: MARGIN.top, height: HEIGHT - MARGIN.top, viewBox: `${MARGIN.left - 3} ${MARGIN.top} ${right - MARGIN.left + 7} ${HEIGHT - MARGIN.top}` },
+      [...curves.filter(({ faint }) => faint), ...curves.filter(({ faint }) => !faint)].map(drawn)),
     values.length ? [] : h("text", { class: "empty", x: width / 2, y: HEIGHT / 2 - 10, "text-anchor": "middle" }, "No steps yet"));
   const stepAt = (across) => first + (last - first) * Math.min(Math.max((across - MARGIN.left) / (right - MARGIN.left), 0), 1);
   return { svg, x, stepAt, curves };

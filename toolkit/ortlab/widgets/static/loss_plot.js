@@ -1,57 +1,61 @@
-const COLOURS = ["var(--accent)", "var(--second)", "#2e9d5b", "#d3445f", "#9c63d6", "#a1786a", "#d96cb5", "#8a8a8a", "#a8a523", "#17a9bb"];
-
 function rowsOf(view) {
   const flat = new Float64Array(view.buffer.slice(view.byteOffset, view.byteOffset + view.byteLength));
   return Array.from({ length: flat.length / 4 }, (_, at) => [...flat.subarray(4 * at, 4 * at + 4)]);
 }
 
-export default widget("ortlab-plot", ({ get, set, send, watch, onCleanup }) => {
+export default widget("ortlab-plot", (tools) => {
+  const { get, set, send, watch, onCleanup } = tools;
   const log = h("input", { type: "checkbox", onchange: () => set("log_scale", log.checked) });
   const smoothing = h("input", { type: "range", min: 0, max: 0.99, step: 0.01, oninput: () => set("smoothing", Number(smoothing.value)) });
   const whole = h("button", { onclick: () => send("zoom", { first: null, last: null }) }, "Show all");
-  const [legend, progress] = [h("span", { class: "legend" }), h("span", { class: "note end" })];
+  const [legend, progress, changes] = [h("span", { class: "legend" }), h("span", { class: "note end" }), h("div", { class: "changes" })];
   const [panels, cursor, tip] = [h("div", { class: "panels" }), h("div", { class: "cursor", hidden: true }), h("div", { class: "tip", role: "tooltip", hidden: true })];
   const key = (colour, text, dashed) => h("span", { class: "key", style: `--colour: ${colour}; --style: ${dashed ? "dotted" : "solid"}` }, text);
-  let [charts, drawnAt, pointer, dragFrom, waiting] = [[], 0, null, null, false];
+  let [charts, drawnAt, pointer, dragFrom, waiting, gone] = [[], 0, null, null, false, false];
 
   function measures(runs) {
-    const found = new Map([["loss", []]]);
-    runs.forEach(({ name: run, curves }, at) => curves.forEach(([measure, kind, bytes]) => {
+    const [found, present] = [new Map([["loss", []]]), runs.filter(({ faint }) => !faint).length];
+    runs.forEach(({ name: run, curves, faint }, at) => curves.forEach(([measure, kind, bytes], place) => {
       const rows = rowsOf(bytes);
       const means = rows.map(([, , mean]) => mean);
       const noisy = kind === "training" && measure !== "lr";
       const line = noisy ? smoothed(means, Math.min(get("smoothing"), means.length / 20)) : means;
-      const colour = COLOURS[runs.length > 1 ? at % COLOURS.length : Number(kind === "validation")];
+      const pattern = kind.startsWith("pattern ") ? kind.slice(8) : "";
+      const colour = faint ? faintColour(at - present) : present > 1 ? COLOURS[at % COLOURS.length]
+        : pattern ? COLOURS[(place - curves.findIndex(([own]) => own === "lr")) % COLOURS.length] : COLOURS[Number(kind === "validation")];
       if (!found.has(measure)) found.set(measure, []);
-      found.get(measure).push({ run, kind, rows, line, colour, dashed: runs.length > 1 && kind === "validation" });
+      found.get(measure).push({ run, kind, pattern, rows, line, colour, faint, dashed: (faint || present > 1) && kind === "validation" });
     }));
-    // The rate comes last, and gets a panel only once it has changed.
+    // The rate comes last, and gets a panel only once it has changed, or if there are several.
     const rates = found.get("lr") ?? [];
     found.delete("lr");
-    if (rates.some(({ rows }) => rows.some(([, low, , high]) => low !== rows[0][1] || high !== rows[0][1]))) found.set("lr", rates);
-    return [found, rates];
+    const varies = ({ rows, pattern }) => pattern || rows.some(([, low, , high]) => low !== rows[0][1] || high !== rows[0][1]);
+    if (rates.some((curve) => !curve.faint && varies(curve))) found.set("lr", rates);
+    return [found, rates.filter(({ faint }) => !faint)];
   }
 
   function draw() {
     waiting = false;
     drawnAt = panels.clientWidth;
-    const { runs, steps, marks, until, window: zoomed } = get("data");
-    const [found, rates] = measures(runs);
+    const { runs, steps, reach, marks, until, window: zoomed } = get("data");
+    const [[found, rates], alone, longest] = [measures(runs), runs.filter(({ faint }) => !faint).length === 1, Math.max(steps, reach)];
     const most = Math.max(1, Math.min(found.size, Math.floor(drawnAt / 270)));
     const across = Math.ceil(found.size / Math.ceil(found.size / most));
     const width = Math.max(Math.floor(drawnAt / across), 240);
-    const range = zoomed ? [zoomed[0], Math.max(Math.min(zoomed[1], steps), zoomed[0] + 1)] : [0, Math.max(steps, 10)];
-    charts = [...found].map(([name, curves]) => ({ name, ...chart({ width, range, curves, marks, labelled: name === "loss", log: get("log_scale") && ["loss", "lr"].includes(name) }) }));
+    const range = zoomed ? [zoomed[0], Math.max(Math.min(zoomed[1], longest), zoomed[0] + 1)] : [0, Math.max(longest, 10)];
+    charts = [...found].map(([name, curves]) => ({ name, ...chart({ width, range, curves, marks, log: get("log_scale") && ["loss", "lr"].includes(name) }) }));
     panels.dataset.steps = steps;
-    panels.replaceChildren(...charts.map(({ name, curves, svg }) => h("figure", {},
+    panels.replaceChildren(...charts.map(({ name, curves, svg }) => h("figure", { style: `width: ${width}px` },
       h("figcaption", {}, name === "lr" ? "learning rate" : name,
-        runs.length > 1 ? [] : curves.filter(({ rows }) => rows.length).map(({ colour, line }) => key(colour, short(line.at(-1))))),
+        alone ? curves.filter(({ rows, faint }) => rows.length && !faint).map(({ colour, line, pattern }) => key(colour, `${pattern} ${short(line.at(-1))}`.trim())) : []),
       svg)));
-    const rate = runs.length === 1 && !found.has("lr") && rates[0]?.rows.length ? `lr ${short(rates[0].rows[0][1])}` : "";
-    progress.textContent = [rate, until && `step ${steps.toLocaleString("en")} of ${until.toLocaleString("en")}`].filter(Boolean).join(" · ");
+    changes.replaceChildren(...marks.map(([step, what], at) => h("span", {}, h("b", {}, String(at + 1)), ` ${what} (step ${step.toLocaleString("en")})`)));
+    const rate = alone && !found.has("lr") && rates[0]?.rows.length ? `lr ${short(rates[0].rows[0][1])}` : "";
+    progress.textContent = [rate, until && !gone && `step ${steps.toLocaleString("en")} of ${until.toLocaleString("en")}`].filter(Boolean).join(" · ");
     const validated = runs.some(({ curves }) => curves.some(([, kind]) => kind === "validation"));
-    legend.replaceChildren(...(runs.length > 1 ? runs.map(({ name }, at) => key(COLOURS[at % COLOURS.length], name)) : [key(COLOURS[0], "training")]),
-      validated ? key(runs.length > 1 ? "var(--faint)" : COLOURS[1], "validation", runs.length > 1) : "");
+    legend.replaceChildren(...(alone ? [key(COLOURS[0], "training")] : runs.map(({ name }, at) => key(COLOURS[at % COLOURS.length], name))),
+      validated ? key(alone ? COLOURS[1] : "var(--faint)", "validation", !alone) : "",
+      ...runs.filter(({ faint }) => faint).map(({ name }, at) => key(faintColour(at), name)).slice(-5));
     [log.checked, smoothing.value, whole.hidden] = [get("log_scale"), get("smoothing"), !zoomed];
     hover();
   }
@@ -72,9 +76,9 @@ export default widget("ortlab-plot", ({ get, set, send, watch, onCleanup }) => {
     const ends = [step, dragFrom?.step ?? step].map((each) => own.x(each) + box.left - frame.left).sort((a, b) => a - b);
     cursor.style.cssText = `left: ${ends[0]}px; width: ${ends[1] - ends[0]}px; top: ${box.top - frame.top + MARGIN.top}px; height: ${HEIGHT - MARGIN.top - MARGIN.bottom}px`;
     const near = get("data").marks.filter(([at]) => Math.abs(own.x(at) - own.x(step)) < 5);
-    tip.replaceChildren(...curves.slice(0, 12).map(({ run, kind, rows, colour, dashed }) => {
+    tip.replaceChildren(...curves.slice(0, 12).map(({ run, kind, pattern, rows, colour, dashed }) => {
       const [at, low, mean, high] = rows[nearest(rows)];
-      const label = get("data").runs.length > 1 ? `${run}${kind === "validation" ? ", validation" : ""}` : kind;
+      const label = get("data").runs.length > 1 ? `${run}${kind === "training" ? "" : `, ${pattern || kind}`}` : pattern || kind;
       return h("div", {}, key(colour, `${label} `, dashed), h("b", {}, short(mean)), low < high ? ` (${short(low)} to ${short(high)})` : "", ` at step ${at.toLocaleString("en")}`);
     }), ...near.map(([at, what]) => h("div", {}, `${what} from step ${at.toLocaleString("en")}`)));
     const left = pointer.clientX - frame.left;
@@ -108,9 +112,10 @@ export default widget("ortlab-plot", ({ get, set, send, watch, onCleanup }) => {
   observer.observe(panels);
   onCleanup(() => observer.disconnect());
   watch(["data", "smoothing", "log_scale"], redraw);
+  watchKernel(tools, (isGone) => isGone && ((gone = true), redraw()));
   return [
     h("header", {}, h("h4", { title: "Drag across a panel to zoom" }, "Curves by step"), legend, progress, whole,
       h("label", {}, "smoothing", smoothing), h("label", {}, log, "log scale")),
-    area,
+    area, changes,
   ];
 });

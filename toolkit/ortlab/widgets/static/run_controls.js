@@ -3,39 +3,60 @@ function duration(seconds) {
   return seconds < 5400 ? `${Math.round(seconds / 60)} min` : `${(seconds / 3600).toFixed(1)} h`;
 }
 
-export default widget("ortlab-controls", ({ get, send, watch }) => {
-  const button = (action, label) => h("button", { class: action, onclick: () => send(action) }, label);
-  const buttons = {
-    start: button("start", "Start"), pause: button("pause", "Pause"), step: button("step", "Step"),
-    stop: button("stop", "Stop"), reset: button("reset", "Reset"),
+export default widget("ortlab-controls", (tools) => {
+  const { get, send, watch } = tools;
+  const typed = () => Object.fromEntries(Object.entries(settings).filter(([, input]) => !input.disabled).map(([name, input]) => [name, input.value]));
+  const begin = (action) => () => {
+    if (document.activeElement?.matches("input")) document.activeElement.blur(); // What is typed there is sent first.
+    send(action, { settings: typed() });
   };
-  const setting = (name) =>
-    h("input", { type: "number", min: 1, onchange: (event) => send("setting", { name, value: Number(event.target.value) }) });
+  const button = (action, label, onclick = () => send(action)) => h("button", { class: action, "data-focus": action, onclick }, label);
+  const buttons = {
+    start: button("start", "Start", once(begin("start"))), pause: button("pause", "Pause"), step: button("step", "Step", begin("step")),
+    stop: button("stop", "Stop"), reset: button("reset", "Reset", () => send("reset", { runs: get("state").runs })),
+  };
+  const setting = (name) => h("input", { type: "text", inputmode: "numeric", onchange: ({ target }) => {
+    target.setAttribute("aria-invalid", !/^\s*0*[1-9]\d*\s*$/.test(target.value));
+    send("setting", { name, value: target.value });
+  } });
   const settings = Object.fromEntries(Object.keys(get("state").settings).map((name) => [name, setting(name)]));
-  const text = h("span", { class: "note end", role: "status" });
+  const labels = Object.fromEntries(Object.entries(settings).map(([name, input]) => [name, h("label", {}, name.replace("_", " "), input)]));
+  const [text, why] = [h("span", { class: "note end", role: "status" }), h("div", { class: "notice" })];
   const bar = h("progress", { max: 1, "aria-label": "Progress" });
+  let gone = false;
 
-  watch(["state"], () => {
-    const { status, steps, epochs, done, speed, left, settings: values } = get("state");
+  function update() {
+    const { status, steps, epochs, done, speed, left, in_a_cell, waiting, can_reset, ready_batches, settings: values } = get("state");
     const [running, stopping] = [status === "running", status === "stopping"];
     const active = running || stopping || status === "paused";
     buttons.start.textContent = status === "paused" ? "Resume" : "Start";
-    const enabled = { start: !running, pause: running, step: true, stop: active, reset: active || steps > 0 };
-    for (const [name, each] of Object.entries(buttons)) each.disabled = stopping || !enabled[name];
+    const enabled = { start: !running && !waiting, pause: running, step: !waiting, stop: active, reset: can_reset };
+    for (const [name, each] of Object.entries(buttons)) each.disabled = gone || in_a_cell || stopping || !enabled[name];
     for (const [name, input] of Object.entries(settings)) {
-      input.disabled = active;
-      if (input !== document.activeElement) input.value = values[name];
+      input.disabled = gone || active || (name === "batch_size" && ready_batches);
+      // What is being typed stays, and so does what was refused.
+      if (input.dataset.shown !== String(values[name]) || active) input.value = input.dataset.shown = values[name];
+      if (active) input.removeAttribute("aria-invalid");
     }
-    const count = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
+    if (ready_batches && settings.batch_size) {
+      settings.batch_size.value = "as given";
+      labels.batch_size.title = "The data comes in ready batches";
+    }
     const pace = speed && (speed < 1 ? `${short(1 / speed)} s a step` : `${Number(speed.toPrecision(2)).toLocaleString("en")} steps/s`);
-    const parts = [status, count(epochs, "epoch"), count(steps, "step"), pace, left !== null && `${duration(left)} left`];
-    text.textContent = steps || active ? parts.filter(Boolean).join(" · ") : "ready";
+    const parts = [gone ? "no kernel" : status, counted(epochs, "epoch"), counted(steps, "step"), !gone && pace, !gone && left !== null && `${duration(left)} left`];
+    text.textContent = steps || active || gone ? parts.filter(Boolean).join(" · ") : "ready";
+    why.textContent = gone ? "The kernel has restarted or stopped, and this is how things last stood. Run the cell again."
+      : in_a_cell ? "A cell is training, and no click reaches Python until it ends. To stop it, interrupt the kernel." : waiting ?? "";
     bar.hidden = done === null;
     bar.value = done ?? 0;
-  });
+  }
+  watch(["state"], update);
+  watchKernel(tools, (isGone) => ((gone ||= isGone), update()));
 
-  const labels = Object.entries(settings).map(([name, input]) => h("label", {}, name.replace("_", " "), input));
-  return labels.length
-    ? [h("header", {}, Object.values(buttons), labels), h("div", { class: "status-line" }, bar, text)]
-    : [h("header", {}, Object.values(buttons), text)];
+  return [
+    Object.keys(labels).length
+      ? [h("header", {}, Object.values(buttons), Object.values(labels)), h("div", { class: "status-line" }, bar, text)]
+      : h("header", {}, Object.values(buttons), text),
+    why, notice(tools),
+  ];
 });

@@ -1,0 +1,16 @@
+export default widget("ortlab-loss", (tools) => {
+  const { get, send, watch } = tools;
+  const loss = h("select", { "aria-label": "Loss", onchange: () => send("loss", { name: loss.value }) });
+  const [counts, words] = [h("span", { class: "note end" }), h("span")];
+  const head = h("button", { class: "primary", onclick: once(() => send("head")) });
+  const misfit = h("div", { class: "callout misfit" }, words, head);
+  watch(["state"], () => {
+    const state = get("state");
+    fillSelect(loss, state.choices, state.loss).disabled = state.running;
+    const [trained, held] = state.counts;
+    counts.textContent = trained ? `${counted(trained, "sample")}${held ? `, and ${held.toLocaleString("en")} held out` : ""}` : "";
+    [misfit.hidden, head.hidden, words.textContent] = [!state.misfit, !state.offer, state.misfit];
+    head.textContent = `Give it a new head for ${state.offer}`;
+  });
+  return [h("header", {}, h("h4", {}, "Loss"), loss, counts), misfit, notice(tools)];
+});
