@@ -1,13 +1,15 @@
 """Gives a model a new last layer."""
 
-from typing import NamedTuple
+from collections.abc import Iterable
 
 import numpy as np
 from onnx import NodeProto, TensorProto, helper
 
 from ortlab.analysis import naming
-from ortlab.errors import ModelError, UsageError, suggestion
+from ortlab.errors import ModelError, warn
 from ortlab.finetuning.adapters import new_weight
+from ortlab.finetuning.last_layer import REPEATED, Layer, Search, main_output
+from ortlab.finetuning.last_layer import last_layer as last_layer
 from ortlab.graph import editing, modes, reading, walking
 from ortlab.graph.signature import FLOATS, Dim, Port, inputs_of
 from ortlab.model import trials
@@ -15,9 +17,6 @@ from ortlab.model.contents import Contents
 from ortlab.model.tensor import Tensor
 from ortlab.model.traced import Traced
 
-_SQUASHING = ("Softmax", "LogSoftmax", "Sigmoid")
-_KEPT = (*_SQUASHING, "Flatten", "Transpose", "GlobalAveragePool", "Squeeze")
-_AFTER_A_HEAD = (*_KEPT, "Reshape", "Identity", "Cast", "Dropout", "ZipMap")
 _CHANNELS_FIRST = (
     "Conv",
     "ConvTranspose",
@@ -29,63 +28,28 @@ _CHANNELS_FIRST = (
 _CHANNELS_LAST = ("MatMul", "Gemm", "LayerNormalization", "Transpose", "Reshape", "Gather")
 
 
-class Layer(NamedTuple):
-    """A last layer, the name of its bias, and the nodes between it and the output."""
-
-    node: NodeProto
-    bias: str
-    tail: list[NodeProto]
-
-
-def main_output(contents: Contents, given: str | None = None) -> str:
-    outputs = contents.without_weights.graph.output
-    names = [
-        e.name for e in outputs if e.type.tensor_type.elem_type in FLOATS or e.type.HasField("sequence_type")
-    ]
-    if given is not None and given not in names:
-        raise UsageError(f"The model has no float output {given!r}. {suggestion(str(given), names)}")
-    if not names:
-        raise ModelError("The model has no float output to put a head on.")
-    return given or next((name for name in ("logits", "last_hidden_state") if name in names), names[0])
-
-
-def last_layer(contents: Contents, output: str) -> Layer | None:
-    makers = {name: node for node in contents.without_weights.graph.node for name in node.output}
-    data, tail, bias = contents.uses.from_inputs, list[NodeProto](), ""
-    while (node := makers.get(output)) is not None:
-        fed = [name for name in node.input if name in data]
-        stored = [name for name in node.input if name and name not in data]
-        if node.op_type in ("MatMul", "Gemm", "Conv") and fed == node.input[:1]:
-            plain = not walking.attribute(node, "transA", 0) and walking.attribute(node, "group", 1) == 1
-            return Layer(node, stored[1] if len(stored) > 1 else bias, tail[::-1]) if plain else None
-        if node.op_type == "Add" and len(fed) == 1 and not bias:
-            bias, output = stored[0], fed[0]
-        elif node.op_type in _AFTER_A_HEAD:
-            tail.append(node)
-            output = node.input[0]
-        elif node.op_type == "Concat" and len(fed) == 2 and fed[1] in makers.get(fed[0], node).input[1:]:
-            # scikit-learn's [1 - p, p] for two classes.
-            tail.append(helper.make_node("Softmax", [], [], axis=1))
-            output = makers[fed[1]].input[0] if contents.uses.maker(fed[1]) == "Sigmoid" else ""
-        else:
-            break
-    return None
-
-
 class Graft:
     """`contents` is the changed model, and `added` its two new weights."""
 
     def __init__(self, old: Contents, classes: int, output: str | None, seed: int) -> None:
         self._old, self._classes, self._random = old, classes, np.random.default_rng(seed)
         self._editor = editor = editing.Editor(old.without_weights)
-        self._values = Traced(old.without_weights, old).values
+        search = Search(old)
+        self._values = search.traced.values
         self.added: list[Tensor] = []
         name, graph = main_output(old, output), editor.graph
-        port = next(Port.of(entry) for entry in graph.output if entry.name == name)
+        inner = Port(name, self._values[name].dtype, None)
+        port = next((Port.of(entry) for entry in graph.output if entry.name == name), inner)
         self._dtype = port.dtype or TensorProto.FLOAT
         first = next((each.shape[0] for each in map(Port.of, inputs_of(graph)) if each.shape), None)
-        layer = last_layer(old, name)
+        layer = search.layer_before(name)
         if layer is None:
+            found, _ = search.probabilities(name)
+            if port is inner or (found and found.kind != "Range"):
+                warn(
+                    f"No single layer was found behind '{name}', so the new head reads the old class scores, "
+                    "and not the features. For a better one, export the model without its last layers."
+                )
             self._clear([name], set())
             del graph.output[:]
             self._pool_and_classify(name)
@@ -95,15 +59,15 @@ class Graft:
             shapes = [
                 n.input[1] for n in layer.tail if n.op_type == "Reshape" and len(self._shape(n.output[0])) > 2
             ]
-            self._clear([layer.node.input[0], *shapes], self._after(layer.node.output[0]))
+            self._clear([*layer.features, *shapes], self._after(layer.node.output))
             self._swap(layer)
             shape = self._new_shape(port, first)
         editor.nodes[-1].output[0] = name
         graph.output.insert(0, helper.make_tensor_value_info(name, self._dtype, shape))
         self.contents = Contents(editor.finish(), [*self._kept, *self.added], self._unread)
 
-    def _after(self, name: str) -> set[str]:
-        found = {name}
+    def _after(self, names: Iterable[str]) -> set[str]:
+        found = set(names)
         for node in self._old.without_weights.graph.node:
             if not found.isdisjoint(walking.reads(node)):
                 found.update(filter(None, node.output))
@@ -167,19 +131,22 @@ class Graft:
 
     def _swap(self, layer: Layer) -> str:
         editor, node = self._editor, layer.node
-        features, matrix = node.input[0], self._shape(node.input[1])
-        behind = editing.needed_for(self._old.without_weights.graph, [node.input[1]])
+        features = layer.features[0]
+        behind = editing.needed_for(self._old.without_weights.graph, [layer.matrix])
         own = [t for t in self._old.tensors if t.initializer in behind and t not in self._kept]
         named = next((t.name.removesuffix(".weight") for t in own if t.name.endswith(".weight")), "")
         editor.scope = named or naming.module_path(node) or "head"
         types = {name: tensor.data_type for name, tensor in reading.float_tensors(self._old.without_weights)}
         wanted, self._dtype = self._dtype, next((types[t.initializer] for t in own), self._dtype)
-        if node.op_type == "Conv":
+        real = editor.add("DequantizeLinear", *layer.features) if layer.features[1:] else features
+        if layer.convolves:
             form = {entry.name: helper.get_attribute_value(entry) for entry in node.attribute}
-            result = editor.add("Conv", features, *self._weights(*(size or 1 for size in matrix[1:])), **form)
+            kernel = (size or 1 for size in self._shape(layer.matrix)[1:])
+            result = editor.add("Conv", real, *self._weights(*kernel), **form)
         else:
-            width = self._width(node.input[1], -1 if walking.attribute(node, "transB", 0) else 0)
-            result = self._linear(features, width, len(self._shape(features)))
+            axis = -1 if walking.attribute(node, "transB", 0) else 0
+            width = self._width(layer.matrix, axis) if layer.matrix else self._width(features, -1)
+            result = self._linear(real, width, len(self._shape(features)))
         for after in layer.tail:
             result = self._repeat(after, result)
         if wanted != self._dtype:
@@ -199,7 +166,7 @@ class Graft:
             )
         if node.op_type in ("Reshape", "Squeeze"):
             return editor.add("Flatten", scores) if rank == 2 else scores
-        if node.op_type not in _KEPT:
+        if node.op_type not in (*REPEATED, "Log"):
             return scores
         return editor.add(
             node.op_type, scores, **{e.name: helper.get_attribute_value(e) for e in node.attribute}

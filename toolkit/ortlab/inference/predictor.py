@@ -192,7 +192,7 @@ class Predictor:
 
     def _use(self, served: Served) -> None:
         self._served, runnable = served, served.runnable
-        schema = getattr(self._model and self._model.core, "schema", None) or Schema.of(runnable.skeleton)
+        schema = Schema.of(runnable.skeleton) if self._model is None else self._model.core.schema
         self._signature = Signature(served.inputs, served.only_batch, False, runnable.input_axes, schema)
         self._output_types = {
             p.name: p.numpy_type

@@ -1,5 +1,7 @@
 """Compares gradients with finite differences."""
 
+import functools
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,7 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ortlab.errors import ModelError
+from ortlab.autodiff import quantized_ops
+from ortlab.errors import DivergedError, ModelError
 from ortlab.graph import modes, walking
 from ortlab.graph.signature import Array
 from ortlab.inference.forward import Forward
@@ -20,7 +23,8 @@ from ortlab.step.programs import EvalProgram, TrainingProgram
 from ortlab.training.engine import Engine
 
 TOLERANCE = 0.01
-_STEPS = [3e-3, 1e-3, 3e-4, 1e-4, 3e-5, 1e-2, 3e-2, 1e-1]  # Relative to the weights, best first.
+_STEPS = [1e-3, 3e-3, 3e-4, 1e-4, 3e-5, 1e-5, 1e-2, 3e-2, 1e-1]  # Relative to the weights, best first.
+_PIECES = 8
 
 
 class Comparison(NamedTuple):
@@ -37,12 +41,12 @@ class Comparison(NamedTuple):
 
     @property
     def ok(self) -> bool:
-        return abs(self.analytic - self.numeric) <= TOLERANCE * self.scale + self.doubt
+        return not abs(self.analytic - self.numeric) > TOLERANCE * self.scale + self.doubt
 
     @property
     def measurable(self) -> bool:
-        """False where the slope is too small to show in float32, so that `ok` says little."""
-        return self.doubt <= 0.2 * self.scale
+        """False where the slope is too small or too rough to show in float32, so that `ok` says little."""
+        return self.scale > 0 and self.doubt <= 0.2 * self.scale
 
 
 @dataclass(frozen=True, repr=False)
@@ -56,16 +60,33 @@ class GradientReport:
 
     @property
     def ok(self) -> bool:
-        return self.forward_error <= 1e-3 and all(each.ok for each in self.tensors.values())
+        """Whether something was measured, and nothing was found wrong."""
+        return not self._differs and any(each.measurable for each in self.tensors.values())
+
+    @property
+    def _differs(self) -> bool:
+        return not (self.forward_error <= 1e-3 and all(each.ok for each in self.tensors.values()))
+
+    def _headline(self) -> str:
+        if self._differs and self.stops_gradients:
+            return (
+                "The gradients differ from finite differences. This graph stops some on purpose (detach, "
+                "no_grad or padding_idx) or passes them through rounding, so the weights before those places "
+                "are bound to differ."
+            )
+        if self._differs:
+            return "The gradients are WRONG."
+        measured = sum(each.measurable for each in self.tensors.values())
+        if not measured:
+            return (
+                "Nothing was measured: on this batch, no weight moves the loss enough to show. Try another "
+                "batch or target, and look for dead or saturated units."
+            )
+        rest = f" {len(self.tensors) - measured} of {len(self.tensors)} could not be measured."
+        return "The gradients agree with finite differences." + rest * (measured < len(self.tensors))
 
     def __repr__(self) -> str:
-        width = max(map(len, self.tensors), default=0)
-        lines = ["The gradients agree with finite differences." if self.ok else "The gradients are WRONG."]
-        if self.stops_gradients and not self.ok:
-            lines[0] = (
-                "The gradients differ from finite differences. This graph stops some on purpose "
-                "(detach, no_grad or padding_idx), so the weights before those places are bound to differ."
-            )
+        width, lines = max(map(len, self.tensors), default=0), [self._headline()]
         if not self.forward_error <= 1e-3:
             lines.append(
                 f"The training graph's outputs differ from the model's own by {self.forward_error:.1%}."
@@ -77,6 +98,8 @@ class GradientReport:
                 else "ok"
                 if each.measurable
                 else "too small to measure"
+                if math.isfinite(each.doubt)
+                else "not measured: the loss jumps"
             )
             lines.append(f"  {name:<{width}}  {each.analytic:>10.3g} against {each.numeric:<10.3g} {verdict}")
         return "\n".join(lines)
@@ -93,52 +116,107 @@ def check(engine: Engine, batch: Batch) -> GradientReport:
     # With nothing learning, the user's nodes are not lowered. One seed gives both graphs the same noise.
     plain = EvalProgram(StepGraph(model, spec._replace(learning=frozenset())), engine.threads)
     random, tensors = np.random.default_rng(0), {}
+    gradients = {name: gradient.copy() for name, gradient in program.gradients.items()}
+
+    def gradient_now(name: str) -> Array:
+        program.run(batch)
+        return program.gradients.get(name, np.zeros(()))
+
     for name in model.trainable:
         weight = model.parameters[name].tensor.array
-        gradient = program.gradients.get(name, np.zeros_like(weight)).astype(np.float64)
+        gradient = gradients.pop(name, np.zeros_like(weight)).astype(np.float64)
+        if not np.isfinite(gradient).all():
+            raise DivergedError(
+                f"The gradient of '{name}' is not finite on this batch, so it cannot be checked."
+            )
         directions = [random.standard_normal(weight.shape), *([gradient] if gradient.any() else [])]
+        again = functools.partial(gradient_now, name)
         found = [
-            _compare(lambda: plain.run(batch)[0], weight, gradient, direction) for direction in directions
+            _Line(lambda: plain.run(batch)[0], again, weight, direction).compare(gradient)
+            for direction in directions
         ]
         tensors[name] = max(found, key=lambda each: (not each.ok, each.measurable, each.error))
     nodes = (node for graph in walking.owners(model.core.contents.without_weights) for node in graph.node)
-    return GradientReport(
-        tensors, _forward_error(engine, model, batch), any(map(walking.stops_gradient, nodes))
-    )
+    on_purpose = any(walking.stops_gradient(node) or node.op_type in quantized_ops.ROUNDING for node in nodes)
+    return GradientReport(tensors, _forward_error(engine, model, batch), on_purpose)
 
 
-def _compare(loss: Callable[[], float], weight: Array, gradient: Array, direction: Array) -> Comparison:
-    direction = direction / math.sqrt(np.mean(direction**2))
-    start, centre = weight.copy(), loss()
-    analytic, size = float(np.sum(gradient * direction)), max(math.sqrt(np.mean(np.square(start))), 0.1)
-    norm = math.sqrt(np.sum(gradient**2))
+class _Line:
+    """The loss and its gradient, as one tensor moves along a direction."""
 
-    def comparison(numeric: float, doubt: float) -> Comparison:
-        return Comparison(analytic, numeric, doubt, max(abs(analytic), abs(numeric), norm))
+    def __init__(
+        self, loss: Callable[[], float], gradient: Callable[[], Array], weight: Array, direction: Array
+    ) -> None:
+        self._loss, self._gradient, self._weight, self._start = loss, gradient, weight, weight.copy()
+        self._direction = direction / math.sqrt(np.mean(direction**2))
+        self._size = max(math.sqrt(np.mean(np.square(self._start, dtype=np.float64))), 0.1)
+        self._centre = loss()
 
-    slopes: dict[float, tuple[float, float]] = {}
-    for fraction in _STEPS:
-        step, sides = size * fraction, []
-        for sign in (1, -1):
-            weight[...] = start + sign * step * direction
-            sides.append(sign * (loss() - centre) / step)
-        weight[...] = start
-        central, noise = sum(sides) / 2, 3e-7 * max(abs(centre), 0.1) / step
-        if not math.isfinite(central):
-            continue
-        # With a kink close by, only the other side is smooth. Over a long step one side proves nothing.
-        for numeric in (central, *sides) if fraction <= _STEPS[0] else (central,):
-            if (result := comparison(numeric, 0.0)).ok and noise < TOLERANCE * result.scale:
-                return result
-        slopes[step] = central, noise
-    # No clean agreement. Take the step that the next longer one, and all shorter ones, confirm best.
-    best, ordered = Comparison(analytic, math.nan, math.inf, 1.0), [slopes[step] for step in sorted(slopes)]
-    for at, (numeric, noise) in enumerate(ordered[:-1]):
-        strays = [abs(numeric - other) - other_noise for other, other_noise in ordered[:at]]
-        doubt = 2 * (max([abs(numeric - ordered[at + 1][0]), *strays]) + noise)
-        if doubt < best.doubt:
-            best = comparison(numeric, doubt)
-    return best
+    def compare(self, gradient: Array) -> Comparison:
+        analytic, norm = float(np.sum(gradient * self._direction)), math.sqrt(np.sum(gradient**2))
+        rounding, tried = 3e-7 * max(abs(self._centre), 0.1), dict[float, Comparison]()
+        for step in (self._size * fraction for fraction in _STEPS):
+            numeric = (self._at(step, self._loss) - self._at(-step, self._loss)) / (2 * step)
+            if math.isfinite(numeric):
+                scale = max(abs(analytic), abs(numeric), norm)
+                tried[step] = found = Comparison(analytic, numeric, rounding / step, scale)
+                if found.error <= TOLERANCE and found.doubt < TOLERANCE * scale:
+                    return found._replace(doubt=0.0)
+        rounding = max(rounding, self._rounding())
+        tried = {step: each._replace(doubt=rounding / step) for step, each in tried.items()}
+        clear = {step: each for step, each in tried.items() if each.measurable}
+        if all(each.ok for each in clear.values()):
+            return min((clear or tried).values(), key=lambda each: each.doubt, default=_unmeasured(analytic))
+        return self._by_integrals(clear, analytic)
+
+    def _by_integrals(self, differences: dict[float, Comparison], analytic: float) -> Comparison:
+        """A difference is the mean slope over its step. With kinks in between, that is not the slope at the
+        centre. So it is compared with the mean of the gradient over that same step."""
+        found = []
+        # Short steps cross the fewest kinks, so they come first, if they are clear of the rounding.
+        for step in sorted(
+            differences, key=lambda s: (max(differences[s].doubt / differences[s].scale, 3e-3), s)
+        ):
+            each = differences[step]
+            slopes = [self._at(place, self._slope) for place in np.linspace(-step, step, _PIECES + 1)]
+            mean = (sum(slopes) - (slopes[0] + slopes[-1]) / 2) / _PIECES
+            doubt = each.doubt + float(np.abs(np.diff(slopes)).sum()) / (2 * _PIECES)
+            if math.isfinite(doubt):
+                found.append(Comparison(mean, each.numeric, doubt, max(each.scale, abs(mean))))
+                if found[-1].ok and doubt <= TOLERANCE * found[-1].scale:
+                    return found[-1]
+        agreeing = min(
+            (each for each in found if each.ok), key=lambda each: each.doubt / each.scale, default=None
+        )
+        # A wrong rule is off by about the same over any step. A jump of the loss is not.
+        for one, other in itertools.combinations([each for each in found if not each.ok], 2):
+            gaps = [(each.analytic - each.numeric) / each.scale for each in (one, other)]
+            refuted = agreeing and agreeing.error + agreeing.doubt / agreeing.scale < abs(gaps[0]) / 2
+            if 2 / 3 < gaps[0] / gaps[1] < 3 / 2 and not refuted:
+                return one
+        return agreeing or _unmeasured(analytic)
+
+    def _rounding(self) -> float:
+        """How far the loss strays from a straight line, over steps that are too short for it to bend."""
+        places = [self._size * 1e-6 * count for count in (-2, -1, 1, 2)]
+        changes = np.array([self._at(place, self._loss) - self._centre for place in places])
+        if not np.isfinite(changes).all():
+            return math.inf
+        return 2 * float(np.abs(changes - np.polyval(np.polyfit(places, changes, 1), places)).max())
+
+    def _slope(self) -> float:
+        return float(np.sum(self._gradient() * self._direction))
+
+    def _at(self, place: float, measure: Callable[[], float]) -> float:
+        self._weight[...] = self._start + place * self._direction
+        try:
+            return measure()
+        finally:
+            self._weight[...] = self._start
+
+
+def _unmeasured(analytic: float) -> Comparison:
+    return Comparison(analytic, math.nan, math.inf, abs(analytic))
 
 
 def _forward_error(engine: Engine, model: Model, batch: Batch) -> float:
@@ -148,7 +226,11 @@ def _forward_error(engine: Engine, model: Model, batch: Batch) -> float:
     )
     if traced.g.draws:
         return 0.0  # Its outputs are random even in inference.
-    names = {head.name for term in batch.terms for head in term.heads}
+    names = {
+        head.name for term in batch.terms for head in term.heads if not head.hidden
+    } & traced.outputs.keys()
+    if not names:
+        return 0.0
     outputs = {name: traced.scores(name) for name in names}
     lowered = BoundGraph(traced.to_model(outputs), model.core.contents.fed(), threads=engine.threads).run(
         batch.feeds

@@ -1,19 +1,24 @@
 """Everything that a model holds, as plain data."""
 
+import math
 from collections.abc import Mapping
 
+import numpy as np
 from onnx import ModelProto
 
 from ortlab import packing
 from ortlab.analysis import judging, naming, ties
 from ortlab.analysis.uses import Uses
 from ortlab.autodiff.shapes import Type
+from ortlab.errors import warn
 from ortlab.graph import coefficients, hoisting, walking
 from ortlab.graph.external import External
 from ortlab.graph.reading import Opened
 from ortlab.graph.signature import Array, inputs_of
 from ortlab.graph.writing import with_integers
 from ortlab.model.tensor import Tensor
+
+_MUCH_LOST = 0.3
 
 
 class Contents:
@@ -86,17 +91,32 @@ class Contents:
 
     def as_stored(self, changed: Mapping[Tensor, Array] | None = None) -> dict[str, Array]:
         """The current or `changed` value of each of the file's tensors, in the file's type."""
-        stored = {}
+        stored, learned, lost = {}, 0.0, 0.0
         for tensor in self.tensors:
-            array = stored[tensor.initializer] = tensor.rounded((changed or {}).get(tensor, tensor.array))
+            exact = (changed or {}).get(tensor, tensor.array)
+            array = stored[tensor.initializer] = tensor.rounded(exact)
+            if tensor.original is not None and tensor.original.itemsize < 4 and tensor.kind == "weight":
+                learned, lost = learned + _distance(exact, tensor.original), lost + _distance(exact, array)
             stored.update(
                 {name: array.T if transposed else array for name, transposed in tensor.copies.items()}
+            )
+        if lost > _MUCH_LOST**2 * learned:
+            warn(
+                f"The file keeps its weights in a 16-bit type, and rounding to that is an error of "
+                f"{math.sqrt(lost / learned):.0%} of what they have learned. Train for longer or at a higher "
+                "rate, or start from a float32 file. Session.save keeps every digit."
             )
         return stored
 
     def fed(self) -> dict[str, Array]:
         """The arrays that the runtime reads in place, by their names in the file."""
         return {tensor.initializer: tensor.array for tensor in self.tensors if not tensor.embedded}
+
+
+def _distance(a: Array, b: Array) -> float:
+    """Squared."""
+    with np.errstate(invalid="ignore"):
+        return float(np.nansum(np.square(a - b.astype(np.float32)), dtype=np.float64))
 
 
 def uses_in(skeleton: ModelProto) -> Uses:

@@ -4,8 +4,9 @@ from collections.abc import Collection, Mapping, Sequence
 
 from onnx import ModelProto
 
+from ortlab.analysis import labels
 from ortlab.autodiff import emitting, tracing
-from ortlab.autodiff.builder import Builder
+from ortlab.autodiff.recording import Recorder
 from ortlab.autodiff.shapes import Type
 from ortlab.autodiff.targets import STANDARD, Target
 from ortlab.autodiff.values import FLOAT, INT, Origin, Value
@@ -33,7 +34,7 @@ class Traced:
         shapes: Shapes | None = None,
         tuned: bool = False,
     ) -> None:
-        g = self.g = Builder(target or STANDARD)
+        g = self.g = Recorder(target or STANDARD)
         g.tuned, self.batch = tuned, g.symbols.fresh()
         if target and target.seeded:
             g.seed = g.value(Type(INT, (2,)), SEED)
@@ -73,9 +74,15 @@ class Traced:
         return {name: Type(value.dtype, value.shape) for name, value in self.values.items()}
 
     def scores(self, output: str) -> Value:
-        """An output or an inner value as a tensor: scikit-learn's classifiers wrap theirs in a list of dicts."""
+        """What a loss on an output or an inner value works on. scikit-learn's classifiers wrap that in a list
+        of dicts, and a model with no other output may give only the place or the label of its best score."""
         value = self.values[output]
-        return value.node.reads[0] if value.node and value.node.op == "ai.onnx.ml::ZipMap" else value
+        if value.node and value.node.op == "ai.onnx.ml::ZipMap":
+            return value.node.reads[0]
+        if any(each.dtype in (FLOAT, 0) for each in self.outputs.values()):
+            return value
+        found = labels.choice(self.g, value) if output == next(iter(self.outputs)) else None
+        return found.scores if found else value
 
     def to_model(self, outputs: Mapping[str, Value], targets: Sequence[Value] = ()) -> ModelProto:
         inputs = [*self.inputs.values(), *targets, *self.weights.values(), *self.unread]

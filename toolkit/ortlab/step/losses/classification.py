@@ -1,6 +1,7 @@
 """Cross-entropy and binary cross-entropy, with torch's arguments and means."""
 
 import functools
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,7 +28,7 @@ from ortlab.step.losses.base import (
     rank_of,
     shaped_like,
 )
-from ortlab.step.losses.heads import Head, logits
+from ortlab.step.losses.heads import Head, probabilities_of
 
 
 def _indices(given: Array, head: Head) -> Array:
@@ -56,20 +57,43 @@ def _without(shape: Sizes, axis: int) -> Sizes:
 
 
 @dataclass(frozen=True, kw_only=True)
-class CrossEntropy(Loss):
-    """The target holds class indices, or probabilities in the output's shape.
+class _Classification(Loss):
+    from_logits: bool | None = None
 
-    The classes lie along axis 1 or the last axis, whichever fits the target; `class_axis` settles a doubt.
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "weight", factors("weight", self.weight))
+        if self.from_logits is not None and not isinstance(self.from_logits, bool):
+            raise UsageError(f"from_logits must be True, False or None, not {self.from_logits!r:.40}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CrossEntropy(_Classification):
+    """torch's CrossEntropyLoss. The target holds class indices, or probabilities in the output's shape.
+
+    An output that the graph proves to be probabilities, or their logarithms, gives -log p.
+
+    Args:
+        weight: A factor for each class.
+        ignore_index: The label of a sample that does not count.
+        label_smoothing: The share of each label that is spread over all classes.
+        class_axis: Settles a doubt. The classes lie along axis 1 or the last, whichever fits the target.
+        from_logits: True if the output holds logits, and False for probabilities. By default, the graph says.
+        reduction: "mean" or "sum".
+        output: The output or inner tensor that the loss is on.
+        scale: Its factor in a sum of losses.
+
+    Example:
+        >>> CrossEntropy(weight=[1, 3]).weight
+        (1.0, 3.0)
     """
 
-    weight: Any = None
     ignore_index: int | None = -100
     label_smoothing: float = 0.0
     class_axis: int | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        object.__setattr__(self, "weight", factors("weight", self.weight))
         object.__setattr__(
             self, "label_smoothing", real_number("label_smoothing", self.label_smoothing, below=1 + 1e-9)
         )
@@ -168,8 +192,9 @@ class CrossEntropy(Loss):
 
     def build(self, traced: Traced, heads: list[Head], targets: list[Value], form: Form) -> Value:
         g, (labels,), smoothing, axis = traced.g, targets, self.label_smoothing, form.axis or 0
-        scores = logits(g, traced.scores(heads[0].name))
+        scores, normalized = self._scores(traced, heads[0], form)
         plain = form.inputs[0][1] == INT64 and self.weight is None and not smoothing and axis == 1
+        plain = plain and not normalized and self.reduction == "mean"
         # The runtime's kernel is the slower one for many classes.
         if (
             g.target.checked
@@ -179,13 +204,14 @@ class CrossEntropy(Loss):
             and scores.shape[1] in range(129)
         ):
             return small_cross_entropy(g, scores, labels, self.ignore_index)
-        logs = g.LogSoftmax(scores, axis=axis)
+        logs = scores if normalized else g.LogSoftmax(scores, axis=axis)
         weights = None if self.weight is None else g.constant(np.array(self.weight))
         weighted = logs if weights is None else logs * along(g, weights, axis, form.ranks[0])
         classes = g.as_float(g.dim(logs, axis))
         if form.inputs[0][1] == FLOAT32:
             wanted = reshape_like(g, labels, logs) * (1 - smoothing) + smoothing / classes
-            return -g.ReduceMean(g.Where(wanted > 0, weighted, 0.0) * wanted, keepdims=0) * classes
+            total = -self.reduced(g, g.Where(wanted > 0, weighted, 0.0) * wanted)
+            return total if self.reduction == "sum" else total * classes
         chosen, weight = picked(g, logs, labels, axis, weights, self.ignore_index)
         each = chosen if weights is None else chosen * weight
         if smoothing:
@@ -193,7 +219,19 @@ class CrossEntropy(Loss):
             if self.ignore_index is not None:
                 spread = g.Where(labels.equals(self.ignore_index), 0.0, spread)
             each = (1 - smoothing) * each + smoothing * spread
-        return g.ReduceSum(each, keepdims=0) / -g.ReduceSum(weight, keepdims=0)
+        total = g.ReduceSum(each, keepdims=0)
+        return -total if self.reduction == "sum" else total / -g.ReduceSum(weight, keepdims=0)
+
+    def _scores(self, traced: Traced, head: Head, form: Form) -> tuple[Value, bool]:
+        """Scores whose softmax is the prediction, and whether they are its logarithms already."""
+        found = probabilities_of(traced, head, self.from_logits)
+        if found is None:
+            return traced.scores(head.name), False
+        if found.kind == "Sigmoid":  # The classes then compete by their logits.
+            return found.logits or found.log() - found.log_rest(), False
+        if found.logits and found.axis is not None and found.axis % form.ranks[0] == form.axis:
+            return found.logits, False
+        return found.log(), found.kind == "Softmax" or head.logarithmic
 
     def hits(self, scores: Array, head: Head, target: Target) -> tuple[int, int]:
         (labels,), axis = target.arrays, target.form.axis
@@ -203,8 +241,21 @@ class CrossEntropy(Loss):
 
 
 @dataclass(frozen=True, kw_only=True)
-class BCE(Loss):
-    """torch's BCEWithLogitsLoss. An output that ends in Sigmoid or Softmax is read as probabilities."""
+class BCE(_Classification):
+    """torch's BCEWithLogitsLoss; or its BCELoss, on an output that the graph proves to be probabilities.
+
+    Args:
+        weight: A factor for each element, broadcast against the output.
+        pos_weight: The same, for the positive part of the loss alone.
+        from_logits: True if the output holds logits, and False for probabilities. By default, the graph says.
+        reduction: "mean" or "sum".
+        output: The output or inner tensor that the loss is on.
+        scale: Its factor in a sum of losses.
+
+    Example:
+        >>> BCE(pos_weight=3).pos_weight
+        3.0
+    """
 
     pos_weight: Any = None
 
@@ -214,13 +265,16 @@ class BCE(Loss):
 
     def prepare(self, given: Any, heads: list[Head], shapes: list[Sizes]) -> Target:
         (head,), (shape,), array = heads, shapes, as_array(given, "The target")
-        second_column = head.squash == "Softmax" and shape[-1:] == (2,) and alike(array.shape, shape[:-1])
+        shares = head.squash or head.logarithmic or head.classes or self.from_logits is False
+        second_column = bool(shares) and shape[-1:] == (2,) and alike(array.shape, shape[:-1])
+        second_column = second_column and (head.squash != "Sigmoid" or bool(head.classes))
         array = numbers(_indices(array, head) if second_column else array, FLOAT32, "The target")
         array = shaped_like(array, (*shape[:-1], 1) if second_column else shape, head.name)
         if (wrong := array[(array < 0) | (array > 1)]).size:
             raise DataError(
                 f"The target holds {wrong[0]:g}, but binary cross-entropy takes values from 0 to 1."
             )
+        check_broadcasts("weight", self.weight, array.shape)
         check_broadcasts("pos_weight", self.pos_weight, array.shape)
         return Target(
             (array,),
@@ -229,16 +283,25 @@ class BCE(Loss):
         )
 
     def build(self, traced: Traced, heads: list[Head], targets: list[Value], form: Form) -> Value:
-        g = traced.g
-        score = logits(g, traced.scores(heads[0].name))
-        if form.axis is not None:
-            score = narrow(g, score, -1, 1) - narrow(g, score, -1, 0, 1)
-        elif heads[0].squash == "Softmax":
-            score = score - g.Log(g.Max(1 - g.Exp(score), 1e-12))
-        target = reshape_like(g, targets[0], score)
+        g, score = traced.g, traced.scores(heads[0].name)
+        if found := probabilities_of(traced, heads[0], self.from_logits):
+            yes, no = found.log(), found.log_rest()
+            if form.axis is not None:
+                yes, no = narrow(g, yes, -1, 1), narrow(g, yes, -1, 0, 1)
+        else:
+            score = score if form.axis is None else narrow(g, score, -1, 1) - narrow(g, score, -1, 0, 1)
+            yes, no = -g.Softplus(-score), -g.Softplus(score)
+        target = reshape_like(g, targets[0], yes)
         positive = target if self.pos_weight is None else target * g.constant(np.array(self.pos_weight))
-        return g.ReduceMean(positive * g.Softplus(-score) + (1 - target) * g.Softplus(score), keepdims=0)
+        each = positive * yes + (1 - target) * no
+        return -self.reduced(g, each if self.weight is None else each * g.constant(np.array(self.weight)))
 
     def hits(self, scores: Array, head: Head, target: Target) -> tuple[int, int]:
-        scores = scores if target.form.axis is None else scores[..., 1:]
-        return int(np.sum((scores > (0.5 if head.squash else 0)) == (target.arrays[0] > 0.5))), scores.size
+        middle = 0.0
+        if target.form.axis is not None:
+            scores = scores[..., 1:] - scores[..., :1]
+        elif self.from_logits is False or (self.from_logits is None and head.squash):
+            middle = 0.5
+        elif self.from_logits is None and head.logarithmic:
+            middle = math.log(0.5)
+        return int(np.sum((scores > middle) == (target.arrays[0] > 0.5))), scores.size
