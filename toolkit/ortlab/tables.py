@@ -51,24 +51,23 @@ def as_text(rows: Rows, left: int) -> str:
 
 
 def as_html(rows: Rows, left: int, notes: Sequence[str] = ()) -> str:
+    """Words wrap and the table scrolls, so that a narrow page cuts nothing off. Leading spaces indent."""
+
     def cell(text: str, at: int, tag: str) -> str:
-        """Only words wrap, so that the table fits a narrow page. Leading spaces indent."""
-        indent = f"; padding-left: {(len(text) - len(text.lstrip(' ')) + 1) / 2}em" * text.startswith(" ")
-        form = f"left{indent}; word-break: break-word" if at < left else "right; white-space: nowrap"
-        return f'<{tag} style="text-align: {form}">{escape(shown(text.lstrip(" "), 90))}</{tag}>'
+        indent = 0.3 + (len(text) - len(text.lstrip(" "))) / 2
+        form = f"text-align: {'left' if at < left else 'right'}; padding: 0.3em 0.3em 0.3em {indent:g}em"
+        return f'<{tag} style="{form}">{escape(shown(text.lstrip(" "), 90))}</{tag}>'
 
     def line(row: Sequence[str], tag: str) -> str:
         return f"<tr>{''.join(cell(text, at, tag) for at, text in enumerate(row))}</tr>"
 
     body = "".join(line(row, "td") for row in rows[1:])
+    table = f'<table style="margin: 0"><thead>{line(rows[0], "th")}</thead><tbody>{body}</tbody></table>'
     foot = "<br>".join(escape(shown(note, 400)) for note in notes)
-    foot = (
-        foot and f'<tfoot><tr><td colspan="{len(rows[0])}" style="text-align: left">{foot}</td></tr></tfoot>'
-    )
+    foot = foot and f'<div style="max-width: 42em; margin: 0.4em 0.3em; font-size: 12px">{foot}</div>'
     # The class keeps MathJax from reading a name between dollar signs as a formula.
     return (
-        '<table class="tex2jax_ignore '
-        f'mathjax_ignore"><thead>{line(rows[0], "th")}</thead><tbody>{body}</tbody>{foot}</table>'
+        f'<div class="tex2jax_ignore mathjax_ignore"><div style="overflow-x: auto">{table}</div>{foot}</div>'
     )
 
 

@@ -37,10 +37,11 @@ class Modules:
         given = {
             item: path for item in items if item.node and (path := naming.path_of(item.node)) is not None
         }
-        if any(given.values()):
-            paths = self._from_nodes(items, given, file_names)
-        else:
-            paths = self._from_weights(items)
+        paths = self._from_nodes(items, given, file_names) if any(given.values()) else {}
+        layers = [item for item in items if item.weights]
+        # A few named nodes, such as those of a new head, leave the rest to the weights' names.
+        if 2 * sum(bool(given.get(item)) for item in layers) <= len(layers):
+            paths = _from_weights(layers) | {item: path for item, path in paths.items() if path}
         _fill_in(items, paths)
 
     def _from_nodes(
@@ -56,10 +57,13 @@ class Modules:
         self.spellings = {path: min(found) for path, found in meanings.items() if path not in found}
         calls = _repeated_calls(given, meanings)
         true = {path: spellings.true_path(calls.get(path, path)) for path in set(given.values())}
-        paths = {}
+        paths, spelled = {}, {item: true[path] for item, path in given.items()}
+        at_home = {
+            name for item in given for name in item.weights if self.homes.get(name, "") == spelled[item]
+        }
         for item in items:
-            path = true[given[item]] if item in given else None
-            own = {self.homes.get(name) for name in item.weights}
+            path = spelled.get(item)
+            own = {None if name in at_home else self.homes.get(name) for name in item.weights}
             # A parent may compute with a child's weights, as torch's attention does with `out_proj`.
             if len(own) == 1 and (home := own.pop()) and (path is None or home[: len(path)] == path):
                 path = home
@@ -68,13 +72,14 @@ class Modules:
         self.homes |= _shared_operands(paths, self.homes)
         return paths
 
-    def _from_weights(self, items: Sequence[Item]) -> dict[Item, Path]:
-        paths = {}
-        for item in items:
-            names = [name for name in item.weights if not naming.is_made_up(name, item.op)]
-            if home := next(filter(None, map(_any_home, names)), ()):
-                paths[item] = home
-        return paths
+
+def _from_weights(items: Sequence[Item]) -> dict[Item, Path]:
+    paths = {}
+    for item in items:
+        names = [name for name in item.weights if not naming.is_made_up(name, item.op)]
+        if home := next(filter(None, map(_any_home, names)), ()):
+            paths[item] = home
+    return paths
 
 
 def _any_home(name: str) -> Path:

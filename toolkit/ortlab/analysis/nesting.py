@@ -1,7 +1,7 @@
 """Puts nodes into one scope for each module."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from ortlab.analysis import grouping
 from ortlab.analysis.items import Item, connected
@@ -23,17 +23,16 @@ class Nesting:
         scope.children += self._children(scope.name, items, 0, at_top)
 
     def _children(self, name: str, items: Sequence[Item], depth: int, at_top: bool = False) -> list[Item]:
-        children = self._scopes(name, items, depth)
-        while cyclic := [each for each in _in_cycles(children) if _can_be_cut(each)]:
-            # Lists first: without them, the rest may be in no cycle.
-            chosen = {each for each in cyclic if _is_list(each)} or set(cyclic)
-            children = [part for each in children for part in (self._cut(each) if each in chosen else [each])]
-            if not any(map(_is_list, chosen)):
-                break
+        children = self._untangled(self._scopes(name, items, depth))
         children.sort(key=lambda child: max(self._place[leaf] for leaf in child.leaves()))
         # A module that only wraps the model is as much in the first picture as the top itself.
         holders = [child for child in children if at_top and any(leaf.weights for leaf in child.leaves())]
-        return grouping.grouped([self._finished(child, holders == [child]) for child in children], at_top)
+        children = [self._finished(child, holders == [child]) for child in children]
+        title = items[0].module[depth - 1] if depth and len(children) > 1 else "0"
+        for child in children if not title.isdecimal() else ():  # `layer.3` says more than `3`.
+            if child.named and child.title.partition(".")[0].isdecimal():
+                child.title = f"{title}.{child.title}"
+        return grouping.grouped(children, at_top)
 
     def _scopes(self, name: str, items: Sequence[Item], depth: int) -> list[Item]:
         """The modules at `depth`, each with its nodes as children for now, and the nodes beside them."""
@@ -50,13 +49,23 @@ class Nesting:
             )
         return found
 
-    def _cut(self, scope: Item) -> list[Item]:
-        if not _is_list(scope):
-            return [scope.like(paths=list(scope.paths), children=call) for call in connected(scope.children)]
+    def _untangled(self, siblings: list[Item]) -> list[Item]:
+        """A list gives way to its entries where that ends a cycle, and a module without weights to its calls."""
+        cyclic = [each for each in _in_cycles(siblings) if each.role == "module"]
+        if not cyclic:
+            return siblings
+        calls = {each: _calls(each) for each in cyclic if not any(leaf.weights for leaf in each.leaves())}
+        entries = {each: self._entries(each) for each in cyclic if each not in calls and _is_list(each)}
+        tangled = set(_in_cycles(_replaced(siblings, calls | entries)))
+        entries = {each: parts for each, parts in entries.items() if tangled.isdisjoint(parts)}
+        self.lists += [each.like(role="scope") for each in entries]
+        siblings = _replaced(siblings, entries)
+        return _replaced(siblings, {each: calls[each] for each in _in_cycles(siblings) if each in calls})
+
+    def _entries(self, scope: Item) -> list[Item]:
         entries = self._scopes(scope.name, scope.children, len(scope.module))
         for entry in entries:
             entry.title = f"{scope.title}.{entry.title}"
-        self.lists.append(scope.like(role="scope", children=list(scope.children)))
         return entries
 
     def _finished(self, item: Item, at_top: bool) -> Item:
@@ -65,13 +74,6 @@ class Nesting:
             return item
         item.role, item.children = "scope", self._children(item.name, item.children, len(item.module), at_top)
         if len(item.children) > 1:
-            for child in item.children:  # `layer.3` says more than `3`.
-                if (
-                    child.named
-                    and child.title.partition(".")[0].isdecimal()
-                    and not item.module[-1].isdecimal()
-                ):
-                    child.title = f"{item.module[-1]}.{child.title}"
             return item
         (only,) = item.children
         if (
@@ -92,8 +94,12 @@ def _is_list(scope: Item) -> bool:
     return all(len(each.module) > depth and each.module[depth].isdecimal() for each in scope.children)
 
 
-def _can_be_cut(item: Item) -> bool:
-    return item.role == "module" and (_is_list(item) or not any(leaf.weights for leaf in item.leaves()))
+def _calls(scope: Item) -> list[Item]:
+    return [scope.like(paths=list(scope.paths), children=call) for call in connected(scope.children)]
+
+
+def _replaced(items: list[Item], parts: Mapping[Item, list[Item]]) -> list[Item]:
+    return [part for item in items for part in parts.get(item, [item])]
 
 
 def _in_cycles(siblings: list[Item]) -> list[Item]:

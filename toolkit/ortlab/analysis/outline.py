@@ -177,7 +177,7 @@ class _Reader:
         modules = Modules(items, self._file_names)
         self.spellings |= {".".join(spelled): ".".join(true) for spelled, true in modules.spellings.items()}
         if not scope.name:
-            items = _with_lenders(items, modules.homes)
+            items = _with_lenders(items, modules.homes, self._file_names)
         for item in items:
             inside = (name for leaf in item.leaves() for name in leaf.weights if name not in self.homes)
             for name in list(inside if item.children else item.weights) if item.module else ():
@@ -239,7 +239,7 @@ class _Reader:
         return scope
 
 
-def _with_lenders(items: list[Item], homes: Mapping[str, Path]) -> list[Item]:
+def _with_lenders(items: list[Item], homes: Mapping[str, Path], file_names: Mapping[str, str]) -> list[Item]:
     """A weight that only other modules compute with, such as DETR's queries, gets a box in its own."""
     used_at_home = {name for item in items for name in item.weights if homes.get(name) == item.module}
     lenders, found = dict[str, Item](), list[Item]()
@@ -250,6 +250,6 @@ def _with_lenders(items: list[Item], homes: Mapping[str, Path]) -> list[Item]:
                 lenders[name] = Item(title, name, "weight", module=homes[name], weights=[name], nodes=0)
                 found.append(lenders[name])
             item.weights.remove(name)
-            item.read(lenders[name], name)
+            item.read(lenders[name], file_names[name])
         found.append(item)
     return found

@@ -24,14 +24,20 @@ class Spellings:
 
     def __init__(self, readings: Iterable[tuple[Path, str]]) -> None:
         self.meanings = defaultdict[Path, set[Path]](set)
-        homes, agreeing = dict[str, Path](), set[str]()
+        homes, readers = dict[str, Path](), defaultdict[str, dict[Path, list[int]]](dict)
         for path, name in readings:
             if home := dotted_home(name):
                 homes[name] = home
-                for depth, end in enumerate(_aligned(path, home), 1):
-                    self.meanings[path[:depth]].add(home[:end])
-                    agreeing.add(name)
-        self.homes = homes if 2 * len(agreeing) >= len(homes) else {}
+                if path:
+                    readers[name][path] = _aligned(path, home)
+        for name, found in readers.items():
+            # Exporters merge equal tensors, so a last `norm` may read `layers.0.norm.weight` too.
+            best = max(map(len, found.values()))
+            for path, ends in found.items():
+                for depth, end in enumerate(ends if len(ends) == best else (), 1):
+                    self.meanings[path[:depth]].add(homes[name][:end])
+        agreeing = sum(any(found.values()) for found in readers.values())
+        self.homes = homes if 2 * agreeing >= len(readers) else {}
 
     def true_path(self, path: Path) -> Path | None:
         """None where two modules share the spelling."""

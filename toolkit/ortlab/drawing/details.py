@@ -1,12 +1,13 @@
 """All that there is to say of one box, or of the model, as plain data for the page."""
 
 import itertools
+import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
-from onnx import NodeProto
+from onnx import NodeProto, numpy_helper
 
 from ortlab.analysis.items import Item
 from ortlab.drawing.documentation import Documentation
@@ -45,7 +46,7 @@ def details_of(tensors: Tensors, item: Item, notes: Mapping[str, str], all_weigh
             for mark in marks_of(explorer, notes).get(item, [])[:_MOST_MARKS]
         ],
         "causes": [link_to(explorer, each) for each in causes_of(explorer, item)[:_MOST_MARKS]],
-        "attributes": _attributes(selection, words),
+        "attributes": _attributes(node, selection, words),
         "inputs": _tensors(tensors, item, node.input if node else selection.inputs, words, True),
         "outputs": _tensors(tensors, item, node.output if node else selection.outputs, words, False),
         "holds": _counts(ops),
@@ -116,13 +117,17 @@ def _node_notes(node: NodeProto | None) -> list[list[str]]:
     return _rows((name, value) for name, value in entries if value)
 
 
-def _attributes(selection: Selection, words: Documentation) -> list[dict[str, Any]]:
-    given = selection.attributes
+def _attributes(node: NodeProto | None, selection: Selection, words: Documentation) -> list[dict[str, Any]]:
+    given = selection.attributes | {
+        entry.name: numpy_helper.to_array(entry.t).tolist()
+        for entry in (node.attribute if node else ())
+        if entry.HasField("t") and math.prod(entry.t.dims) <= _MOST_INLINE
+    }
     values = given | {name: value for name, value in words.defaults().items() if name not in given}
     return [
         {
             "name": shown(name),
-            "value": shown(str(value), 120),
+            "value": shown(str(value), 400),
             "about": words.attribute(name),
             "default": name not in given,
         }
@@ -146,8 +151,8 @@ def _tensors(
 def _tensor(tensors: Tensors, name: str, role: str, about: str, ends: list[Item | None]) -> dict[str, Any]:
     explorer = tensors.explorer
     described = explorer.values.get(name)
-    sizes = described.shape if described and described.shape is not None else (None,)
-    small = all(isinstance(size, int) for size in sizes) and np.prod(sizes, dtype=float) <= _MOST_INLINE  # type: ignore[arg-type]
+    sizes = described.shape if described and described.shape is not None else ("?",)
+    small = math.prod(size if isinstance(size, int) else math.inf for size in sizes) <= _MOST_INLINE
     array = tensors.stored(name) if small else None
     return {
         "tensor": explorer.tensor_keys.of(name),

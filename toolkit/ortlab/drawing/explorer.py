@@ -64,11 +64,11 @@ class Explorer:
         else:
             self.outline, self.values = own, info.values
             self._at_first = set(own.levels(_FIRST_BOXES))
-        changed = self.flat and (training, shape_nodes) != (self.training, self.shape_nodes)
+        changed = self._wants_all and (training, shape_nodes) != (self.training, self.shape_nodes)
         self.own = own
         self.training: bool = training
         self.shape_nodes: bool = shape_nodes
-        if changed or (len(self.visible()) > MOST_BOXES and self._wants_all):
+        if changed:
             self.open_all()
 
     def key(self, item: Item) -> int:
@@ -110,27 +110,31 @@ class Explorer:
         self._wants_all &= opened
         self._chosen = {name: state for name, state in self._chosen.items() if name not in names} | names
         for name in [name for name, state in self._chosen.items() if state and name not in names]:
-            if len(self.visible()) <= MOST_BOXES:
+            if sum(not (self.flat and self.is_open(each)) for each in self.visible()) <= MOST_BOXES:
                 break
             self._chosen[name] = False
 
     def open_all(self) -> None:
         """Level by level, as far as the limit on boxes allows."""
         shown, chosen = list(self.outline.root.children), {}
+        boxes = len(shown)
         for item in shown:
+            more = len(item.children) - self.flat  # An open scope is a box too, unless the view is flat.
             if item.children:
-                chosen[item.name] = len(shown) + len(item.children) <= MOST_BOXES
-                shown += item.children if chosen[item.name] else ()
+                chosen[item.name] = boxes + more <= MOST_BOXES
+            if chosen.get(item.name):
+                shown += item.children
+                boxes += more
         # Inner scopes first, since those are the first to close again.
         self._chosen, self._wants_all = dict(reversed(chosen.items())), True
 
     def set_flat(self, flat: bool) -> None:
-        if flat and not self.flat:
+        was_flat, self.flat = self.flat, flat
+        if flat and not was_flat:
             self._before_flat = self._chosen
             self.open_all()
-        elif self.flat and not flat:
+        elif was_flat and not flat:
             self._chosen, self._wants_all = self._before_flat, False
-        self.flat = flat
 
     def visible(self) -> list[Item]:
         """Boxes and open scopes, outer ones first."""

@@ -220,7 +220,7 @@ class GraphPicture:
     def _edge_label(self, root: Element, edge: Edge, at: Point, clickable: bool) -> None:
         label, width = group_at(root, "label", *at), text_width(edge.label, LABEL_SIZE)
         label.attrib |= self._tensor_keys(edge) if clickable else {}
-        add(label, "rect", "veil", x=-width / 2, y=-6, width=width, height=13, rx=3)
+        add(label, "rect", "hot", x=-width / 2, y=-6, width=width, height=13, rx=3)
         add(label, "text", "shape", edge.label, y=4)
 
     def _badges(self, root: Element, box: Box, marks: list[Mark]) -> None:
@@ -229,7 +229,7 @@ class GraphPicture:
         for kind in ("cause", "flagged"):
             if own := [mark for mark in marks if mark.kind == kind]:
                 word = shown(own[0].word, 20) + f" +{len(own) - 1}" * (len(own) > 1)
-                badge, width = group_at(root, kind, x, box.y - 9), text_width(word, LABEL_SIZE) + 8
+                badge, width = group_at(root, kind, x, box.y - 11), text_width(word, LABEL_SIZE) + 8
                 badge.set("data-leads-to", str(self.explorer.key(own[0].item)))
                 add(
                     badge,

@@ -23,8 +23,7 @@ def marks_of(explorer: Explorer, notes: Mapping[str, str]) -> dict[Item, list[Ma
     """For each item, its own marks and those inside it."""
     diagnosis, cut, marks = explorer.model.diagnose(), defaultdict[str, list[str]](list), []
     for weight, nodes in diagnosis.ends.items():
-        for node in nodes:
-            cut[node].append(weight)
+        cut[nodes[0]].append(weight)  # The most telling one. Comparisons along the way end a gradient too.
     texts = {
         node: f"The gradient ends here, for {counted(len(weights), 'tensor')}: {listing(weights, 3)}."
         for node, weights in cut.items()
@@ -47,5 +46,5 @@ def marks_of(explorer: Explorer, notes: Mapping[str, str]) -> dict[Item, list[Ma
 def causes_of(explorer: Explorer, item: Item) -> list[Item]:
     """The nodes at which the gradients of this item's weights end."""
     ends = explorer.model.diagnose().ends
-    names = dict.fromkeys(node for weight in item.weights for node in ends.get(weight, ()))
+    names = dict.fromkeys(ends[weight][0] for weight in item.weights if weight in ends)
     return [found for name in names if (found := explorer.lookup(name))]

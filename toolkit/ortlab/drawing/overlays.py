@@ -95,7 +95,7 @@ def _moved(explorer: Explorer) -> Numbers:
     first = session.core.engine.first_values if session else core.first_values()
     moves, sizes = dict[str, float](), dict[str, float]()
     for tensor, before in list(first.values.items()) if first else ():
-        if tensor.kind != "buffer":
+        if tensor.kind != "buffer" and core.by_any_name.get(tensor.name) is tensor:  # Not an earlier head's.
             moves[tensor.name], sizes[tensor.name] = _squares(tensor.array - before), _squares(before)
 
     def share(item: Item) -> float | None:

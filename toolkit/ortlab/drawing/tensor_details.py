@@ -123,7 +123,8 @@ class Tensors:
     def _computed(self, name: str) -> Array:
         model, session = self.explorer.model, self.explorer.session
         weight = name.removeprefix("gradient of ")
-        if name not in self.explorer.own.aliases and name not in model.core.graph_info().values:
+        of_model = name in self.explorer.own.aliases or name in model.core.graph_info().values
+        if self.explorer.training and not of_model:
             if weight not in model.trainable:
                 raise UsageError(f"{name!r} exists only within a step, and cannot be read.")
             if session is None or self.inputs is None or self.target is None:

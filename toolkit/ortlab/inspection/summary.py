@@ -152,7 +152,9 @@ class Summary:
         )
 
     def _repr_html_(self) -> str:
-        return tables.as_html(self._table(), 3, self._notes())
+        header, *rows = self._table()
+        merged = [[name if name.strip() == kind else f"{name} ({kind})", *rest] for name, kind, *rest in rows]
+        return tables.as_html([[header[0], *header[2:]], *merged], 2, self._notes())
 
 
 def _work(count: int | None) -> str:

@@ -75,7 +75,7 @@ class GraphView(ModelView):
         self._picture, self._tensors = graph_picture.GraphPicture(self._explorer), Tensors(self._explorer)
         self._tensors.inputs, self._tensors.target = inputs, target
         self._lock = threading.RLock()  # Never held during a toggle, which has a lock of its own.
-        self._watch = WeightWatch(self._model.core, self._weights_changed)
+        self._watch = WeightWatch(self._model.core, self._weights_changed, self._shows_weights)
         self._overlay: str | Mapping[str, float] | None = None
         self._own_numbers: Mapping[str, float] | None = None
         self._profile: Profile | None = None
@@ -283,6 +283,7 @@ class GraphView(ModelView):
     def _select(self, selected: Item | str | object | None, around: list[Item]) -> "GraphView":
         with self._lock:
             self._selected, self._all_weights, self._beside = selected, False, []
+            self._tensors.forget()  # With nothing selected, no change of the weights was noticed.
             return self._set_open(around, True)
 
     def _set_open(self, items: list[Item], opened: bool) -> "GraphView":
@@ -344,6 +345,9 @@ class GraphView(ModelView):
             self._details = details
             self.set_trait("selection", selection)
 
+    def _shows_weights(self) -> bool:
+        return self._selected is not None or self._overlay == "moved"
+
     def _weights_changed(self) -> None:
         self._tensors.forget()
         if self._overlay == "moved":
@@ -379,6 +383,7 @@ class GraphView(ModelView):
 
     def _on_select_tensor(self, keys: list[int]) -> None:
         with self._lock:
+            self._tensors.forget()
             self._selected, self._beside = self._explorer.tensor_keys.names[keys[0]], keys[1:_MOST_FOUND]
             self._describe()
 

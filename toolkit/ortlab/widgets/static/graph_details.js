@@ -46,6 +46,7 @@ function detailsOf(details, send, exportFile) {
     each.text ? [h("pre", { tabindex: 0, "aria-label": "Values" }, each.text), h("div", { class: "actions" }, h("button", { onclick: () => exportFile("npy", each.tensor) }, "Export .npy"))] : [],
   ].flat());
 
+  const ports = [...section("Inputs", (details.inputs ?? []).map(tensor("from"))), ...section("Outputs", (details.outputs ?? []).map(tensor("to")))];
   return [
     h("div", { class: "pair top" },
       h("span", {}, h("b", {}, breakable(details.title)), details.kind === details.title ? "" : h("span", { class: "faint" }, ` ${details.kind}`)),
@@ -58,6 +59,7 @@ function detailsOf(details, send, exportFile) {
     section("The gradient ends at", boxes(details.causes)),
     pairs(details.properties),
     section("Metadata", pairs(details.metadata)),
+    details.model ? ports : [],
     section("Values", values(details.values)),
     section("Made by", boxes(details.made_by)),
     section("Read by", boxes(details.read_by)),
@@ -67,8 +69,7 @@ function detailsOf(details, send, exportFile) {
     section("Weights", (details.weights ?? []).map(weight),
       details.more ? h("button", { onclick: () => send("all_weights") }, `Show ${details.more.toLocaleString("en")} more`) : []),
     section("Makes the gradient of", (details.gradients ?? []).map((name) => h("div", {}, breakable(name)))),
-    section("Inputs", (details.inputs ?? []).map(tensor("from"))),
-    section("Outputs", (details.outputs ?? []).map(tensor("to"))),
+    details.model ? [] : ports,
     section("Holds", details.holds ? h("div", {}, details.holds) : []),
     section(`About ${details.kind}`, aside(details.version), details.documentation ? h("div", { class: "documentation faint" }, details.documentation) : []),
     section("From the exporter", pairs(details.about_node)),
