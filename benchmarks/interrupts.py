@@ -15,5 +15,7 @@ if __name__ == "__main__":
     found = storm(session, data, int(sys.argv[1]) if len(sys.argv) > 1 else 20_000)
     print(", ".join(f"{name}: {count:,}" for name, count in found.items()))
     steps = len(session.history.loss)
-    works = ends(lambda: (session.start(data, epochs=2), session.wait())) and len(session.history.loss) > steps
+    works = (
+        ends(lambda: (session.start(data, epochs=2), session.wait())) and len(session.history.loss) > steps
+    )
     print(f"A background run afterwards {'trains' if works else 'is stuck'}.")

@@ -3,6 +3,7 @@
 python benchmarks/training.py [tiny mlp cnn transformer resnet minilm head toggle]
 
 Each way runs in a process of its own, so that its memory can be told, and the processes take turns.
+"plain" is ortlab on plain onnxruntime, after `pip install --no-deps --target .venv-plain onnxruntime`.
 """
 
 import contextlib
@@ -15,10 +16,10 @@ import time
 from pathlib import Path
 
 import numpy as np
-from measuring import peak_megabytes
+from measuring import HERE, peak_megabytes
 
 THREADS, ROUNDS, TURN = 2, 15, 0.3
-WAYS = ("ortlab", "torch", "compiled", "stock")
+WAYS = ("ortlab", "plain", "torch", "compiled", "stock")
 MINILM_FILE = ("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
 HEAD_SAMPLES, HEAD_EPOCHS = 1024, 10
 
@@ -146,7 +147,12 @@ def stock_step(name, folder, inputs, labels):
 
 def serve(way, name, folder, pipe):
     *inputs, labels = np.load(folder / "batch.npz").values()
-    make = {"ortlab": ortlab_step, "stock": stock_step}.get(way, torch_step)
+    if way == "plain":
+        sys.path.insert(0, str(HERE.parent / ".venv-plain"))
+        from ortlab.runtime.api import TRAINING_WHEEL
+
+        assert not TRAINING_WHEEL, __doc__
+    make = {"ortlab": ortlab_step, "plain": ortlab_step, "stock": stock_step}.get(way, torch_step)
     step = make(name, folder, inputs, labels, **({"compiled": True} if way == "compiled" else {}))
     while seconds := pipe.recv():
         times, losses, end = [], [], time.perf_counter() + seconds
@@ -215,6 +221,7 @@ def report_steps(name):
     cells = [f"{1000 * np.median(times[way]):.3g}" for way in WAYS]
     cells += [
         f"**{ratio:.2f}** ({low:.2f} to {high:.2f})",
+        f"{np.median(times['ortlab'] / times['plain']):.2f}",
         f"{np.median(times['stock'] / times['ortlab']):.2f}",
     ]
     cells.append(" / ".join(f"{rounds[-1][way][2]:.0f}" for way in WAYS))
@@ -255,7 +262,7 @@ def report_toggle():
 
 
 if __name__ == "__main__":
-    print("| Work | ortlab | torch | compiled | stock | Faster torch ÷ ours | Stock ÷ ours | Peak MB |")
-    print("|---" * 8 + "|")
+    print(f"| Work | {' | '.join(WAYS)} | Faster torch ÷ ours | Ours ÷ plain | Stock ÷ ours | Peak MB |")
+    print("|---" * 10 + "|")
     for chosen in sys.argv[1:] or "tiny mlp cnn transformer resnet minilm head toggle".split():
         {"head": report_head, "toggle": report_toggle}.get(chosen, lambda own=chosen: report_steps(own))()

@@ -11,19 +11,22 @@ import ortlab
 from support import run_plain
 
 
-def gradients(model, feeds, learning, cotangents, free=()):
+def gradients(model, feeds, learning, cotangents, free=(), device="cpu"):
     """Through the public calls: sum(output * cotangent) in training, the outputs, and that sum's gradient.
 
     The inputs become stored tensors, except those in `free`. Each of `learning` is also added to the
-    loss itself, so that one with a zero gradient can be unfrozen too.
+    loss, times zero, so that one with a zero gradient can be unfrozen too. The gradient of the cotangent
+    `name*` is that output as the training graph computes it, after all rewrites.
     """
     model = onnx.ModelProto.FromString(model.SerializeToString())
     graph, terms = model.graph, []
     stored = {name: a for name, a in feeds.items() if name not in free}
+    stored["nought"] = np.float32(0)
     stored |= {f"{name}*": np.asarray(c, np.float32) for name, c in cotangents.items()}
     graph.initializer.extend(numpy_helper.from_array(np.asarray(a), name) for name, a in stored.items())
     graph.node.extend(helper.make_node("Mul", [name, f"{name}*"], [f"{name}**"]) for name in cotangents)
-    for name in [*(f"{name}**" for name in cotangents), *learning]:
+    graph.node.extend(helper.make_node("Mul", [name, "nought"], [f"{name}**"]) for name in learning)
+    for name in [f"{name}**" for name in (*cotangents, *learning)]:
         terms.append(f"sum of {name}")
         graph.node.append(helper.make_node("ReduceSum", [name], terms[-1:], keepdims=0))
     graph.node.append(helper.make_node("Sum", terms, ["total"]))
@@ -31,13 +34,13 @@ def gradients(model, feeds, learning, cotangents, free=()):
     if all(entry.domain for entry in model.opset_import):
         model.opset_import.append(helper.make_opsetid("", 20))
     with warnings.catch_warnings(action="ignore"):
-        loaded = ortlab.load(model).freeze().unfreeze(*learning)
-    session = ortlab.Session(loaded, ortlab.losses.InGraph("total"), threads=1)
+        loaded = ortlab.load(model).freeze().unfreeze(*learning, *(f"{name}*" for name in cotangents))
+    session = ortlab.Session(loaded, ortlab.losses.InGraph("total"), threads=1, device=device)
     inputs = {name: feeds[name] for name in free}
     found = session.gradients(inputs)
     outputs = session.predict(inputs)
-    loss = session.step(inputs) - sum(np.sum(feeds[name], dtype=np.float64) for name in learning)
-    return loss, outputs, {name: found[loaded.parameters[name].name] - 1 for name in learning}
+    names = [*learning, *(f"{name}*" for name in cotangents)]
+    return session.step(inputs), outputs, {name: found[loaded.parameters[name].name] for name in names}
 
 
 def in_float64(model):
@@ -83,21 +86,30 @@ def in_runtime(model):
 
 
 def disagreement(run, feeds, name, gradient, cotangents, steps, tolerance, directions=3):
-    """None if `gradient` gives the slope of sum(output * cotangent) along random directions."""
+    """None if `gradient` gives the slope of sum(output * cotangent) along random directions.
+
+    The tolerance is relative to the gradient's own size. Beyond it, only rounding is allowed for: the oracle's,
+    over the step, and float32's on the cotangents.
+    """
 
     def total(direction, step):
         with np.errstate(all="ignore"):
             outputs = run({**feeds, name: np.asarray(feeds[name].astype(np.float64) + step * direction)})
-        return sum(np.sum(np.asarray(outputs[out], np.float64) * c) for out, c in cotangents.items())
+        terms = {out: np.asarray(outputs[out], np.float64) * c for out, c in cotangents.items()}
+        rounding = sum(np.finfo(outputs[out].dtype).eps * np.linalg.norm(terms[out]) for out in terms)
+        return sum(map(np.sum, terms.values())), rounding
 
     if not np.isfinite(gradient).all():
         return f"the gradient of {name} is not finite"
+    floor = 1e-6 * sum(map(np.linalg.norm, cotangents.values()))
     for seed in range(directions):
         direction = np.random.default_rng(seed).standard_normal(gradient.shape)
         analytic, slopes = np.sum(gradient * direction), []
         for step in steps:
-            slopes.append((total(direction, step) - total(direction, -step)) / (2 * step))
-            if abs(analytic - slopes[-1]) <= tolerance * (np.linalg.norm(gradient) + 1):
+            (ahead, rounding), (behind, _) = total(direction, step), total(direction, -step)
+            slopes.append((ahead - behind) / (2 * step))
+            allowed = min(floor + 4 * rounding / step, tolerance) + tolerance * np.linalg.norm(gradient)
+            if abs(analytic - slopes[-1]) <= allowed:
                 break
         else:
             return f"{name}: the gradient gives {analytic:.6g}, and differences {slopes}"

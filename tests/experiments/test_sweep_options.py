@@ -10,7 +10,14 @@ import ortlab
 from ortlab.optim import SGD
 from support import assert_same, mlp, points, weights
 
-LOCAL = {"host": "127.0.0.1", "dashboard_address": None, "processes": False, "threads_per_worker": 1, "protocol": "tcp", "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"}}
+LOCAL = {
+    "host": "127.0.0.1",
+    "dashboard_address": None,
+    "processes": False,
+    "threads_per_worker": 1,
+    "protocol": "tcp",
+    "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"},
+}
 
 
 def run(**settings):
@@ -20,8 +27,12 @@ def run(**settings):
 @pytest.mark.parametrize(("judge", "choose"), [(True, min), ("val_accuracy", max)])
 def test_the_best_trials_weights_are_kept(judge, choose):
     rates = {"low": 0.001, "good": 0.5, "none": 0}
-    result = run(optimizers={k: SGD(lr) for k, lr in rates.items()}, trainable=["all", "b2"], epochs=4, keep_best=judge)
-    assert result.best is choose(result.trials, key=lambda t: t.results["val_loss" if judge is True else judge])
+    result = run(
+        optimizers={k: SGD(lr) for k, lr in rates.items()}, trainable=["all", "b2"], epochs=4, keep_best=judge
+    )
+    assert result.best is choose(
+        result.trials, key=lambda t: t.results["val_loss" if judge is True else judge]
+    )
     session = ortlab.Session(mlp(), optimizer=SGD(rates[result.best.optimizer]), threads=1)
     session.fit(points(), epochs=4)
     assert_same(weights(result.best_model), weights(session.model))
@@ -32,7 +43,9 @@ def test_the_best_trials_weights_are_kept(judge, choose):
 
 def test_each_trial_gets_a_folder_of_its_own(tmp_path):
     result = run(seeds=2, callbacks=[ortlab.Checkpoint(tmp_path)])
-    assert [ortlab.Session.load(tmp_path / f"trial-{at}").history for at in (0, 1)] == [t.history for t in result.trials]
+    assert [ortlab.Session.load(tmp_path / f"trial-{at}").history for at in (0, 1)] == [
+        t.history for t in result.trials
+    ]
 
 
 def test_a_spawned_process_takes_a_notebooks_functions(monkeypatch):

@@ -6,7 +6,6 @@ import onnxruntime
 import pandas as pd
 import pytest
 import torch
-from onnxruntime.training import api
 
 import ortlab
 from ortlab import extensions
@@ -145,8 +144,11 @@ def test_strings_in_any_container_give_the_same_result():
             session.step(bad, [0, 1])
 
 
+@pytest.mark.training_wheel
 @pytest.mark.parametrize("suffix", ["onnx", "ort"])
 def test_saved_and_exported_files_run_on_strings_in_the_stock_runtime(suffix, in_empty_folder):
+    from onnxruntime.training import api
+
     options = onnxruntime.SessionOptions()
     options.register_custom_ops_library(extensions.register("onnxruntime_extensions").path)
     session = ortlab.Session(ortlab.load(reading()))

@@ -21,6 +21,34 @@ def session(call="ai.onnx.contrib.Mine(h)"):
     )
 
 
+def test_a_built_in_operator_gets_a_gradient_and_an_open_model_notices():
+    text = "g (float[3, 4] x) => (float[3, 3] y) { h = MatMul(x, w)  y = com.microsoft.Inverse(h) }"
+    with pytest.warns(UserWarning, match="start frozen"):
+        model = ortlab.load(graph(text, w=normal(4, 3)))
+
+    def backward(grad, h):
+        return -np.linalg.inv(h).T @ grad @ np.linalg.inv(h).T
+
+    extensions.define_gradient("Inverse", backward, domain="com.microsoft")
+    w = torch.tensor(normal(4, 3), requires_grad=True)
+    (torch.tensor(X[:3]) @ w).inverse().square().mean().backward()
+    assert_close(ortlab.Session(model, "mse").gradients(X[:3], np.zeros((3, 3))), {"w": w.grad.numpy()}, 1e-4)
+    with pytest.raises(ortlab.UsageError, match="has a rule for 'Relu'"):
+        extensions.define_gradient("Relu", backward)
+
+
+def test_rounding_can_pass_its_gradient_straight_through():
+    trainer = session("Round(h)")
+    assert trainer.model.trainable == ["after"]
+    extensions.define_gradient("Round", lambda grad, x: grad)
+    p = {name: torch.tensor(value, requires_grad=True) for name, value in weights(trainer.model).items()}
+    h = torch.tensor(X) @ p["before"]
+    torch.nn.functional.cross_entropy((h + (h.round() - h).detach()) @ p["after"], torch.tensor(Y)).backward()
+    assert_close(trainer.gradients(X, Y), {name: each.grad.numpy() for name, each in p.items()}, 1e-5)
+    extensions.remove("Round")
+    assert not trainer.gradients(X, Y)["before"].any()
+
+
 def test_gradient_with_several_inputs_and_attributes():
     def forward(a, b, order, *, gain):
         return gain * np.sin(a) * b[:, order]

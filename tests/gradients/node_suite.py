@@ -38,6 +38,7 @@ def cases():
             if (
                 not case.name.startswith(("test_training_dropout", "test_bernoulli"))
                 and case.name != "test_scan_sum"
+                and op != "DynamicQuantizeLinear"  # Its gradient passes straight through, on purpose.
                 and _learning(case)
                 and any(_is_float(a) for a in outputs)
             ):
@@ -60,7 +61,7 @@ def _learning(case):
     return [name for name in slots if name and _is_float(named[name]) and np.isfinite(named[name]).all()]
 
 
-def outcome(case):
+def outcome(case, device="cpu"):
     """("right", ""), ("refused", message) or ("wrong", what)."""
     (node,), (inputs, outputs) = case.model.graph.node, case.data_sets[0]
     random, learning = np.random.default_rng(0), _learning(case)
@@ -86,7 +87,7 @@ def outcome(case):
     if not cotangents:
         return "infinite", ""
     try:
-        _, results, found = gradients(case.model, feeds, learning, cotangents)
+        _, results, found = gradients(case.model, feeds, learning, cotangents, device=device)
     except ortlab.Error as error:
         return "refused", str(error)
     for name in cotangents:
@@ -95,6 +96,8 @@ def outcome(case):
             or not np.allclose(results[name], expected[name], rtol=1e-3, atol=1e-3)
         ):
             return "wrong", f"the output {name} differs"
+        if not np.allclose(found[f"{name}*"], expected[name], rtol=1e-3, atol=1e-3):
+            return "wrong", f"the output {name} differs in the training graph"
     for name in learning:
         if problem := disagreement(run, feeds, name, found[name], cotangents, steps, tolerance, directions=2):
             return "wrong", problem

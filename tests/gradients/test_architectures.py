@@ -1,5 +1,6 @@
 """Files from both of torch's exporters give torch's gradients, at another batch size and length."""
 
+import copy
 import itertools
 
 import numpy as np
@@ -31,6 +32,23 @@ def by_value(model, gradients):
     return values, np.concatenate([gradient.ravel() for gradient in gradients.values()])
 
 
+def allowances(module, inputs, target):
+    """For each number, by its own tensor's gradient. One that should be zero is all rounding, which shows in
+    how far torch strays from itself in float64."""
+    wide = copy.deepcopy(module).double()
+    wide.zero_grad()
+    nn.functional.mse_loss(
+        wide(*(x.double() if x.is_floating_point() else x for x in inputs)), target.double()
+    ).backward()
+    return np.concatenate(
+        [
+            np.full(a.numel(), 1e-5 * b.grad.abs().max().item() + 20 * (a.grad - b.grad).abs().max().item())
+            for a, b in zip(module.parameters(), wide.parameters(), strict=True)
+            if a.grad is not None
+        ]
+    )
+
+
 def assert_matches_torch(model, module, inputs):
     output = module(*inputs)
     target = torch.randn_like(output)
@@ -48,13 +66,15 @@ def assert_matches_torch(model, module, inputs):
     assert our_values.size == their_values.size, {name: gradient.shape for name, gradient in ours.items()}
     our_order, their_order = np.lexsort((our_slopes, our_values)), np.lexsort((their_slopes, their_values))
     np.testing.assert_array_equal(our_values[our_order], their_values[their_order])
-    np.testing.assert_allclose(
-        our_slopes[our_order], their_slopes[their_order], rtol=1e-4, atol=1e-5 * np.abs(their_slopes).max()
-    )
+    allowed = np.minimum(allowances(module, inputs, target), 1e-5 * np.abs(their_slopes).max())
+    errors = np.abs(our_slopes[our_order] - their_slopes[their_order])
+    np.testing.assert_array_less(errors, (allowed + 1e-4 * np.abs(their_slopes))[their_order] + 1e-30)
     assert session.step(inputs, target) == pytest.approx(loss.item(), rel=1e-5)
 
 
-@pytest.mark.parametrize("dynamo", [False, True], ids=["torchscript", "dynamo"])
+@pytest.mark.parametrize(
+    "dynamo", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["torchscript", "dynamo"]
+)
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_exported_file(name, dynamo):
     module, inputs, free = build(name)

@@ -126,6 +126,7 @@ def test_gelu_written_out():
         agree(body, lambda x, root=root: x * ((x / root).erf() + 1) / 2, (4, 5), constants=constants)
 
 
+@pytest.mark.training_wheel
 def test_a_wide_convolution_runs_in_stock_artifacts(tmp_path):
     from onnxruntime.training import api
 

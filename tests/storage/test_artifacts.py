@@ -4,7 +4,6 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from onnxruntime.training import api, artifacts, onnxblock
 from torch import nn
 
 import ortlab
@@ -12,6 +11,9 @@ from ortlab import optim
 from ortlab.runtime.optimizer import write_graph
 from support import assert_close, export, mlp, mlp_graph, normal, points, run_plain, weights
 
+api, artifacts, onnxblock = (
+    pytest.importorskip(f"onnxruntime.training.{n}") for n in ("api", "artifacts", "onnxblock")
+)
 X, Y = points()
 pytestmark = pytest.mark.usefixtures("in_empty_folder")  # onnxblock deletes temp.onnx wherever it runs.
 

@@ -7,7 +7,6 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from onnxruntime.training import onnxblock
 
 import ortlab
 from ortlab import losses, optim, schedules
@@ -34,6 +33,12 @@ def make(optimizer=None, loss=None, **settings):
         seed=3,
         **settings,
     )
+
+
+def blocks():
+    from onnxruntime.training import onnxblock
+
+    return {"optimizer": onnxblock.optim.AdamW(betas=(0.5, 0.6)), "loss": onnxblock.loss.CrossEntropyLoss()}
 
 
 def in_new_process(code):
@@ -63,10 +68,7 @@ def test_going_on_in_a_new_process_is_bit_identical(step, tmp_path):
     [
         lambda: {"optimizer": optim.SGD(0.1, 0.9, weight_decay=0.1)},
         lambda: {"optimizer": optim.Torch(torch.optim.NAdam, betas=(0.8, 0.9))},
-        lambda: {
-            "optimizer": onnxblock.optim.AdamW(betas=(0.5, 0.6)),
-            "loss": onnxblock.loss.CrossEntropyLoss(),
-        },
+        pytest.param(blocks, marks=pytest.mark.training_wheel),
     ],
     ids=["momentum", "torch", "blocks"],
 )

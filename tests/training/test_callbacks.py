@@ -21,7 +21,9 @@ def session():
 
 def logged(folder):
     reader = EventAccumulator(str(folder)).Reload()
-    return {tag: [(each.step, each.value) for each in reader.Scalars(tag)] for tag in reader.Tags()["scalars"]}
+    return {
+        tag: [(each.step, each.value) for each in reader.Scalars(tag)] for tag in reader.Tags()["scalars"]
+    }
 
 
 def as_logged(history):
@@ -62,7 +64,9 @@ def test_a_killed_run_goes_on_from_its_last_checkpoint_and_the_log_has_each_step
         callbacks = [SkipEpochs(sys.argv[1], every=8), ortlab.TensorBoard(sys.argv[1]), Kill()]
         ortlab.Session(mlp(dropout=True), threads=1).fit(points(), points(9), 5, 8, callbacks=callbacks)
     """
-    killed = subprocess.run([sys.executable, "-c", code, tmp_path], cwd=Path(__file__).parents[1], timeout=120)
+    killed = subprocess.run(
+        [sys.executable, "-c", code, tmp_path], cwd=Path(__file__).parents[1], timeout=120
+    )
     assert killed.returncode == -signal.SIGKILL
     resumed, unbroken = ortlab.Session.load(tmp_path), session()
     assert (len(resumed.history.loss), len(resumed.history.epochs)) == (16, 2)

@@ -47,13 +47,21 @@ def test_validation_follows_the_training_frame(as_batches):
 
 def test_names_go_wherever_the_model_goes(trained, tmp_path):
     trained.save(tmp_path / "s"), trained.model.save(tmp_path / "m.onnx")
-    models = [ortlab.load(tmp_path / "m.onnx"), trained.model.copy(), pickle.loads(pickle.dumps(trained.model))]
+    models = [
+        ortlab.load(tmp_path / "m.onnx"),
+        trained.model.copy(),
+        pickle.loads(pickle.dumps(trained.model)),
+    ]
     late = Y > 0
     for other in (ortlab.Session.load(tmp_path / "s"), *map(session, models)):
         assert other.model.classes == list(NAMES)
-        assert other.evaluate((FRAME[late].iloc[:, ::-1], NAMES[Y][late])) == trained.evaluate((X[late], Y[late]))
+        assert other.evaluate((FRAME[late].iloc[:, ::-1], NAMES[Y][late])) == trained.evaluate(
+            (X[late], Y[late])
+        )
     for source in (trained.model, tmp_path / "m.onnx"):
-        np.testing.assert_allclose(ortlab.Predictor(source)(FRAME.iloc[:, ::-1]), trained.predict(X), atol=1e-6)
+        np.testing.assert_allclose(
+            ortlab.Predictor(source)(FRAME.iloc[:, ::-1]), trained.predict(X), atol=1e-6
+        )
     assert models[0].replace_head(5).classes is None
 
 
@@ -86,7 +94,12 @@ def test_bool_nullable_and_categorical_columns():
     colors = np.array(["blue", "green", "red"])
     plain = np.stack([X[:, 0] > 0, Y, 10 * Y, Y], 1)
     frame = pd.DataFrame(
-        {"a": X[:, 0] > 0, "b": pd.array(Y, "Int8"), "c": pd.Categorical(10 * Y), "d": pd.Categorical(colors[Y])}
+        {
+            "a": X[:, 0] > 0,
+            "b": pd.array(Y, "Int8"),
+            "c": pd.Categorical(10 * Y),
+            "d": pd.Categorical(colors[Y]),
+        }
     )
     trainer, late = session(), Y > 0
     assert trainer.fit((frame, Y)) == session().fit((plain, Y))
@@ -114,7 +127,9 @@ def test_a_scikit_learn_pipeline_takes_its_own_frame():
     frame = pd.DataFrame({"net income": X[:, 0], "2nd (m)": X[:, 1], "kind": NAMES[Y].astype(object)})
     frame.iloc[3, 0] = np.nan
     columns = make_column_transformer((SimpleImputer(), [0, 1]), (OneHotEncoder(sparse_output=False), [2]))
-    pipeline = make_pipeline(columns, MLPRegressor(hidden_layer_sizes=4, tol=9, random_state=0)).fit(frame, X[:, 2])
+    pipeline = make_pipeline(columns, MLPRegressor(hidden_layer_sizes=4, tol=9, random_state=0)).fit(
+        frame, X[:, 2]
+    )
     trainer = session(ortlab.load(to_onnx(pipeline, frame[:1])), "mse")
     other = frame.assign(row=1).astype({"kind": "category"}).iloc[:, ::-1]
     np.testing.assert_allclose(trainer.predict(other)[:, 0], pipeline.predict(frame), atol=1e-5)
@@ -143,7 +158,14 @@ def test_only_an_imputer_of_nan_takes_nan():
 
 @pytest.mark.parametrize(
     "labels",
-    [NAMES[Y], NAMES[Y].tolist(), pd.Series(NAMES[Y]), pd.DataFrame(NAMES[Y]), NAMES[Y].astype("S"), Y.astype(str)],
+    [
+        NAMES[Y],
+        NAMES[Y].tolist(),
+        pd.Series(NAMES[Y]),
+        pd.DataFrame(NAMES[Y]),
+        NAMES[Y].astype("S"),
+        Y.astype(str),
+    ],
     ids=["array", "list", "series", "frame", "bytes", "digits"],
 )
 def test_text_labels_are_numbered_in_sorted_order(labels):
@@ -159,7 +181,10 @@ def test_a_categorical_keeps_its_order_and_its_absent_classes():
 
 def test_text_labels_for_one_score():
     def binary():
-        return session(ortlab.load(graph("g (float[n, 4] x) => (float[n, 1] y) { y = MatMul(x, w) }", w=normal(4, 1))), "bce")
+        return session(
+            ortlab.load(graph("g (float[n, 4] x) => (float[n, 1] y) { y = MatMul(x, w) }", w=normal(4, 1))),
+            "bce",
+        )
 
     assert binary().fit((X, np.where(Y > 0, "yes", "no"))) == binary().fit((X, Y > 0))
 

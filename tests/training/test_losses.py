@@ -3,7 +3,6 @@ import gc
 import numpy as np
 import pytest
 import torch
-from onnxruntime.training import onnxblock
 from torch.nn import functional as F
 
 import ortlab
@@ -79,12 +78,17 @@ def log_cosh(output, target):
         (["mse", losses.L1(scale=0.5)], lambda z, t: F.mse_loss(z, t) + 0.5 * F.l1_loss(z, t)),
         (log_cosh, log_cosh),
         (torch.nn.SmoothL1Loss(), F.smooth_l1_loss),
-        (onnxblock.loss.MSELoss, F.mse_loss),
-        (onnxblock.loss.BCEWithLogitsLoss, F.binary_cross_entropy_with_logits),
+        pytest.param("MSELoss", F.mse_loss, marks=pytest.mark.training_wheel),
+        pytest.param(
+            "BCEWithLogitsLoss", F.binary_cross_entropy_with_logits, marks=pytest.mark.training_wheel
+        ),
     ],
 )
 def test_elementwise_losses(ours, theirs, in_empty_folder):
-    ours = ours() if isinstance(ours, type) else ours
+    if isinstance(ours, str) and ours.endswith("Loss"):
+        from onnxruntime.training import onnxblock
+
+        ours = getattr(onnxblock.loss, ours)()
     fifty_steps(scaling((6, 3)), ours, theirs, (6, 3), lambda: torch.rand(6, 3))
 
 
@@ -165,7 +169,10 @@ def test_a_loss_in_the_graph():
         session.step((x, np.full(10, 10**6)))
 
 
+@pytest.mark.training_wheel
 def test_onnxblock_losses_leave_the_users_temp_file_alone(in_empty_folder):
+    from onnxruntime.training import onnxblock
+
     class Both(onnxblock.Block):
         def build(self, kind, size):
             return onnxblock.blocks.Add()(

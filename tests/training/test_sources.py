@@ -51,7 +51,9 @@ class Stream(IterableDataset):
 TENSORS = TensorDataset(torch.tensor(X), torch.tensor(Y))
 
 
-@pytest.mark.parametrize("dataset", [TENSORS, Subset(TENSORS, range(48)), Indexed()], ids=lambda d: type(d).__name__)
+@pytest.mark.parametrize(
+    "dataset", [TENSORS, Subset(TENSORS, range(48)), Indexed()], ids=lambda d: type(d).__name__
+)
 def test_a_data_set_is_shuffled_and_cut_as_arrays_are(dataset):
     trainer, settings = session(), {"epochs": 2, "batch_size": 20}
     assert trainer.fit(dataset, dataset, **settings) == session().fit((X, Y), (X, Y), **settings)
@@ -66,13 +68,25 @@ def test_a_stream_may_give_samples_or_batches():
 
 def test_predict_takes_a_loader():
     trainer, loader = session(), DataLoader(TENSORS, 20)
-    for given in (loader, list(loader), DataLoader(X, 7), np.array_split(X, 3), ({"x": x, "labels": y} for x, y in loader)):
+    for given in (
+        loader,
+        list(loader),
+        DataLoader(X, 7),
+        np.array_split(X, 3),
+        ({"x": x, "labels": y} for x, y in loader),
+    ):
         np.testing.assert_allclose(trainer.predict(given), trainer.predict(X), atol=1e-6)
     np.testing.assert_array_equal(trainer.predict(list(X)), trainer.predict(X))
 
 
 def test_dict_batches_with_labels_and_spare_keys():
-    batch = {"input_ids": IDS, "attention_mask": MASK, "labels": LABELS, "length": MASK.sum(1), "text": ["a"] * 12}
+    batch = {
+        "input_ids": IDS,
+        "attention_mask": MASK,
+        "labels": LABELS,
+        "length": MASK.sum(1),
+        "text": ["a"] * 12,
+    }
     expected = session(encoder()).step((IDS, MASK, 0 * IDS), LABELS)
     assert session(encoder()).step(batch) == expected == session(encoder()).fit([batch]).loss[0]
     assert session(encoder()).fit(batch, shuffle=False).loss == [expected]
@@ -98,7 +112,11 @@ def test_a_hugging_face_data_set_is_padded_unless_that_changes_the_output():
 
 
 def test_a_negative_token_id_gets_a_warning_also_after_good_batches():
-    trainer = session(ortlab.load(graph("g (int64[n] ids) => (float[n, 3] y) { y = Gather(table, ids) }", table=normal(5, 3))))
+    trainer = session(
+        ortlab.load(
+            graph("g (int64[n] ids) => (float[n, 3] y) { y = Gather(table, ids) }", table=normal(5, 3))
+        )
+    )
     trainer.step(np.array([1, 2]), np.array([0, 1]))
     with pytest.warns(UserWarning, match="'ids' holds a negative token id"):
         trainer.step(np.array([1, -1]), np.array([0, 1]))
@@ -134,7 +152,9 @@ def test_a_callback_may_change_the_data_in_place(form):
 
         return session().fit((x, Y), (x, Y), epochs=3, callbacks=flip)
 
-    make = {"float64": np.float64, "frame": lambda x: pd.DataFrame(np.float64(x)), "torch": torch.tensor}[form]
+    make = {"float64": np.float64, "frame": lambda x: pd.DataFrame(np.float64(x)), "torch": torch.tensor}[
+        form
+    ]
     assert run(make(X)) == run(X.copy())
 
 
@@ -174,8 +194,13 @@ def test_samples_are_cut_along_their_own_axis():
     proto = graph(text, w=normal(1, 12, 3), r=normal(1, 12, 4), v=normal(4, 2), one=[1])
     x, state = normal(10, 10, 3), normal(1, 10, 4)
     (y,) = run_plain(proto, x=x, state=state)
-    still = {"optimizer": ortlab.optim.SGD(0), "metrics": {"gap": lambda a, b: np.abs(a - y).max() + np.abs(b - y).max()}}
-    results = session(ortlab.load(proto), loss="mse", **still).fit(((x, state), y), ((x, state), y), batch_size=4)
+    still = {
+        "optimizer": ortlab.optim.SGD(0),
+        "metrics": {"gap": lambda a, b: np.abs(a - y).max() + np.abs(b - y).max()},
+    }
+    results = session(ortlab.load(proto), loss="mse", **still).fit(
+        ((x, state), y), ((x, state), y), batch_size=4
+    )
     assert max(results.loss) < 1e-10 and results.epochs[0]["val_gap"] < 1e-5
     trainer = session(ortlab.load(proto), loss=ortlab.losses.CrossEntropy(class_axis=-1))
     assert trainer.evaluate(((x, state), y.argmax(-1)), batch_size=4)["accuracy"] == 1

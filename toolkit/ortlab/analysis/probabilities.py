@@ -352,7 +352,7 @@ def _broadcasts_along(total: Value, x: Value, axis: int) -> bool:
     if total.shape is None or x.shape is None or total.rank != x.rank:
         return False
     others = (pair for at, pair in enumerate(zip(total.shape, x.shape, strict=True)) if at != axis % x.rank)
-    return not any(a != b and (a == 1 or isinstance(a, int) and isinstance(b, int)) for a, b in others)
+    return not any(a != b and (a == 1 or (isinstance(a, int) and isinstance(b, int))) for a, b in others)
 
 
 def _number(value: Value | None) -> float | None:

@@ -40,7 +40,9 @@ def _confusion(panel: Any, report: Report) -> list[int]:
     for (row, column), count in np.ndenumerate(counts):
         if count:
             colour = "white" if count > counts.max() / 2 else "black"
-            panel.text(column, row, count, ha="center", va="center", color=colour, fontsize=9 - len(chosen) // 6)
+            panel.text(
+                column, row, count, ha="center", va="center", color=colour, fontsize=9 - len(chosen) // 6
+            )
     slant = {"rotation": 45, "ha": "right"} if max(map(len, names)) > 2 else {}
     panel.set_xticks(places, names, parse_math=False, fontsize=8, **slant)
     panel.set_yticks(places, names, parse_math=False, fontsize=8)

@@ -141,7 +141,10 @@ class Shelf:
 
     def bring_back(self, session: Session, form: Form, weights: dict[Tensor, Array] | None) -> None:
         """Reset the session, with this graph and these weights. With None, they are the original ones."""
-        first_values, before = session.core.engine.first_values.values, set(session.model.core.contents.tensors)
+        first_values, before = (
+            session.core.engine.first_values.values,
+            set(session.model.core.contents.tensors),
+        )
         form.restore(session)
         own = {tensor: self._first[tensor] for tensor in form.contents.tensors if tensor in self._first}
         first_values.update({t: array for t, array in own.items() if weights is None or t not in before})

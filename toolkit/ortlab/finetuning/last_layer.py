@@ -158,7 +158,11 @@ class Search:
         order[axis], order[-1] = order[-1], order[axis]
         # Before opset 13, only a softmax over the last axis means what it says.
         swap = [helper.make_node("Transpose", [], [], perm=order)] * (order != sorted(order))
-        return scores, [*swap, helper.make_node("LogSoftmax" if logarithmic else "Softmax", [], [], axis=-1), *swap]
+        return scores, [
+            *swap,
+            helper.make_node("LogSoftmax" if logarithmic else "Softmax", [], [], axis=-1),
+            *swap,
+        ]
 
     def _only_layer_before(self, name: str) -> str:
         found, pending, seen = set[str](), [name], {name}

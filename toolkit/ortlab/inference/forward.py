@@ -57,7 +57,9 @@ class Forward:
 
     def _predict(self, inputs: Any) -> dict[str, Any]:
         signature, runnable = self.signature, self._model.core.runnable()
-        if isinstance(inputs, Mapping) and ("input_ids" in inputs or not inputs.keys().isdisjoint(LABEL_KEYS)):
+        if isinstance(inputs, Mapping) and (
+            "input_ids" in inputs or not inputs.keys().isdisjoint(LABEL_KEYS)
+        ):
             inputs, _ = split_labels(inputs, signature, ())
         if not signature.only_batch and (not runnable.apart or None in self.output_axes.values()):
             return self._in_file_types(signature.clean(inputs))

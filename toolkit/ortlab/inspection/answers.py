@@ -43,7 +43,8 @@ def answers_of(engine: Engine, batch: Batch) -> Answers:
             labels = given.argmax(class_axis) if given.ndim == output.ndim else given
             labels = np.where(labels == getattr(loss, "ignore_index", None), IGNORED, labels)
             predictions, targets = (
-                _by_sample(each, axis - (axis > class_axis), count) for each in (output.argmax(class_axis), labels)
+                _by_sample(each, axis - (axis > class_axis), count)
+                for each in (output.argmax(class_axis), labels)
             )
             if given.ndim == 1 and output.shape == (count, width) and _is_plain(batch, CrossEntropy):
                 losses = _cross_entropies(output, labels, bool(head.squash))

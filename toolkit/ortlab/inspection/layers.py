@@ -53,10 +53,19 @@ def sites_of(contents: Contents) -> list[Site]:
         at = max((latest[name] for name in fed if name in latest), default=None)
         prior = None if at is None else sites[at]
         function, after = _activation(node, readers)
-        if at is not None and prior and weights and node.op_type == "Add" and prior.after == fed[0] and prior.weights:
+        if (
+            at is not None
+            and prior
+            and weights
+            and node.op_type == "Add"
+            and prior.after == fed[0]
+            and prior.weights
+        ):
             sites[at] = prior._replace(after=outputs[0], weights=prior.weights + weights)  # Its bias.
         elif outputs and (weights or function):
-            keeps_layout = prior is not None and prior.channels_first and node.op_type not in ("MatMul", "Gemm")
+            keeps_layout = (
+                prior is not None and prior.channels_first and node.op_type not in ("MatMul", "Gemm")
+            )
             first = node.op_type.startswith("Conv") or node.op_type == "BatchNormalization" or keeps_layout
             owner = walking.label(node) if weights else prior.owner if prior else ""
             at = len(sites)

@@ -49,7 +49,9 @@ class Report:
             self._cells = self.targets, self.predictions
             if names and self.predictions.dtype != object:
                 named = np.array([*(self.classes or ()), None], object)
-                self.predictions, self.targets = (np.array(named[each].tolist()) for each in self._cells[::-1])
+                self.predictions, self.targets = (
+                    np.array(named[each].tolist()) for each in self._cells[::-1]
+                )
 
     def worst(self, n: int = 10) -> Array:
         """The indices of the `n` samples with the highest loss, highest first."""
@@ -62,7 +64,9 @@ class Report:
             raise UsageError("Only a classifier's report has a confusion matrix.")
         if self._cells[0].ndim == 1 and self._cells[0].dtype != object:
             return np.flatnonzero((self._cells[0] == true) & (self._cells[1] == predicted))
-        return np.flatnonzero([((a == true) & (b == predicted)).any() for a, b in zip(*self._cells, strict=True)])
+        return np.flatnonzero(
+            [((a == true) & (b == predicted)).any() for a, b in zip(*self._cells, strict=True)]
+        )
 
     @cached_property
     def confusion(self) -> Array | None:
@@ -135,7 +139,9 @@ class Report:
     def scores(self) -> dict[str, float]:
         """The mean of `losses`, and the measures that apply."""
         found = {"accuracy": self.accuracy, "mean absolute error": self.mean_absolute_error, "R²": self.r2}
-        return {"loss": float(self.losses.mean())} | {key: each for key, each in found.items() if each is not None}
+        return {"loss": float(self.losses.mean())} | {
+            key: each for key, each in found.items() if each is not None
+        }
 
     def plot(self) -> Any:
         """The report as a matplotlib figure."""

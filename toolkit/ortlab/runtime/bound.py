@@ -121,10 +121,11 @@ class BoundGraph:
             self._binding.bind_ortvalue_input(name, given)
 
     def _run_on_device(self, feeds: Mapping[str, Any], results_on: Device = CPU) -> list[Any]:
-        """Binding an input is what copies it to the device, so each is bound anew."""
+        """Binding an input copies it to where its nodes run. So each is bound anew, and each weight too: a node
+        that fell back to the CPU would otherwise go on reading its first value."""
         binding = self._binding
         assert binding is not None
-        for name, given in feeds.items():
+        for name, given in (*self._weights.items(), *feeds.items()):
             self._bind_input(name, given)
         for name in self._returned:
             binding.bind_output(name, *results_on)

@@ -58,6 +58,7 @@ class State:
             # A rule that was defined anew, or a file, may hold other state under the same kind.
             if name not in slots or _shapes(slots[name]) != _shapes(first):
                 slots[name], missed[name] = first, self.updates
+            slots[name] = {key: slots[name][key] for key in first}  # A kernel takes them by position.
         order = [*settings, *(name for name in slots if name not in settings)]
         slots = {name: dict(slots[name]) for name in order}
         if not isinstance(optimizer, Torch):

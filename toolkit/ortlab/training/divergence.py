@@ -96,7 +96,9 @@ class _Search:
         values = [each for each in values if each.container is None and each.constant is None]
         with g.tracked(False):
             counts = [
-                g.ReduceSum(g.as_float(test(value)), keepdims=0) for value in values for test in (g.IsInf, g.IsNaN)
+                g.ReduceSum(g.as_float(test(value)), keepdims=0)
+                for value in values
+                for test in (g.IsInf, g.IsNaN)
             ]
         found = self._run(counts) if counts else []
         return {
@@ -153,8 +155,14 @@ def _advice(engine: "Engine", batch: Batch, faults: list[_Fault]) -> str:
     for tensor, size in sizes.items():
         first = engine.first_values.values.get(tensor)
         if not math.isfinite(size) and tensor.kind == "weight":
-            way = _GO_BACK if first is not None and math.isfinite(_largest(first)) else "assign it finite values"
-            return f"The weight '{tensor.name}' holds NaN or infinity, and no learning rate mends that: {way}."
+            way = (
+                _GO_BACK
+                if first is not None and math.isfinite(_largest(first))
+                else "assign it finite values"
+            )
+            return (
+                f"The weight '{tensor.name}' holds NaN or infinity, and no learning rate mends that: {way}."
+            )
         if first is not None and tensor.kind == "weight" and size > _GROWTH * max(_largest(first), 1):
             return (
                 f"The weights are ruined already: '{tensor.name}' has grown to {size:.3g}. Going on from here "
@@ -164,17 +172,27 @@ def _advice(engine: "Engine", batch: Batch, faults: list[_Fault]) -> str:
         "The target": array for target in batch.targets for array in target.arrays
     }
     for name, array in given.items():
-        if isinstance(array, np.ndarray) and array.dtype.kind == "f" and _largest(array[~np.isnan(array)]) > _HUGE:
+        if (
+            isinstance(array, np.ndarray)
+            and array.dtype.kind == "f"
+            and _largest(array[~np.isnan(array)]) > _HUGE
+        ):
             return f"{name} holds values as large as {np.nanmax(np.abs(array)):.3g}. Scale the data."
     if faults and any(np.isnan(each).any() for each in faults[0].read):
         return "It read a missing value (NaN) of the inputs, in a place that the graph does not impute."
-    if faults and faults[0].node.origin.op in _DOMAINS and max(map(_largest, faults[0].read), default=0) < _HUGE:
+    if (
+        faults
+        and faults[0].node.origin.op in _DOMAINS
+        and max(map(_largest, faults[0].read), default=0) < _HUGE
+    ):
         return (
             "That operator is not defined, or has no slope, at some of these values. Keep them inside its "
             "domain, in the data or in the graph."
         )
     if not engine.progress.state.updates:
-        return "No update has been made yet, so the cause is in the data or the model. Try scaling the inputs."
+        return (
+            "No update has been made yet, so the cause is in the data or the model. Try scaling the inputs."
+        )
     return f"Scale the inputs; or, if the loss had been rising, {_GO_BACK}."
 
 

@@ -50,7 +50,9 @@ class HealthView(MeasuringView):
         examiner = self._examiner = self._examiner or Examiner(engine)
         health = examiner.examine(self._batch)
         readings = [*(each for each in self._readings if each.step < health.step), health]
-        self._readings = readings = readings if len(readings) <= _MOST_READINGS else [*readings[:-1:2], health]
+        self._readings = readings = (
+            readings if len(readings) <= _MOST_READINGS else [*readings[:-1:2], health]
+        )
         kinds = {problem.node: problem.kind for problem in health.problems}
         every = -(-len(health.layers) // _MOST_LAYERS)
         listed = [layer for at, layer in enumerate(health.layers) if at % every == 0 or layer.node in kinds]
@@ -66,7 +68,10 @@ class HealthView(MeasuringView):
                     "kind": kinds.get(layer.node, ""),
                     "dead": layer.dead,
                     "saturated": layer.saturated,
-                    "series": [[_finite(getattr(each.get(layer.node), name, None)) for each in by_node] for name in _MEASURES],
+                    "series": [
+                        [_finite(getattr(each.get(layer.node), name, None)) for each in by_node]
+                        for name in _MEASURES
+                    ],
                 }
                 for layer in listed[: 2 * _MOST_LAYERS]
             ],

@@ -50,7 +50,9 @@ class Results(MeasuringView):
             self.state = {
                 "about": f"{len(reports['now'].losses):,} "
                 + ("training samples, since none are held out" if held_out is None else "held-out samples"),
-                "sides": [{"key": key, "title": titles[key]} | _side(each, chosen) for key, each in reports.items()],
+                "sides": [
+                    {"key": key, "title": titles[key]} | _side(each, chosen) for key, each in reports.items()
+                ],
             }
             self._show_cell()
 
@@ -60,7 +62,12 @@ class Results(MeasuringView):
 
     def _show_cell(self) -> None:
         report = self._reports.get(self._cell[0]) if self._cell else None
-        if not self._cell or not report or report.task != "classes" or max(self._cell[1:]) >= len(report.classes or ()):
+        if (
+            not self._cell
+            or not report
+            or report.task != "classes"
+            or max(self._cell[1:]) >= len(report.classes or ())
+        ):
             self.cell = {}
             return
         (side, true, predicted), names = self._cell, report.classes or []
@@ -77,7 +84,9 @@ class Results(MeasuringView):
 def _side(report: Report, chosen: list[int]) -> dict[str, Any]:
     """Both sides show the same classes: those `chosen` for the later one."""
     side = {
-        "scores": [[name, value if math.isfinite(value) else None] for name, value in report.scores().items()],
+        "scores": [
+            [name, value if math.isfinite(value) else None] for name, value in report.scores().items()
+        ],
         "worst": _samples(report, report.worst(_WORST)),
     }
     if report.task == "values":
@@ -94,7 +103,8 @@ def _side(report: Report, chosen: list[int]) -> dict[str, Any]:
 
 def _samples(report: Report, indices: Any) -> list[dict[str, Any]]:
     return [
-        {"index": at, "caption": report.caption(at), "loss": f"{report.losses[at]:.3g}"} | as_page(report.samples[at])
+        {"index": at, "caption": report.caption(at), "loss": f"{report.losses[at]:.3g}"}
+        | as_page(report.samples[at])
         for at in indices.tolist()
         if at in report.samples
     ]

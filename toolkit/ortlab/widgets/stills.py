@@ -30,7 +30,11 @@ _STYLE = (
 
 class _Picture:
     def __init__(self, widget: Any, cell: tuple[str | None, int]) -> None:
-        self.widget, self.cell, self._label = weakref.ref(widget), cell, f"A picture of a {type(widget).__name__}"
+        self.widget, self.cell, self._label = (
+            weakref.ref(widget),
+            cell,
+            f"A picture of a {type(widget).__name__}",
+        )
         self._seen, self._content, self._drawn_at = -1, "", time.monotonic()
         self._handle = display(self._bundle(), raw=True, display_id=True)  # type: ignore[no-untyped-call]
 
@@ -45,7 +49,9 @@ class _Picture:
         if may_wait and time.monotonic() < self._drawn_at + _DURING_A_RUN:
             return False
         self._seen = latest
-        content = "".join(f"<div>{html}</div>" for each in _pictured(widget) if (html := as_html(each._still())))
+        content = "".join(
+            f"<div>{html}</div>" for each in _pictured(widget) if (html := as_html(each._still()))
+        )
         self._drawn_at = time.monotonic()
         if content != self._content:
             self._content = content
@@ -53,7 +59,10 @@ class _Picture:
         return True
 
     def _bundle(self) -> dict[str, str]:
-        return {"text/html": f'{_STYLE}<div class="ortlab-still">{self._content}</div>', "text/plain": self._label}
+        return {
+            "text/html": f'{_STYLE}<div class="ortlab-still">{self._content}</div>',
+            "text/plain": self._label,
+        }
 
 
 class _Album:
@@ -91,7 +100,9 @@ class _Album:
     def _before_cell(self, info: Any) -> None:
         self._cell_is_running = True
         self._pictures = [
-            each for each in self._pictures if _is_open(each) and not (info.cell_id and each.cell[0] == info.cell_id)
+            each
+            for each in self._pictures
+            if _is_open(each) and not (info.cell_id and each.cell[0] == info.cell_id)
         ]
 
     def _after_cell(self, result: Any) -> None:
@@ -127,7 +138,9 @@ def beside(widget: Any) -> dict[str, Any]:
 
 def as_html(still: dict[str, Any]) -> str:
     if "image/png" in still:
-        return f'<img alt="A plot" src="data:image/png;base64,{base64.b64encode(still["image/png"]).decode()}">'
+        return (
+            f'<img alt="A plot" src="data:image/png;base64,{base64.b64encode(still["image/png"]).decode()}">'
+        )
     return str(still.get("text/html", ""))
 
 

@@ -77,7 +77,9 @@ class View(anywidget.AnyWidget):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", UserWarning)
             yield
-        self._notice = "\n".join(str(each.message) for each in caught if issubclass(each.category, UserWarning))
+        self._notice = "\n".join(
+            str(each.message) for each in caught if issubclass(each.category, UserWarning)
+        )
 
     def _attach(self) -> None:
         self._undo += [source.subscribe(self._changed) for source in self._sources]

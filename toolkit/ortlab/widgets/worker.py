@@ -70,4 +70,7 @@ class MeasuringView(View):
                 self.error = ""
             except Exception as error:  # Nobody waits for this thread, so the page must say it.
                 own = isinstance(error, Error)
-                self.state, self.error = {}, in_clicks(str(error)) if own else f"{type(error).__name__}: {error}"
+                self.state, self.error = (
+                    {},
+                    in_clicks(str(error)) if own else f"{type(error).__name__}: {error}",
+                )

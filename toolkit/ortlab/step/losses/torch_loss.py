@@ -110,10 +110,10 @@ class Torch(GraphLoss):
         examples = [torch.tensor(np.repeat(a, 2, 0) if a.shape[:1] == (1,) else a) for a in examples]
         free = [dict.fromkeys(range(example.ndim), torch.export.Dim.AUTO) for example in examples]
         with running.exporting("the loss function"):
+            captured = not self.tensors() and getattr(Wrapped()(*examples), "requires_grad", False)
             program = torch.export.export(
                 Wrapped(), tuple(examples), dynamic_shapes=(tuple(free),), strict=False
             )
-            captured = any(getattr(each, "requires_grad", False) for each in program.constants.values())
             graph: ModelProto = running.to_onnx(program).model_proto
         if captured:
             warnings.warn(
