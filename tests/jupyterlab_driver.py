@@ -17,10 +17,12 @@ QUIET = (
     "--disable-gpu --disable-quic --no-first-run --disable-background-networking "
     "--disable-component-update --disable-sync"
 )
+KERNEL = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
 SETTINGS = {
     "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
     "notebook-extension/tracker": {"windowingMode": "none"},
 }
+IDLE = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'"
 expect.set_options(timeout=30_000)
 
 
@@ -35,17 +37,22 @@ class Notebook:
             "([name, given]) => { jupyterapp.commands.execute(name, given); }", [name, arguments]
         )
 
-    def run(self, code):
+    def begin(self, code):
+        """`run`, without waiting for the cell to end."""
+        return self.run(code, wait=False)
+
+    def run(self, code, wait=True):
         """Runs `code` in a new last cell, and returns that cell's output area."""
         self.page.evaluate(
-            """async (source) => {
+            """async ([source, wait]) => {
                 const panel = jupyterapp.shell.currentWidget, notebook = panel.content;
                 notebook.model.sharedModel.addCell({cell_type: "code", source, metadata: {trusted: true}});
                 notebook.activeCellIndex = notebook.widgets.length - 1;
                 await notebook.activeCell.ready;
-                await jupyterapp.commands.execute("notebook:run-cell");
+                const running = jupyterapp.commands.execute("notebook:run-cell");
+                if (wait) await running;
             }""",
-            code,
+            [code, wait],
         )
         cells = self.page.locator(".jp-Notebook .jp-Cell")
         return cells.nth(cells.count() - 1).locator(".jp-OutputArea")
@@ -64,6 +71,16 @@ class Notebook:
         expect(output).not_to_be_empty()
         return output.inner_text().strip()
 
+    def save(self):
+        self.page.evaluate("jupyterapp.shell.currentWidget.context.save()")
+
+    def restart(self):
+        self.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+
+    def reopen(self):
+        self.page.reload()
+        self.page.wait_for_function(IDLE)
+
     def theme(self, name):
         self.command("apputils:change-theme", theme=f"JupyterLab {name}")
         expect(self.page.locator("body")).to_have_attribute("data-jp-theme-name", f"JupyterLab {name}")
@@ -78,19 +95,26 @@ class Lab:
         return self._browser.new_page(offline=True)
 
     @contextlib.contextmanager
+    def other_front_end(self, route, code):
+        """A page of the same server, such as "notebooks" or "voila/render", on a notebook with one cell."""
+        name, cells = f"{secrets.token_hex(4)}.ipynb", [nbformat.v4.new_code_cell(code)]
+        nbformat.write(nbformat.v4.new_notebook(metadata=KERNEL, cells=cells), self.folder / name)
+        with self._browser.new_page(viewport={"width": 1100, "height": 1300}) as page:
+            page.set_default_timeout(90_000)
+            page.goto(f"{self._url}{route}/{name}?token={self._token}")
+            yield page
+
+    @contextlib.contextmanager
     def notebook(self, source=None, **view):
         name = f"{secrets.token_hex(4)}.ipynb"
-        kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
         nbformat.write(
-            nbformat.read(source, 4) if source else nbformat.v4.new_notebook(metadata=kernel),
+            nbformat.read(source, 4) if source else nbformat.v4.new_notebook(metadata=KERNEL),
             self.folder / name,
         )
         page = self._browser.new_page(**{"viewport": {"width": 1280, "height": 1300}} | view)
         notebook = Notebook(page)
         page.goto(f"{self._url}lab/workspaces/{name[:8]}/tree/{name}?token={self._token}")
-        page.wait_for_function(
-            "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'"
-        )
+        page.wait_for_function(IDLE)
         try:
             yield notebook
         finally:

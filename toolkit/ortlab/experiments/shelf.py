@@ -163,4 +163,5 @@ def untrained(session: Session) -> Session:
         twin, first = session.model.copy(), engine.first_values.values
         pairs = zip(session.model.core.contents.tensors, twin.core.contents.tensors, strict=True)
         twin.core.write({copy: first[tensor] for tensor, copy in pairs if tensor in first})
-    return Session(twin, engine.objective.losses, threads=engine.threads)
+    losses = [loss.detached() for loss in engine.objective.losses]
+    return Session(twin, losses, session.optimizer, threads=engine.threads)

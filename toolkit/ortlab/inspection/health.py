@@ -204,10 +204,12 @@ def _problems(
 ) -> Iterator[Problem]:
     exploded = False  # Only the first layer is blamed: those after it inherit its size.
     wanted = max((_size(a) for each in batch.targets for a in each.arrays if a.dtype.kind == "f"), default=0)
-    for site, layer in zip(sites, layers, strict=True):
+    pairs = list(zip(sites, layers, strict=True))
+    blocked = {site.owner for site, each in pairs if (each.dead or each.saturated or 0) >= _NEARLY_ALL}
+    for site, layer in pairs:
         output, after = values[site.after], f", after '{site.owner}'," * (site.owner not in ("", site.node))
         name = f"'{site.node}'{after}"
-        if not exploded and (how := _explosion(site, layer, values, wanted)):
+        if not exploded and (how := _explosion(site, layer, values, wanted, site.node in blocked)):
             exploded = True
             yield Problem(site.node, "exploding", f"{name} is exploding: {how}")
         if site.is_last:
@@ -238,11 +240,14 @@ def _problems(
             break
 
 
-def _explosion(site: Site, layer: Layer, values: Mapping[str, Any], target_size: float) -> str:
+def _explosion(site: Site, layer: Layer, values: Mapping[str, Any], target_size: float, blocked: bool) -> str:
     """By the median, since healthy transformers have a few huge activations."""
     if not math.isfinite(layer.activation):
         return "its output holds NaN or infinity. Go back to earlier weights, and lower the learning rate."
-    output, given = values[site.after].reshape(-1), values.get(site.before)
+    output, given = values[site.after], values.get(site.before)
+    if blocked and output.ndim:  # A large bias alone kills what follows, and makes nothing grow.
+        output = (units := _by_unit(site, output)) - units.mean(1, keepdims=True)
+    output = output.reshape(-1)
     typical = float(np.median(np.abs(output[:: output.size // 50_000 | 1])))
     if not site.weights or typical < _GAIN or (site.is_last and typical < _GAIN * target_size):
         return ""

@@ -1,10 +1,14 @@
 """`session.health`, over time."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 from ortlab.data.batches import as_source
+from ortlab.errors import DataError
+from ortlab.experiments.shelf import untrained
 from ortlab.inspection.health import Examiner, Health
+from ortlab.step.objective import Batch
 from ortlab.tables import shown
 from ortlab.training.session import Session
 from ortlab.widgets.graph_view import GraphView
@@ -39,14 +43,14 @@ class HealthView(MeasuringView):
 
     def _measure(self) -> None:
         session, engine = self._session, self._session.core.engine
-        if (key := (session.model.core.contents, id(session.history))) != self._readings_are_for:
-            self._readings, self._readings_are_for = [], key
-            source = as_source(engine, self._arguments["data"], self._arguments["batch_size"], shuffle=True)
-            self._batch = next(iter(source.epoch(0)))
-            self._loss = session.loss
-        elif self._loss != session.loss:
-            self._readings_are_for = None
-            return self._measure()
+        if (
+            key := (session.model.core.contents, id(session.history), session.loss)
+        ) != self._readings_are_for:
+            self._batch, self._readings = self._first_batch(session), []
+            if session.history.loss:  # The tab was closed then, but the first weights are still there.
+                twin = untrained(session)
+                self._readings = [Examiner(twin.core.engine).examine(self._first_batch(twin))]
+            self._readings_are_for = key
         examiner = self._examiner = self._examiner or Examiner(engine)
         health = examiner.examine(self._batch)
         readings = [*(each for each in self._readings if each.step < health.step), health]
@@ -77,6 +81,12 @@ class HealthView(MeasuringView):
             ],
         }
         self._mark({each.node: f"{each.kind}: {each.text}" for each in health.problems})
+
+    def _first_batch(self, session: Session) -> Batch:
+        data, size = self._arguments["data"], self._arguments["batch_size"]
+        if isinstance(data, Iterator):
+            raise DataError("An iterator gives its batches once, and training needs them. Pass a list.")
+        return next(iter(as_source(session.core.engine, data, size, shuffle=True, learn=True).epoch(0)))
 
     def _mark(self, notes: dict[str, str]) -> None:
         if notes != self._marked:

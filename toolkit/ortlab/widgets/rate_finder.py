@@ -14,14 +14,16 @@ class RateFinder(MeasuringView):
     _css = style("workbench")
 
     def __init__(self, session: Session, arguments: dict[str, Any], use: Callable[[float], None]) -> None:
-        self._use = use
+        self._use, self._kind = use, type(session.optimizer)
         super().__init__(session, arguments)
 
     def _changed(self, kind: str) -> None:
-        if kind in ("reset", "graph", "loss", "trainable", "extensions"):  # The search was for another start.
+        other_kind = kind == "optimizer" and type(self._session.optimizer) is not self._kind
+        if other_kind or kind in ("reset", "graph", "loss", "trainable", "extensions"):
             self.state, self.error = {}, ""
 
     def _measure(self) -> None:
+        self._kind = type(self._session.optimizer)
         search = find_lr(self._session, self._arguments["data"], batch_size=self._arguments["batch_size"])
         suggestion = search.suggestion and float(f"{search.suggestion:.1g}")
         self.state = {"rates": search.rates, "losses": search.smoothed, "suggestion": suggestion}

@@ -3,11 +3,13 @@
 import base64
 import io
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import traitlets
 
+from ortlab.errors import DataError
 from ortlab.experiments.shelf import untrained
 from ortlab.inspection.report import SHOWN, Report
 from ortlab.inspection.samples import Sample
@@ -34,6 +36,8 @@ class Results(MeasuringView):
     def _measure(self) -> None:
         session, held_out = self._session, self._arguments["validation"]
         data, size = self._arguments["data"] if held_out is None else held_out, self._arguments["batch_size"]
+        if isinstance(data, Iterator):
+            raise DataError("An iterator gives its batches once, and training needs them. Pass a list.")
         steps, core = len(session.history.loss), session.model.core
         reports = {"now": session.report(data, size)}
         if session.core.engine.first_values.values:

@@ -104,7 +104,7 @@ class RunsView(View):
                     for name, run in shown
                     if run
                 ],
-                "memory": f"{shelf.used / 2**20:.3g} of {shelf.budget / 2**20:g} MB",
+                "memory": f"{tables.bytes_text(shelf.used)} of the {shelf.budget / 2**20:g} MB set aside",
             },
         )
         self._plot.lay_under({name: run.history for name, run in runs.items()})

@@ -18,7 +18,7 @@ export default widget("ortlab-health", ({ get, send, watch }) => {
     const state = get("state");
     if (!state.layers) return [about, problems, layers].forEach((each) => each.replaceChildren());
     const [first, last] = [state.steps[0], state.steps.at(-1)].map((step) => step.toLocaleString("en"));
-    about.textContent = `${state.steps.length > 1 ? `Steps ${first} to ${last}` : `At step ${last}`}, on one batch. Readings are taken while this tab is open.`;
+    about.textContent = `${state.steps.length > 1 ? `Steps ${first} to ${last}` : `At step ${last}`}, on one batch. Keep this tab open during a run for a finer course.`;
     problems.replaceChildren(...(state.problems.length ? state.problems.map(([node, kind, text]) =>
       h("div", { class: `callout problem ${kind}` }, h("span", {}, text), h("button", { onclick: () => send("select", { node }) }, "Show in the graph")))
       : [h("p", {}, "✓ No layer is dead, saturated or exploding.")]));

@@ -43,6 +43,7 @@ export default widget("ortlab-setup", (tools) => {
           h("ul", { "aria-label": "Files" }, folder.parent === folder.path ? [] : entry("..", "the folder above", () => ask("browse", { path: folder.parent })),
             folder.rows.map(([name, own, size]) => size ? entry(name, size, () => choose(own))
               : entry(`${name}/`, "", () => ask("browse", { path: own }), stage === "data" ? useFolder(name, own) : [])),
+            folder.rows.length ? [] : h("li", { class: "faint empty" }, `No ${stage === "model" ? "model" : "data"} file is in this folder.`),
             folder.more ? h("li", { class: "faint" }, `and ${folder.more} more`) : [])),
         variables.length ? h("div", {}, h("div", { class: "faint small" }, "Variables in the notebook"),
           h("ul", { "aria-label": "Variables" }, variables.map(([name, about]) => entry(name, about, () => ask("variable", { name }, "Opening…"))))) : []),
