@@ -34,7 +34,9 @@ def task():
             if text := next((each for each in paragraphs if f"{name}(" not in each), ""):
                 labelled[text] = label
     tokenizer = AutoTokenizer.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
-    tokens = tokenizer(list(labelled), padding="max_length", truncation=True, max_length=20, return_tensors="np")
+    tokens = tokenizer(
+        list(labelled), padding="max_length", truncation=True, max_length=20, return_tensors="np"
+    )
     labels, order = np.array(list(labelled.values())), np.random.default_rng(0).permutation(len(labelled))
     halves = np.split(order, [len(order) * 3 // 4])
     return [({name: each[rows] for name, each in tokens.items()}, labels[rows]) for rows in halves]

@@ -61,7 +61,9 @@ def with_ortlab(path, threads):
     session = ortlab.Session(model, "causal_lm", ortlab.optim.AdamW(1e-4), threads=threads)
     session.step({name: each[:1, :2] for name, each in BATCH.items()})
     gc.collect()
-    print(f"{path.name}: {megabytes() - idle:.0f} MB for the weights and the graphs, after a step on 2 tokens.")
+    print(
+        f"{path.name}: {megabytes() - idle:.0f} MB for the weights and the graphs, after a step on 2 tokens."
+    )
     report(path.name, lambda: session.step(BATCH), idle)
 
 
@@ -92,7 +94,10 @@ def apart(function, *arguments):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        home, count = Path(sys.argv[1] if sys.argv[1:] else scratch), int(sys.argv[2]) if sys.argv[2:] else None
+        home, count = (
+            Path(sys.argv[1] if sys.argv[1:] else scratch),
+            int(sys.argv[2]) if sys.argv[2:] else None,
+        )
         if not (home / "model_q4.onnx").exists():
             apart(export, home)
         for file in ("model.onnx", "model_q4.onnx"):

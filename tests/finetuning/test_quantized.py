@@ -127,7 +127,8 @@ def test_the_kernels_run_forward_and_the_gradient_is_the_float_models(style):
 
 def test_rounding_has_torchs_straight_through_gradient():
     text = """g (float[n, 4] x) => (float[n, 4] y) {
-        q = QuantizeLinear(x, step, zero)  t = Transpose(q)  u = Transpose(t)  y = DequantizeLinear(u, step, zero)
+        q = QuantizeLinear(x, step, zero)  t = Transpose(q)  u = Transpose(t)
+        y = DequantizeLinear(u, step, zero)
     }"""
     step, zero, x = np.float32([0.01, 0.02, 0.005, 0.1]), np.int8([3, -128, 0, 120]), normal(50, 4)
     leaf = torch.tensor(x, requires_grad=True)
@@ -225,7 +226,8 @@ def test_n_bit_matrices(bits, inputs, zeros, shuffled):
 def test_a_packed_embedding_table():
     codes, scales = np.random.default_rng(0).integers(0, 16, (7, 32)), normal(7, 2)
     text = """g (int64[n, t] i) => (float[n, t, 32] y) {
-        e = com.microsoft.GatherBlockQuantized<block_size=16>("table.weight_Q4", i, scales)  y = Mul(e, "gain.weight")
+        e = com.microsoft.GatherBlockQuantized<block_size=16>("table.weight_Q4", i, scales)
+        y = Mul(e, "gain.weight")
     }"""
     source = graph(text, **{"table.weight_Q4": packed(codes, 4), "scales": scales, "gain.weight": normal(32)})
     ids, table = np.array([[1, 6, 0]]), (codes - 8) * scales.repeat(16, 1)

@@ -1,4 +1,4 @@
-"""The runtime's own kernels are the oracle: for the forward pass, and through differences for the gradient."""
+"""The runtime's kernels are the oracle for the forward pass, and their differences for the gradient."""
 
 import numpy as np
 import pytest

@@ -230,7 +230,8 @@ class Quantization:
         elif op == "MatMulNBits" or (op == "QAttention" and not input_at(node, 8)):
             yield Product(node, node, False)
         elif op in QUANTIZED and QUANTIZED[op].float_op in ("MatMul", "Gemm"):
-            if slot == QUANTIZED[op].operands[1].codes and not walking.attribute(node, "transA", 0):
+            second = slot == QUANTIZED[op].operands[1].codes
+            if second and not walking.attribute(node, "transA", 0):
                 yield Product(node, node, bool(walking.attribute(node, "transB", 0)))
 
     def _float_products(self, weight: str, flipped: bool) -> Iterator[Product]:

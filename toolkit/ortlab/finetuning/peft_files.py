@@ -211,8 +211,8 @@ def _config(path: Path) -> dict[str, Any]:
         raise FileError(f"'{path}' sets {listing(variants)}, and ortlab reads only plain LoRA.")
     if config.get("init_lora_weights") not in _KEEPING_THE_BASE:
         raise FileError(
-            f"'{path}' sets init_lora_weights={config['init_lora_weights']!r}, which changes the base weights "
-            "too. Convert it to plain LoRA with PEFT."
+            f"'{path}' sets init_lora_weights={config['init_lora_weights']!r}, which changes the base "
+            "weights too. Convert it to plain LoRA with PEFT."
         )
     return config
 

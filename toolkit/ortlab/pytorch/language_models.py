@@ -49,10 +49,9 @@ def export_generator(model: Any, folder: files.PathLike) -> None:
             "For its parts, use ortlab.from_torch."
         )
     model = copy.deepcopy(model).float().eval()
-    model.set_attn_implementation("eager")  # The exporter trips over the fused attention's memory layout.
-    for layer in model.modules():
-        if hasattr(layer, "config"):
-            layer.config._attn_implementation = "eager"
+    for part in model.modules():  # The exporter trips over the fused attention's memory layout.
+        if hasattr(part, "set_attn_implementation"):
+            part.set_attn_implementation("eager")
     # Every size differs from the others and from 1, or the exporter takes it for fixed.
     with torch.no_grad(), running.exporting(name):
         graphs = _sequence_to_sequence(model) if model.config.is_encoder_decoder else _causal(model)
