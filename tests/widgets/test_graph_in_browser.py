@@ -52,7 +52,7 @@ def test_open_search_select_and_freeze_in_both_directions(lab):
         view.get_by_role("checkbox", name="Train body").click()
         expect(scope).not_to_be_checked()
         table.get_by_label("Preset", exact=True).select_option("Biases")
-        expect(table.get_by_role("checkbox", name=NAME)).not_to_be_checked()
+        expect(table.get_by_role("checkbox", name=NAME, exact=True)).not_to_be_checked()
         assert notebook.value("model.trainable") == "['body.first.bias', 'b2']"
 
         with notebook.page.expect_download() as download:

@@ -28,7 +28,7 @@ function download(name, content, type) {
   setTimeout(() => URL.revokeObjectURL(href), 10_000);
 }
 
-// Chords such as Ctrl+S and Shift+Enter stay JupyterLab's, and so does an Escape that no control has used.
+// Chords such as Ctrl+S and Shift+Enter stay JupyterLab's, and an Escape that no control uses hands all keys back.
 const isOwnKey = ({ key, ctrlKey, metaKey, shiftKey, altKey, defaultPrevented }) =>
   defaultPrevented || !(ctrlKey || metaKey || key === "Escape" || (key === "Enter" && (shiftKey || altKey)));
 
@@ -90,6 +90,7 @@ function widget(className, build) {
       root.addEventListener("keydown", (event) => {
         if (event.key === "Enter" && event.target.matches("input")) event.target.dispatchEvent(new Event("change"));
         if (isOwnKey(event)) event.stopPropagation();
+        else if (event.key === "Escape" && !event.target.matches("[type=search]:not(:placeholder-shown)")) root.closest(".jp-Cell")?.focus();
       });
       cleanups.push(keepFocus(root));
       el.append(root);

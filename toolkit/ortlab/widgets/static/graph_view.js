@@ -5,7 +5,8 @@ const KEYS = [
 const OVERLAYS = {
   "": "No overlay", kinds: "Kind of operator", parameters: "Weights", gradients: "Gradient norm", moved: "Moved by training", time: "Time", own: "Own numbers",
 };
-const DOUBLE_CLICK = 280; // Milliseconds for which a scope's details wait, lest they open under a second click.
+// Milliseconds after a click: for which a scope's details wait, and in which a second click may still come.
+const [QUICK_DOUBLE_CLICK, SLOW_DOUBLE_CLICK] = [280, 600];
 
 export default widget("ortlab-graph-view", (tools) => {
   const { get, send, watch, onMessage, onCleanup } = tools;
@@ -39,14 +40,22 @@ export default widget("ortlab-graph-view", (tools) => {
       if (detail === 2 && firstClick.opens && box(firstClick.key)) open(firstClick.key), drawSelection();
       return;
     }
-    firstClick = { key, ticks, opens: !control && Boolean(own?.querySelector(".door")) };
+    firstClick = { key, ticks, until: performance.now() + SLOW_DOUBLE_CLICK, opens: !control && Boolean(own?.querySelector(".door")) };
     if (ticks) send("toggle", { key });
     else if (control) open(key);
     else if (badge) send("select", { key: Number(badge.dataset.leadsTo) });
     else if (edge) view.hold(), send("select_tensor", { keys: edge.dataset.tensors.split(" ").map(Number) });
-    else if (firstClick.opens) highlight([own]), (waiting = setTimeout(() => (view.hold(), send("select", { key })), DOUBLE_CLICK));
+    else if (firstClick.opens) highlight([own]), (waiting = setTimeout(() => (view.hold(), send("select", { key })), QUICK_DOUBLE_CLICK));
     else own && view.hold(), send("select", { key });
   }
+
+  const secondClickDue = () => Math.max((firstClick?.opens ? firstClick.until : 0) - performance.now(), 0);
+  panel.addEventListener("click", (event) => { // The details may have opened between the two clicks.
+    if (event.detail !== 2 || !secondClickDue()) return;
+    event.preventDefault();
+    event.stopPropagation();
+    click(event);
+  }, true);
 
   function press(event) {
     const current = box(get("_details").key);
@@ -107,12 +116,14 @@ export default widget("ortlab-graph-view", (tools) => {
     highlight(chosen);
     if (!moved) return;
     panel.scrollTop = 0;
-    requestAnimationFrame(() => {
-      if (chosen[0]?.isConnected) view.reveal(chosen[0]);
+    setTimeout(() => {
+      if (subject !== shown) return;
+      const element = stage.querySelector(".selected");
+      if (element) view.reveal(element);
       // On a narrow page the details lie below the picture.
       const below = !panel.hidden && panel.offsetTop > stage.offsetTop;
       if (below && main.parentElement.contains(document.activeElement)) main.scrollIntoView({ block: "nearest" });
-    });
+    }, secondClickDue() + 20);
   }
 
   watch(["svg"], () => {

@@ -40,8 +40,13 @@ function viewport(stage) {
 
   function reveal(element) {
     const [own, all] = [element.getBoundingClientRect(), stage.getBoundingClientRect()];
-    const shift = (start, end, low, high) =>
-      start >= low && end <= high ? 0 : end - start > high - low ? low - start + 16 : (low + high - start - end) / 2;
+    // What shows in part moves no further than it must.
+    const shift = (start, end, low, high) => {
+      if (start >= low && end <= high) return 0;
+      if (end - start > high - low) return low - start + 16;
+      if (end > low && start < high) return start < low ? low - start + PADDING : high - end - PADDING;
+      return (low + high - start - end) / 2;
+    };
     const [dx, dy] = [shift(own.left, own.right, all.left, all.right), shift(own.top, own.bottom, all.top, all.bottom)];
     if (dx || dy) pan(dx, dy);
   }
