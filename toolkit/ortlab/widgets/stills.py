@@ -9,6 +9,7 @@ import itertools
 import threading
 import time
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import ipywidgets
@@ -33,7 +34,7 @@ class _Picture:
         self.widget, self.cell, self._label = (
             weakref.ref(widget),
             cell,
-            f"A picture of a {type(widget).__name__}",
+            f"<Picture of {repr(widget).partition('(')[0]}>",
         )
         self._seen, self._content, self._drawn_at = -1, "", time.monotonic()
         self._handle = display(self._bundle(), raw=True, display_id=True)  # type: ignore[no-untyped-call]
@@ -42,7 +43,9 @@ class _Picture:
         """Whether it is up to date afterwards."""
         if (widget := self.widget()) is None:
             return True
-        latest, busy = max((_CHANGES.get(part, (0, False)) for part in parts_of(widget)), default=(0, False))
+        changes = [_CHANGES[part] for part in parts_of(widget) if part in _CHANGES]
+        latest = max((count for count, _ in changes), default=0)
+        busy = any(follows_a_run() for _, method in changes if (follows_a_run := method()))
         if latest == self._seen:
             return True
         may_wait = cell_is_running or (busy and self._seen >= 0)
@@ -112,7 +115,8 @@ class _Album:
         self._refresh()
 
 
-_CHANGES = weakref.WeakKeyDictionary[Any, tuple[int, bool]]()  # Each view's last, and whether a run made it.
+# Each view's last change, and its method that tells whether a run is about to make more.
+_CHANGES = weakref.WeakKeyDictionary[Any, tuple[int, weakref.WeakMethod[Callable[[], bool]]]]()
 _COUNTER = itertools.count(1)
 _ALBUMS: list[_Album] = []
 
@@ -123,8 +127,8 @@ def watch_containers() -> None:
         _ALBUMS.append(_Album(shell))
 
 
-def touched(view: Any, by_a_run: bool) -> None:
-    _CHANGES[view] = next(_COUNTER), by_a_run
+def touched(view: Any, follows_a_run: Callable[[], bool]) -> None:
+    _CHANGES[view] = next(_COUNTER), weakref.WeakMethod(follows_a_run)
     for album in _ALBUMS:
         album.refresh_soon()
 

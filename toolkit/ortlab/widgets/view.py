@@ -64,7 +64,7 @@ class View(anywidget.AnyWidget):
         stills.watch_containers()
 
     def _touched(self, change: Any) -> None:
-        stills.touched(self, self._follows_a_run())
+        stills.touched(self, self._follows_a_run)
 
     def _follows_a_run(self) -> bool:
         """Whether more changes are about to come, so that the stored picture can wait."""
