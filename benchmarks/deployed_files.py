@@ -1,6 +1,7 @@
 """A head and LoRA on MiniLM's float, int8, 4-bit and fused files: held-out accuracy and saved size.
 
-The task is the LoRA lesson's. The 4-bit and fused files are made with ONNX Runtime's own tools.
+The task is the LoRA lesson's. The 4-bit and fused files are made with ONNX Runtime's own tools. Those
+need plain onnxruntime: the training wheel has no 4-bit quantizer.
 
 python benchmarks/deployed_files.py [float int8 4-bit fused fused-int8]
 """
@@ -43,12 +44,10 @@ def task():
 
 
 def write_4_bit(source, target):
-    try:
-        from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer as Quantizer
-    except ImportError:  # Its name until 1.21.
-        from onnxruntime.quantization.matmul_4bits_quantizer import MatMul4BitsQuantizer as Quantizer
+    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
     logging.disable(logging.WARNING)
-    quantizer = Quantizer(onnx.load(source), block_size=32, is_symmetric=True)
+    quantizer = MatMulNBitsQuantizer(onnx.load(source), block_size=32, is_symmetric=True)
     quantizer.process()
     quantizer.model.save_model_to_file(str(target))
 

@@ -1,6 +1,7 @@
 """A LoRA step of SmolLM2-135M on 4 x 128 tokens: ortlab from the float and a 4-bit file, and PEFT on torch.
 
 Each runs in a process of its own. FOLDER keeps the exported files for the next run. THREADS is for all.
+Making the 4-bit file needs plain onnxruntime: the training wheel has no 4-bit quantizer.
 
 python benchmarks/language_models.py [FOLDER [THREADS]]
 """
@@ -33,7 +34,8 @@ def export(folder):
 
     import ortlab
 
-    ortlab.export_generator(module(), folder)
+    if not (folder / "model.onnx").exists():
+        ortlab.export_generator(module(), folder)
     write_4_bit(folder / "model.onnx", folder / "model_q4.onnx")
 
 

@@ -85,8 +85,8 @@ def after(g: "Builder", value: Value, earlier: Value) -> Value:
     It runs what depends only on constants first, and would so hold every decoded weight at once.
     """
     nothing = g.Reshape(g.emit("Slice", [earlier, [0], [0], [0]], {})[0], [0], allowzero=1)
-    shape = g.Concat(g.tensor(g.dims(value)), g.as_int(nothing), axis=0)
-    late = g.Reshape(value, shape)
+    shape = g.Concat(g.as_float(g.Shape(value)), nothing, axis=0)  # As integers it would be folded.
+    late = g.Reshape(value, g.as_int(shape))
     late.shape = value.shape
     return late
 

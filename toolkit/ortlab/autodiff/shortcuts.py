@@ -135,7 +135,16 @@ def _multiply(g: "Builder", op: str, a: Value, b: Value) -> Value | None:
     scaled = erf and source(erf[0], "Div")
     if product and scaled and scaled[0] is product[0] and _is(scaled[1], math.sqrt(2)):
         return g.Gelu(product[0])
+    if g.follows(a) and (gate := source(b, "Sigmoid")) and gate[0] is a:
+        return _silu(g, a, b)
     return _broadcast_late(g, op, a, b)
+
+
+def _silu(g: "Builder", x: Value, gate: Value) -> Value:
+    """`x * sigmoid(x)`, whose gradient takes four passes instead of six, and does not keep `x`."""
+    with g.tracked(False):
+        y = x * gate
+    return g.as_one(lambda: y, [x], lambda dy: [dy * (gate + y * (1 - gate))])
 
 
 def _is(value: Value, number: float) -> bool:

@@ -132,6 +132,11 @@ def _cache_argument(model: Any, cache: Any) -> dict[str, Any]:
 def _cache(given: Tensors, side: str) -> Any:
     from transformers import DynamicCache
 
+    # Comparing the free sizes makes them one symbol for the exporter, which traces far faster then.
+    parts = [each for name, each in given.items() if name.startswith(PAST) and side in name]
+    rows = given["input_ids"].shape[0]
+    if any(each.shape[0] != rows or each.shape[2] != parts[0].shape[2] for each in parts):
+        raise ModelError("The model's layers keep caches of different lengths.")
     cache, layer = DynamicCache(), 0
     while f"{PAST}{layer}.{side}key" in given:
         cache.update(given[f"{PAST}{layer}.{side}key"], given[f"{PAST}{layer}.{side}value"], layer)

@@ -9,10 +9,13 @@ import numpy as np
 from ortlab.analysis.padding import hides_tokens
 from ortlab.analysis.uses import Uses
 from ortlab.arrays import as_array, numbers
+from ortlab.autodiff.ops.likelihood import picked
+from ortlab.autodiff.values import Value
 from ortlab.data.feeds import Feeds
 from ortlab.data.language import refuse_inner_padding
 from ortlab.errors import DataError
-from ortlab.step.losses.base import INT64, Loss, Sizes, Target, mismatch
+from ortlab.model.traced import Traced
+from ortlab.step.losses.base import INT64, Form, Loss, Sizes, Target, mismatch
 from ortlab.step.losses.classification import CrossEntropy
 from ortlab.step.losses.heads import Head
 
@@ -46,6 +49,23 @@ class CausalLM(CrossEntropy):
         following = np.full_like(labels, self.ignore_index)
         following[:, :-1] = labels[:, 1:]
         return super().prepare(following, heads, shapes)._replace(admits=None)
+
+    def build(self, traced: Traced, heads: list[Head], targets: list[Value], form: Form) -> Value:
+        """The logits are a step's largest tensor. This gradient holds two such at a time, and not four."""
+        if self.weight is not None or self.label_smoothing or heads[0].squash or self.from_logits is False:
+            return super().build(traced, heads, targets, form)
+        g, logits, (labels,) = traced.g, traced.scores(heads[0].name), targets
+        with g.tracked(False):
+            logs = g.LogSoftmax(logits, axis=-1)
+            chosen, counted = picked(g, logs, labels, -1, None, self.ignore_index)
+            count = g.tensor(1.0) if self.reduction == "sum" else g.ReduceSum(counted, keepdims=0)
+
+        def backward(dy: Value) -> list[Value]:
+            places, share = g.Unsqueeze(labels * g.as_int(counted), [-1]), g.Unsqueeze(counted, [-1])
+            excess = g.ScatterElements(g.Exp(logs), places, -share, axis=-1, reduction="add")
+            return [excess * (share * (dy / count))]
+
+        return g.as_one(lambda: g.ReduceSum(chosen, keepdims=0) / -count, [logits], backward)
 
 
 def checked_labels(loss: Loss, given: Any, feeds: Feeds, uses: Uses, rows: int | None) -> Any:
