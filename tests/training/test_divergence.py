@@ -40,8 +40,8 @@ def test_the_first_node_and_the_rows_of_the_data_are_named():
 
 
 def test_a_fault_of_the_backward_pass():
-    said = message(through("[root] m = Sqrt(h)").step, positive_but([7], 0), Y)
-    assert "gradient of 'gain'" in said and "the gradient of the node 'root' (Sqrt) in row 7" in said
+    said = message(through("[arc] m = Acos(h)").step, np.where(np.arange(48)[:, None] == 7, 1, X / 9), Y)
+    assert "gradient of 'gain'" in said and "the gradient of the node 'arc' (Acos) in row 7" in said
 
 
 def test_nan_that_does_no_harm_is_not_blamed():

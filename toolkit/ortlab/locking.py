@@ -2,6 +2,7 @@
 
 import _signal  # type: ignore[import-not-found]  # `signal` wraps it in enums, which doubles a small step.
 import _thread
+import importlib
 import os
 import signal
 import threading
@@ -90,6 +91,8 @@ def _in_child() -> None:
 
 
 if hasattr(os, "register_at_fork"):
+    # Its own hook blocks thread pools, which a step uses. The hook that is registered later runs first.
+    importlib.import_module("concurrent.futures.thread")
     os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child)
 
 
