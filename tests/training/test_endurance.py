@@ -173,10 +173,11 @@ def test_a_child_forked_during_a_run_trains_old_and_new_sessions():
         if not (child := os.fork()):
             signal.alarm(30)
             assert session.status == "stopped"
+            other = ortlab.Session(mlp(dropout=True), threads=2)
+            other.step(*data)
             session.fit(data), session.model.freeze("head.*"), session.step(*data)
             del session
             gc.collect()
-            ortlab.Session(mlp(dropout=True)).step(*data)
             os._exit(0)
         assert os.waitpid(child, 0)[1] == 0
     assert session.status == "running"

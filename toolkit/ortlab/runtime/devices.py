@@ -9,7 +9,7 @@ import numpy as np
 from ortlab.autodiff import targets
 from ortlab.errors import InstallationError, UsageError, listing
 from ortlab.graph.signature import Array
-from ortlab.runtime import api
+from ortlab.runtime import api, forking
 
 _PROVIDERS = {
     "cpu": "CPUExecutionProvider",
@@ -73,6 +73,7 @@ class Device(NamedTuple):
                 f"The {_PROVIDERS[self.kind]} did not start. Check the driver, CUDA and cuDNN."
             )
         session.disable_fallback()
+        forking.track(session)
         return session
 
     def place(self, array: Array) -> Any:

@@ -13,7 +13,7 @@ def track(session: Any) -> None:
 
 
 def _keep_for_ever() -> None:
-    """They still run in the child. But freeing one, even at exit, would wait for threads that only the parent has."""
+    """They still run, but freeing one, even at exit, would wait for threads that only the parent has."""
     for session in list(_SESSIONS):
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))
 
