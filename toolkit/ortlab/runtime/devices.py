@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -54,8 +55,8 @@ class Device(NamedTuple):
     def target(self) -> targets.Target:
         return api.cpu_target() if self.kind == "cpu" else targets.GPU
 
-    def open(self, source: bytes | str, settings: Any) -> Any:
-        """An InferenceSession, or the runtime's own error."""
+    def open(self, source: bytes | str, settings: Any, skipped: Collection[str] = ()) -> Any:
+        """An InferenceSession, or the runtime's own error. `skipped` names graph optimizers to leave out."""
         providers: list[Any] | None = [_PROVIDERS[self.kind]]
         if self.kind == "webgpu":
             settings.add_provider_for_devices([_webgpu()], {"preferredLayout": "NCHW"})
@@ -63,7 +64,9 @@ class Device(NamedTuple):
         elif self.kind == "cuda":  # TF32 keeps 10 bits of each factor.
             providers = [(_PROVIDERS["cuda"], {"device_id": self.number, "use_tf32": 0})]
         try:
-            session = api.ort.InferenceSession(source, settings, providers, enable_fallback=False)
+            session = api.ort.InferenceSession(
+                source, settings, providers, enable_fallback=False, disabled_optimizers=set(skipped)
+            )
         except api.native.EPFail as error:
             if "adapter" not in str(error):
                 raise

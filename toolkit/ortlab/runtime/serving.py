@@ -9,11 +9,14 @@ import numpy as np
 from onnx import ModelProto
 
 from ortlab.errors import DataError
+from ortlab.graph import walking
 from ortlab.locking import Uninterrupted
 from ortlab.runtime import api, op_support, python_ops
 from ortlab.runtime.bound import on_host
 from ortlab.runtime.devices import CPU, Device
 from ortlab.runtime.running import Runner
+
+_POOLS = ("AveragePool", "MaxPool", "LpPool")
 
 
 class Server:
@@ -23,8 +26,11 @@ class Server:
         self, source: bytes | str, graph: ModelProto, io_binding: bool, device: object, threads: int | None
     ) -> None:
         self._device, self._calls_python = Device.named(device), op_support.calls_python(graph)
+        operators = {node.op_type for owner in walking.owners(graph) for node in owner.node}
+        # Fused into a pool, a Pad's zeros would no longer count in the mean or the maximum.
+        skipped = ["Pad_Fusion"] * ("Pad" in operators and not operators.isdisjoint(_POOLS))
         try:
-            self._session = self._device.open(source, api.options(graph, threads, for_serving=True))
+            self._session = self._device.open(source, api.options(graph, threads, for_serving=True), skipped)
         except api.FAILURES as error:
             raise api.load_error(graph, error) from error
         self._runner = Runner(graph)

@@ -25,6 +25,7 @@ from ortlab.step.inner_tensors import InnerTensors
 from ortlab.step.losses import classification, graphs, language, regression
 from ortlab.step.losses.base import FLOAT32, Form, Loss, Sizes, Target
 from ortlab.step.losses.heads import Head, head_of
+from ortlab.step.losses.probability_check import ProbabilityCheck
 from ortlab.step.losses.torch_loss import Torch
 
 NAMED: dict[str, type[Loss]] = {
@@ -135,6 +136,9 @@ class Objective:
             else [*self.heads, *self._inner.heads]
         )
         self._revision = model.core.revision
+        # An output that is only an index does not show the shape of its scores.
+        self._inner.heads |= {name: head for name, head in self.heads.items() if head.hidden}
+        self._probabilities = ProbabilityCheck(model.core)
         self._terms: dict[Any, tuple[Term, ...]] = {}
 
     def terms(self, named: tuple[str, ...] = ()) -> tuple[Term, ...]:
@@ -196,6 +200,7 @@ class Objective:
             if own[0] and own[0][0] != (rows or count):
                 given = _flattened(given, rows or count, own[0][0])
             target = term.loss.prepare(given, term.heads, own)
+            self._probabilities.look(term.loss, term.heads[0], feeds)
             prepared.append(target._replace(weight=count) if math.isnan(target.weight) else target)
         return Batch(feeds, terms, tuple(prepared))
 
