@@ -76,20 +76,19 @@ def throughput(opened):
         "len(session.history.loss); time.sleep(3); count = len(session.history.loss) - first; "
         "session.stop()"
     )
-    ratios = []
-    for _ in range(15):
+    ratios = {"Curves": [], "Results": [], "Health": []}
+    for tab in list(ratios) * 5:
         opened.command("notebook:clear-all-cell-outputs")
         opened.run(timed)
         alone = int(opened.value("count"))
-        opened.run("bench = Workbench(session, data)\nbench").locator(".ortlab-graph").wait_for()
+        bench = opened.run("bench = Workbench(session, data, batch_size=rows)\nbench")
+        bench.get_by_role("tab", name=tab).click()
         opened.run(timed)
-        ratios.append(int(opened.value("count")) / alone)
+        ratios[tab].append(int(opened.value("count")) / alone)
         opened.run("bench.close()")
-    low, middle, high = statistics.quantiles(ratios)
-    print(
-        f"At steps of {3000 / alone:.1f} ms, an open Workbench leaves {middle:.0%} of the throughput "
-        f"({low:.0%} to {high:.0%})."
-    )
+    print(f"At steps of {3000 / alone:.1f} ms, an open Workbench leaves of the throughput, by open tab:")
+    for tab, own in ratios.items():
+        print(f"{tab}: {statistics.median(own):.0%} ({min(own):.0%} to {max(own):.0%})")
 
 
 def million(opened):

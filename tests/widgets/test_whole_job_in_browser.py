@@ -419,6 +419,7 @@ def test_other_front_ends(lab, package, route):
     pytest.importorskip(package)
     with lab.other_front_end(route, "import ortlab\nortlab.widgets.Workbench()") as page:
         if package == "notebook":
+            page.get_by_text("Python 3 (ipykernel)").first.wait_for()
             page.locator(".jp-Notebook-ExecutionIndicator[data-status=idle]").wait_for(state="attached")
             page.locator(".jp-Cell .cm-content").press("Shift+Enter")
         bench = Bench(page.locator(".ortlab-workbench"))

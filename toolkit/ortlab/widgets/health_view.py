@@ -36,6 +36,9 @@ class HealthView(MeasuringView):
         self._examiner = self._examiner if is_open else None  # It holds a graph and its memory.
         super().show(is_open)
 
+    def _listens_when_closed(self) -> bool:
+        return bool(self._marked)
+
     def _changed(self, kind: str) -> None:
         if kind in ("reset", "graph") and not self._is_open:
             self._mark({})

@@ -24,6 +24,7 @@ class MeasuringView(View):
         """`arguments` are those of the Workbench's runs."""
         self._session, self._arguments = session, arguments
         self._is_open, self._wanted, self._rested_at = False, False, 0.0
+        self._is_due = False  # Whether a step has come since the last measuring began.
         self._thread: threading.Thread | None = None
         self._starting = threading.Lock()
         super().__init__(session.core.events, session.model.core.events)
@@ -31,7 +32,13 @@ class MeasuringView(View):
 
     def show(self, is_open: bool) -> None:
         self._is_open = is_open
+        self._detach()
+        if is_open or self._listens_when_closed():
+            self._attach()
         self._changed("shown")
+
+    def _listens_when_closed(self) -> bool:
+        return False
 
     def wait(self) -> None:
         if thread := self._thread:
@@ -46,12 +53,28 @@ class MeasuringView(View):
     def _changed(self, kind: str) -> None:
         if not self._is_open or kind in ("epoch", "update_norms"):
             return
-        if kind not in ("step", "values") or not self._follows_a_run() or time.monotonic() > self._rested_at:
+        if kind not in ("step", "values"):
             self._request()
+        elif not self._is_due:
+            self._is_due = True
+            self._wait_for_a_turn()
+
+    def _wait_for_a_turn(self) -> None:
+        """Steps come in thousands, so the measuring rests between its turns."""
+        if not self._is_open or not self._undo:
+            self._is_due = False
+        elif not self._is_due:
+            return
+        elif (rest := self._rested_at - time.monotonic()) <= 0:
+            self._request()
+        else:
+            timer = threading.Timer(min(rest, 1), self._wait_for_a_turn)
+            timer.daemon = True
+            timer.start()
 
     def _request(self) -> None:
         with self._starting:
-            self._wanted, self._rested_at = True, float("inf")
+            self._wanted, self._is_due, self._rested_at = True, False, float("inf")
             if self._thread is None:
                 self._thread = threading.Thread(target=self._work, name="ortlab measuring")
                 self._thread.start()
