@@ -86,7 +86,7 @@ def test_training_takes_padding_on_the_right_only(tmp_path):
     ]
     batch = {"input_ids": ids, "attention_mask": ids > 0}
     assert session.step(batch) == pytest.approx(np.mean(losses), abs=1e-5)
-    assert session.check_gradients(batch).ok
+    assert session.check_gradients({"input_ids": ids}).ok
     with pytest.raises(ortlab.DataError, match="padding_side"):
         session.step({name: each[:, ::-1] for name, each in batch.items()})
     model.save_adapter(tmp_path)
