@@ -137,7 +137,7 @@ class AxisFlow:
                 key = own[place.axis] if place.axis < len(own) else None
                 arriving[key, place.outer].append(label)
         for (key, outer), labels in arriving.items():
-            self._note(node, key, outer, labels)
+            self._note(node, key, labels)
             if key is None or key in form.mixing or key not in form.outputs[0]:
                 self.mixed.update(labels)
             else:
@@ -158,11 +158,12 @@ class AxisFlow:
         if node.op == "MaxPool" and node.outputs[1:] and self._count:  # Its indices run through the batch.
             self._counted[node.outputs[1].name] = np.array(True)
 
-    def _note(self, node: Node, key: Hashable, outer: Size, labels: list[Label]) -> None:
+    def _note(self, node: Node, key: Hashable, labels: list[Label]) -> None:
         if key in (keys.BATCH, keys.RECURRENT_BATCH, keys.TIME):
             self.roles[key].update(labels)
         elif node.op == "Gather" and self._loop_depth and key == node.attributes.get("axis", 0):
-            if node.reads[1].constant is None and node.reads[1].shape in ((), (1,)):  # One step's input.
+            step = node.reads[1]
+            if step.constant is None and step.shape in ((), (1,)):
                 self.roles[keys.TIME].update(labels)
 
     def _unite(self, labels: list[Label], members: list[tuple[Value, int]]) -> None:
@@ -215,6 +216,8 @@ class AxisFlow:
             self._places.setdefault(y.name, {})[label] = min(
                 options,
                 key=lambda option: (
+                    (new[option.axis], option.outer) != (self._sizes[label], 1)
+                    or option.axis == len(new) - 1,
                     (new[option.axis], option.outer) != (old[place.axis], place.outer),
                     option.axis == len(new) - 1,
                     option.outer != 1,

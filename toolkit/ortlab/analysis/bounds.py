@@ -26,7 +26,10 @@ _DEEPEST = 48
 
 
 class Bounds:
-    def __init__(self, g: Recorder) -> None:
+    """`is_share` says whether a quotient or the like is a part over its whole, which no interval shows."""
+
+    def __init__(self, g: Recorder, is_share: Callable[[Value, Call], object]) -> None:
+        self._is_share = is_share
         self._g, self._found, self._depth = g, dict[Value, Interval](), 0
 
     def __call__(self, value: Value) -> Interval:
@@ -44,6 +47,8 @@ class Bounds:
             return (float(value.constant.min()), float(value.constant.max())) if value.constant.size else ANY
         call = self._g.call_of(value)
         op, inputs, form = call
+        if op in ("Div", "Mul", "Exp", "LpNormalization") and self._is_share(value, call):
+            return UNIT
         if op in _OF_RESULT:
             return _OF_RESULT[op]
         if op == "Cast" and inputs[0].dtype == BOOL:

@@ -33,6 +33,7 @@ _LEARNED_NAME = re.compile(
     re.IGNORECASE,
 )
 _FIXED_NAME = re.compile(r"(^|[._/])(mask|mean|std|stddev|var|inv_freq|(cos|sin)_cached?|window)$")
+_RESHAPING = ("Transpose", "Reshape", "Unsqueeze", "Squeeze", "Flatten", "Cast", "Identity")
 _MASKING = -1e4
 _FOLDED_NORM = re.compile(r"batch_?norm|(^|[._/])bn\d*[._/]", re.IGNORECASE)
 _FITTED_BY_TARGET = re.compile(r"(coef|coefficients?|intercepts?)_?\d*")  # skl2onnx's names.
@@ -119,17 +120,19 @@ class _Judge:
             use.node.op in ("Gemm", "Conv") for use in layers
         ):
             return "a mask"
-        if fixed_tensors.is_sinusoid_table(array) or fixed_tensors.is_frequency_ladder(array):
-            return "a table of position angles"
         if name in self.filters:
             return "a fixed filter, such as a Fourier basis"
+        if fixed_tensors.is_sinusoid_table(array) or fixed_tensors.is_frequency_ladder(array):
+            return "a table of position angles"
+        if layers and not array.ndim and not first and all(slot_name(use) == "bias" for use in layers):
+            return "a filler that the exporter added"
         if uniform and not first and layers and all(id(use.node) in self.filtering for use in uses):
             return "the zero bias of a fixed filter"
         if layers and all(map(self._weighs_softmax, uses)) and fixed_tensors.is_ramp(array):
             return "a fixed table for decoding"
-        if self.by_scikit_learn and uses and not _FITTED_BY_TARGET.fullmatch(name):
-            if not layers or any(out in self.before_a_layer for use in uses for out in use.node.outputs):
-                return "a statistic that scikit-learn computed, and did not train"
+        feeds_layer = any(not self.before_a_layer.isdisjoint(use.node.outputs) for use in uses)
+        if self.by_scikit_learn and not _FITTED_BY_TARGET.fullmatch(name) and (feeds_layer or not layers):
+            return "a statistic that scikit-learn computed, and did not train"
         if _LEARNED_NAME.search(name):
             return ""
         if _FIXED_NAME.search(name):
@@ -143,41 +146,48 @@ class _Judge:
             optional = all("Norm" in use.node.op or slot_name(use) == "bias" for use in layers)
             return "a filler that the exporter added" if filler and (optional or in_node) else ""
         is_bias = bool(array.ndim) and any(self._is_bias(use) for use in uses)
+        is_bias = is_bias and (array.size in array.shape or not fixed_tensors.is_round(array))  # Or a grid.
         if in_node and not (is_bias and not uniform and any(map(self._follows_constant_node, uses))):
             return "a Constant node, in a file that keeps its weights in initializers"
         if array.size == 1:
             return "" if is_bias else "a scalar"
         if uses and all(self._normalizes_input(use) for use in uses):
             return "normalizes the input"
-        if uses and not (uniform and first in (0, 1)) and not _FOLDED_NORM.search(name):
-            if array.size in array.shape and all(map(self._scales_input, uses)):
-                return "scales the input"
-        if uses and not is_bias and all(use.node.op in _ARITHMETIC for use in uses):
-            decodes = (
-                all(self.before_a_layer.isdisjoint(use.node.outputs) for use in uses) and self.after_a_layer
-            )
-            if decodes and (fixed_tensors.is_round(array) or fixed_tensors.is_grid(array)):
-                return "a fixed table for decoding"
+        is_new_or_norm = (uniform and first in (0, 1)) or _FOLDED_NORM.search(name)
+        if uses and not is_new_or_norm and array.size in array.shape and all(map(self._scales_input, uses)):
+            return "scales the input"
+        decodes = uses and self.after_a_layer and not is_bias and not feeds_layer
+        computed = decodes and (fixed_tensors.is_round(array) or fixed_tensors.is_grid(array))
+        if computed and all(use.node.op in _ARITHMETIC for use in uses):
+            return "a fixed table for decoding"
         if uniform and uses and all(self._is_inert(use, array, name) for use in uses):
             return "a tensor filled with one number"
         return ""
 
     def _is_bias(self, use: Use) -> bool:
-        maker = self.uses.producer.get(self.uses.other_operand(use))
-        if use.node.op != "Add" or maker is None or maker.op not in ("MatMul", "Conv"):
+        maker = self._maker(self.uses.other_operand(use))
+        if (
+            use.node.op != "Add"
+            or maker is None
+            or maker.op not in ("MatMul", "Gemm", "Conv", "ConvTranspose")
+        ):
             return False
         return not self.uses.from_inputs.issuperset(maker.inputs)
 
     def _follows_constant_node(self, use: Use) -> bool:
         """Whether this is the bias of a layer whose matrix is in a Constant node as well."""
-        maker = self.uses.producer.get(self.uses.other_operand(use))
+        maker = self._maker(self.uses.other_operand(use))
         return maker is not None and "Constant" in map(self.uses.maker, maker.inputs)
 
     def _weighs_softmax(self, use: Use) -> bool:
-        name = self.uses.other_operand(use)
-        while self.uses.maker(name) in ("Transpose", "Reshape", "Unsqueeze", "Squeeze", "Flatten", "Cast"):
+        maker = self._maker(self.uses.other_operand(use))
+        return maker is not None and maker.op == "Softmax"
+
+    def _maker(self, name: str) -> FlatNode | None:
+        """The node that computes a value, before it is rearranged."""
+        while self.uses.maker(name) in _RESHAPING and self.uses.producer[name].inputs:
             name = self.uses.producer[name].inputs[0]
-        return self.uses.maker(name) == "Softmax"
+        return self.uses.producer.get(name)
 
     def _scales_input(self, use: Use) -> bool:
         """Whether this is `x * scale + offset` ahead of the first layer. After a mean of the input, the
@@ -196,7 +206,9 @@ class _Judge:
         raw = other in self.uses.from_inputs and other not in self.after_a_layer
         if not raw or use.node.op not in _ARITHMETIC or not self.after_a_layer:
             return False
-        return use.node.op in ("Sub", "Div") or self.uses.maker(other) == "Sub"
+        return use.node.op in ("Sub", "Div") or (
+            self.uses.maker(other) == "Sub" and other not in self.standardized
+        )
 
     def _is_inert(self, use: Use, array: Array, name: str) -> bool:
         """Whether a uniform tensor is an initial state, a fill or an empty mask: not a new weight."""

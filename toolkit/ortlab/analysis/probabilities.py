@@ -45,7 +45,7 @@ class Probabilities(NamedTuple):
 
 class Reader:
     def __init__(self, g: Recorder) -> None:
-        self._g, self._bounds = g, Bounds(g)
+        self._g, self._bounds = g, Bounds(g, self._of_probabilities)
         self._found: dict[tuple[Value, bool], Probabilities | None] = {}
         self._depth = 0
 
@@ -257,13 +257,18 @@ class Reader:
         if power and (exp := g.call_of(power)).op == "Exp" and (_is(top, 1) or top is power):
             return self._sigmoid(exp.inputs[0], negated=top is not power)  # Such as 1 / (1 + exp(-z)).
         total, guarded = self._unguarded(bottom)
+        whole, (op, inputs, _) = top, g.call_of(top)
+        if (
+            guarded and op == "Add" and self._tests_for_zero(inputs[1])
+        ):  # Parts that are all 0 get equal shares.
+            top = inputs[0]
         axis = self._reduction_axis(total, top, ("ReduceSum", "ReduceL1"))
         if axis is None or not (shares := self._shares(top, axis)):
             return None
         if not guarded:
             return shares
         scores = self._log_of(top)
-        exact = self.taken_as_they_are(top / bottom)
+        exact = self.taken_as_they_are(whole / bottom)
         return exact._replace(kind="Softmax", axis=axis, log=lambda: scores() - g.Log(g.Max(bottom, _TINY)))
 
     def _unguarded(self, total: Value) -> tuple[Value, bool]:
@@ -273,13 +278,17 @@ class Reader:
             return self._unguarded(inputs[0])
         if op in ("Add", "Max", "Clip") and len(inputs) >= 2:
             for own, guard in (inputs[:2], inputs[1::-1]):
-                test = self._g.call_of(guard)
-                is_zero = test.op == "Cast" and self._g.call_of(test.inputs[0]).op == "Equal"
-                if is_zero or 0 < (_number(guard) or 0) <= _SLACK:
+                if self._tests_for_zero(guard) or 0 < (_number(guard) or 0) <= _SLACK:
                     return own, True
         if op == "Where" and self._g.call_of(inputs[0]).op == "Equal" and inputs[1].constant is not None:
             return inputs[2], True
         return total, False
+
+    def _tests_for_zero(self, value: Value) -> bool:
+        op, inputs, _ = self._g.call_of(value)
+        if op == "Mul" and inputs[1].constant is not None:
+            op, inputs, _ = self._g.call_of(inputs[0])
+        return op == "Cast" and self._g.call_of(inputs[0]).op in ("Equal", "Not")
 
     def _shares(self, parts: Value, axis: int) -> Probabilities | None:
         """`parts` over their sum."""

@@ -218,14 +218,11 @@ def _beside(
     if alike:
         best = own.axis if own.axis in alike else alike[0]
         if own.sureness == _Sureness.NAMED and best is not own.axis:
-            return (
-                best.index,
-                f"the graph lines axis {best.index} of '{name}' up with the samples, not {_about(name, own.axis)}",
-            )
+            return best.index, f"the samples line up with axis {best.index}, not {_about(name, own.axis)}"
         return best.index, ""
-    if any(matches(own.axis, other) and other.dim != 1 for other in leader if other is not lead):
-        if own.sureness < _Sureness.NAMED:
-            return None, ""  # Such as positions, or a mask over time.
+    elsewhere = any(matches(own.axis, other) and other.dim != 1 for other in leader if other is not lead)
+    if elsewhere and own.sureness < _Sureness.NAMED:
+        return None, ""  # Such as positions, or a mask over time.
     if not own.axis.free and own.axis.dim != lead.dim:
         free = [
             axis
@@ -234,9 +231,9 @@ def _beside(
         ]
         unnamed = len(free) == 1 and lead.free and not free[0].named(_TIME_NAME) and axes[0].mixes
         return (free[0].index if unnamed else None), ""
-    if own.sureness == _Sureness.FREE_FIRST and own.axis.mixes and not lead.mixes:
-        if isinstance(own.axis.dim, str) and isinstance(lead.dim, str):
-            return None, ""  # A table with a length of its own, which every sample reads.
+    both_named = isinstance(own.axis.dim, str) and isinstance(lead.dim, str)
+    if own.sureness == _Sureness.FREE_FIRST and own.axis.mixes and not lead.mixes and both_named:
+        return None, ""  # A table with a length of its own, which every sample reads.
     return own.axis.index, own.conflict
 
 
@@ -244,19 +241,22 @@ def _about(name: str, axis: _Axis) -> str:
     return f"axis {axis.index} of '{name}'" + (f" ({axis.dim})" if isinstance(axis.dim, str) else "")
 
 
-def output_axis(port: Port, value: Value, flow: AxisFlow, sample_dims: set[Dim]) -> int | None:
-    """`flow` has followed the samples. Where it lost them, the declared shape decides."""
+def output_axis(port: Port, value: Value, flow: AxisFlow, inputs: Mapping[Port, int]) -> int | None:
+    """`flow` has followed the samples from the axes of `inputs`. Where it lost them, shapes and names decide."""
+    dims = {each.shape[axis] for each, axis in inputs.items() if each.shape}
     if place := flow.places(value).get(BATCH):
-        return place.axis if place.outer == 1 or 1 in sample_dims else None
-    shape = port.shape if port.shape is not None else value.shape
-    if shape == () or value.shape == () or not (flow.lost or flow.mixed):
+        return place.axis if place.outer == 1 or 1 in dims else None
+    if () in (port.shape, value.shape) or not (flow.lost or flow.mixed):
         return None
-    if named := [at for at, dim in enumerate(shape or ()) if isinstance(dim, str) and dim in sample_dims]:
+    if named := [at for at, dim in enumerate(port.shape or ()) if isinstance(dim, str) and dim in dims]:
         return named[0]
     if place := flow.places(value).get(RECURRENT_BATCH):
         return place.axis
-    if shape and isinstance(shape[0], int) and shape[0] not in sample_dims:
-        free = [at for at, dim in enumerate(shape) if not isinstance(dim, int)]
-        if value.shape and isinstance(value.shape[0], int):  # A declared size alone may be stale.
-            return free[0] if len(free) == 1 and flow.lost else None
+    for state, axis in inputs.items():  # Such as 'stateN' for 'state'.
+        if port.name.startswith(state.name) and len(port.shape or ()) == len(state.shape or ()) > axis > 0:
+            return axis
+    shape = value.shape or ()  # A declared size may be stale.
+    if shape and isinstance(shape[0], int) and shape[0] not in dims:
+        fitting = [at for at, size in enumerate(shape) if size in dims or not isinstance(size, int)]
+        return fitting[0] if len(fitting) == 1 and flow.lost else None
     return 0

@@ -9,7 +9,7 @@ from ortlab.autodiff.values import Node, Unsupported, Value
 Keys = Sequence[Hashable]  # One for each axis. None is for an axis that the operator uses up.
 Resolve = Callable[[Size], Size]
 BATCH, RECURRENT_BATCH, TIME = "batch", "recurrent batch", "time"
-_WHOLE = 2**31 - 1  # Exporters end a slice here, or later, to mean "to the end".
+_WHOLE = 10**9  # Exporters end a slice here, or later, to mean "to the end".
 
 
 class Subscripts(NamedTuple):
@@ -123,13 +123,13 @@ def _joined_rows(node: Node, resolve: Resolve) -> Subscripts:
     return Subscripts([[BATCH]] * len(node.inputs), [[BATCH]])
 
 
-@_describes("RNN", "GRU", "LSTM")
+@_describes("RNN", "GRU", "LSTM", "com.microsoft::DynamicQuantizeLSTM")
 def _recurrent(node: Node, resolve: Resolve) -> Subscripts:
     state = [None, RECURRENT_BATCH]
     return Subscripts(
         [[TIME, RECURRENT_BATCH], [], [], [], [RECURRENT_BATCH], state, state],
         [[TIME, None, RECURRENT_BATCH], state, state],
-        {TIME},
+        {TIME, RECURRENT_BATCH} if "::" in node.op else {TIME},  # One range quantizes the whole batch.
     )
 
 

@@ -44,6 +44,8 @@ class Inference:
             return self._control_flow(node, count)
         if (answer := self._from_computed_shape(node)) is not None:
             return [answer]
+        if node.op in ("Slice", "Pad") and (answer := _with_computed_bounds(node)) is not None:
+            return [answer]
         key = (node.op, count, attributes_key, *(value and _key(value) for value in node.inputs))
         if key not in self._answers:
             self._answers[key] = self._ask_onnx(node, count)
@@ -142,6 +144,17 @@ class Inference:
             for dim in tensor.shape.dim
         )
         return Type(tensor.elem_type, sizes if tensor.HasField("shape") else None)
+
+
+def _with_computed_bounds(node: Node) -> Type | None:
+    """ONNX then forgets every size, also along the axes that the node leaves alone."""
+    x, axes = node.reads[0], node.inputs[3] if len(node.inputs) > 3 else None
+    if not x.shape or axes is None or axes.constant is None:
+        return None
+    if all(value.constant is not None for value in node.reads[1:]):
+        return None
+    changed = {axis % x.rank for axis in axes.ints("axes")}
+    return Type(x.dtype, tuple(None if axis in changed else size for axis, size in enumerate(x.shape)))
 
 
 def type_proto(value: Value, named: bool = False) -> TypeProto:

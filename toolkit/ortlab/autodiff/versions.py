@@ -14,6 +14,7 @@ Inputs = list[Any]
 Attributes = dict[str, Any]
 
 _REDUCTIONS = "L1 L2 LogSum LogSumExp Max Mean Min Prod SumSquare".split()
+_OF_ONE_IS_ITSELF = [f"Reduce{kind}" for kind in "LogSumExp Max Mean Min Prod Sum".split()]
 # The opset at which these attributes, in this order, became inputs.
 _BECAME_INPUTS = {
     "Clip": (11, ["min", "max"]),
@@ -42,6 +43,8 @@ def restate(
     since, moved = _BECAME_INPUTS.get(op, (0, []))
     if version < since:
         inputs = [inputs[0], *(attributes.pop(name, None) for name in moved)]
+    if attributes.get("noop_with_empty_axes") and op in _OF_ONE_IS_ITSELF and not any(inputs[1:]):
+        return [inputs[0]]  # Some runtimes fail without the axes.
     for name in _IRRELEVANT.get(op, ()):
         attributes.pop(name, None)
     since, rewrite = _NEWER.get(op, (_NEVER, None))

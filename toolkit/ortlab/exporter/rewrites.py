@@ -51,6 +51,16 @@ def _rewrite(graph: fx.Graph, node: fx.Node) -> None:
         node.target = stop
     elif target is operator.getitem and _is_float(node) and _without_gradients(node.args[0]):
         replace(call(stop, call(operator.getitem, *node.args)))
+    elif target is aten.scaled_dot_product_attention.default:
+        # Its strides change when it is decomposed, and a view that was valid then fails. A copy has fixed ones.
+        for reader in list(node.users):
+            if reader.target is aten.transpose.int:
+                with graph.inserting_after(reader):
+                    copy = graph.call_function(
+                        aten.clone.default, (reader,), {"memory_format": torch.contiguous_format}
+                    )
+                copy.meta = dict(reader.meta)
+                reader.replace_all_uses_with(copy, lambda user, made=copy: user is not made)
     elif target is aten.embedding.default:
         if given.get("scale_grad_by_freq"):
             raise ModelError("An Embedding has scale_grad_by_freq, whose gradient is not that of its output.")

@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import io
 import logging
+import textwrap
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -35,7 +36,7 @@ def exporting(what: str) -> Iterator[None]:
         while cause.__cause__ is not None:
             cause = cause.__cause__
         reason = (str(cause).strip().splitlines() or [type(cause).__name__])[0]
-        raise ModelError(f"torch cannot export {what}: {reason}") from error
+        raise ModelError(f"torch cannot export {what}: {textwrap.shorten(reason, 400)}") from error
     finally:
         logging.disable(before)
 

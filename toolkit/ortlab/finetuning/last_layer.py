@@ -84,7 +84,11 @@ class Search:
         return plain or reader.logarithms(value), plain is None
 
     def layer_before(self, name: str) -> Layer | None:
-        tail, biased = list[NodeProto](), False  # From the output backwards.
+        return self._walk(name, []) or self._walk(*self._behind_probabilities(name))
+
+    def _walk(self, name: str, tail: list[NodeProto]) -> Layer | None:
+        """`tail` runs from the output backwards."""
+        biased = False
         while (node := self._makers.get(name)) is not None:
             op, fed = node.op_type, [each for each in node.input if each in self._data]
             if self._is_layer(node):
@@ -149,6 +153,9 @@ class Search:
         scores = scores or self._only_layer_before(name)
         shapes = [values[key].shape for key in (name, scores) if key]
         if not scores or shapes[0] is None or shapes[1] is None or len(shapes[0]) != len(shapes[1]):
+            return "", []
+        sizes = enumerate(zip(shapes[0], shapes[1], strict=True))
+        if any(a != b and int in (type(a), type(b)) for at, (a, b) in sizes if at != axis % len(shapes[0])):
             return "", []
         if found.kind == "Sigmoid":
             return scores, [helper.make_node(op, [], []) for op in ("Log", "Sigmoid")[not logarithmic :]]

@@ -11,7 +11,7 @@ from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from ortlab.graph import editing, walking
 from ortlab.graph.reading import Opened
-from ortlab.graph.signature import Array
+from ortlab.graph.signature import Array, shape_of
 
 _NAMES = ("coefficients", "intercepts")
 TRANSFORMS = ("NONE", "LOGISTIC", "SOFTMAX")
@@ -29,8 +29,12 @@ def lifted(opened: Opened) -> Opened:
     if not any(map(_parameters, opened.skeleton.graph.node)):
         return opened
     editor, tensors = editing.Editor(opened.skeleton), dict(opened.tensors)
+    widths = {entry.name: (shape_of(entry.type) or [None])[-1] for entry in editor.graph.input}
     for node in editor.graph.node:
-        for role, array in zip(_NAMES, _parameters(node), strict=False):
+        found = _parameters(node)
+        if found and isinstance(width := widths.get(node.input[0]), int) and width != found[0].shape[1]:
+            continue  # The runtime takes such a node all the same, and reads only some of its numbers.
+        for role, array in zip(_NAMES, found, strict=False):
             node.input.append(name := editor.declare(role, TensorProto.FLOAT, array.shape))
             tensors[name] = array
             editing.replace(node.attribute, [entry for entry in node.attribute if entry.name != role])

@@ -94,8 +94,8 @@ def _runtime_gets_wrong(node: onnx.NodeProto) -> bool:
         return True
     if node.op_type in _CHECKED_FORMS and any(entry.ref_attr_name for entry in node.attribute):
         return True  # Its function's caller decides on the form.
-    if node.op_type in _REDUCING_IN_STEPS:  # With no axes, it skips the step that is not the sum, too.
-        return bool(walking.attribute(node, "noop_with_empty_axes"))
+    if walking.attribute(node, "noop_with_empty_axes"):  # It fails with no axes, or skips too much.
+        return node.op_type in _REDUCING_IN_STEPS or not any(node.input[1:])
     if node.op_type in ("MaxPool", "AveragePool", "LpPool"):
         return bool(walking.attribute(node, "ceil_mode")) or b"SAME" in walking.attribute(
             node, "auto_pad", b""

@@ -12,7 +12,7 @@ from ortlab.graph.external import External
 from ortlab.graph.signature import Array, Port
 from ortlab.model.contents import Contents
 from ortlab.model.model import Model
-from ortlab.model.runnable import Runnable, as_written, first_that_opens, on_first_axes
+from ortlab.model.runnable import Runnable, as_written, first_that_opens, on_first_axes, runs_as_it_is
 from ortlab.runtime import op_support
 from ortlab.runtime.serving import Server
 
@@ -35,7 +35,7 @@ class Served(NamedTuple):
 def serve_file(source: reading.Source, settings: tuple[Any, ...]) -> Served:
     """The file as it is, with its weights built in and every type its own."""
     skeleton, tensors, unread = reading.read(source)
-    if not writing.runs_as_it_is(skeleton, any_floats=True) or op_support.calls_python(skeleton):
+    if not runs_as_it_is(skeleton, any_floats=True) or op_support.calls_python(skeleton):
         raise ModelError(
             "The runtime cannot run this graph as it is: it needs opset 21 or lower, and no Python op."
         )

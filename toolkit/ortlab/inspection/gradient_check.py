@@ -46,7 +46,7 @@ class Comparison(NamedTuple):
     @property
     def measurable(self) -> bool:
         """False where the slope is too small or too rough to show in float32, so that `ok` says little."""
-        return self.scale > 0 and self.doubt <= 0.2 * self.scale
+        return self.scale > 0 and self.doubt <= 3 * TOLERANCE * self.scale
 
 
 @dataclass(frozen=True, repr=False)
@@ -164,7 +164,7 @@ class _Line:
                     return found._replace(doubt=0.0)
         rounding = max(rounding, self._rounding())
         tried = {step: each._replace(doubt=rounding / step) for step, each in tried.items()}
-        clear = {step: each for step, each in tried.items() if each.measurable}
+        clear = {step: each for step, each in tried.items() if each.doubt < 0.2 * each.scale}
         if all(each.ok for each in clear.values()):
             return min((clear or tried).values(), key=lambda each: each.doubt, default=_unmeasured(analytic))
         return self._by_integrals(clear, analytic)
@@ -172,29 +172,34 @@ class _Line:
     def _by_integrals(self, differences: dict[float, Comparison], analytic: float) -> Comparison:
         """A difference is the mean slope over its step. With kinks in between, that is not the slope at the
         centre. So it is compared with the mean of the gradient over that same step."""
-        found = []
+        found = list[Comparison]()
         # Short steps cross the fewest kinks, so they come first, if they are clear of the rounding.
         for step in sorted(
             differences, key=lambda s: (max(differences[s].doubt / differences[s].scale, 3e-3), s)
         ):
-            each = differences[step]
-            slopes = [self._at(place, self._slope) for place in np.linspace(-step, step, _PIECES + 1)]
-            mean = (sum(slopes) - (slopes[0] + slopes[-1]) / 2) / _PIECES
-            doubt = each.doubt + float(np.abs(np.diff(slopes)).sum()) / (2 * _PIECES)
-            if math.isfinite(doubt):
-                found.append(Comparison(mean, each.numeric, doubt, max(each.scale, abs(mean))))
-                if found[-1].ok and doubt <= TOLERANCE * found[-1].scale:
-                    return found[-1]
+            rough = self._integral(step, differences[step], _PIECES)
+            # Finer pieces pay only where the doubt could hide an error, and comes from the pieces.
+            hides = rough.ok and rough.error > 2 * TOLERANCE and rough.doubt > 1.5 * differences[step].doubt
+            each = self._integral(step, differences[step], 8 * _PIECES) if hides else rough
+            if each.ok and each.doubt <= TOLERANCE * each.scale:
+                return each
+            found += [each] if math.isfinite(each.doubt) else []
         agreeing = min(
             (each for each in found if each.ok), key=lambda each: each.doubt / each.scale, default=None
         )
         # A wrong rule is off by about the same over any step. A jump of the loss is not.
-        for one, other in itertools.combinations([each for each in found if not each.ok], 2):
-            gaps = [(each.analytic - each.numeric) / each.scale for each in (one, other)]
-            refuted = agreeing and agreeing.error + agreeing.doubt / agreeing.scale < abs(gaps[0]) / 2
-            if 2 / 3 < gaps[0] / gaps[1] < 3 / 2 and not refuted:
+        for one, other in itertools.permutations(found, 2):
+            gap, again = ((each.analytic - each.numeric) / each.scale for each in (one, other))
+            refuted = agreeing and agreeing.error + agreeing.doubt / agreeing.scale < abs(gap) / 2
+            if not one.ok and 2 / 3 < again / gap < 3 / 2 and not refuted:
                 return one
         return agreeing or _unmeasured(analytic)
+
+    def _integral(self, step: float, difference: Comparison, pieces: int) -> Comparison:
+        slopes = [self._at(place, self._slope) for place in np.linspace(-step, step, pieces + 1)]
+        mean = (sum(slopes) - (slopes[0] + slopes[-1]) / 2) / pieces
+        doubt = difference.doubt + float(np.abs(np.diff(slopes)).sum()) / (2 * pieces)
+        return Comparison(mean, difference.numeric, doubt, max(difference.scale, abs(mean)))
 
     def _rounding(self) -> float:
         """How far the loss strays from a straight line, over steps that are too short for it to bend."""
@@ -243,6 +248,9 @@ def _forward_error(engine: Engine, model: Model, batch: Batch) -> float:
         if isinstance(own[name], list):  # A dict's order is that of its keys, not of the columns.
             expected, lowered[name] = np.sort(expected), np.sort(lowered[name])
         finite = np.isfinite(expected)
+        mask = batch.feeds.get("attention_mask")
+        if mask is not None and expected.ndim == 3 and mask.shape == expected.shape[:2]:
+            finite &= mask[..., None] != 0  # Fused kernels leave arbitrary numbers at the padding.
         same_shape = expected.shape == lowered[name].shape
         errors.append(
             np.abs(lowered[name][finite] - expected[finite]).max(initial=0)

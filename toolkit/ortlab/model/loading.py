@@ -1,11 +1,10 @@
 """`ortlab.load`."""
 
-import warnings
 from collections.abc import Mapping
 
 from ortlab import gc_pause
 from ortlab.analysis import sample_axes
-from ortlab.errors import listing
+from ortlab.errors import listing, warn
 from ortlab.exhaustion import guarded
 from ortlab.finetuning.dequantizing import dequantized
 from ortlab.graph import reading
@@ -54,6 +53,4 @@ def warn_of_blockers(model: "Model") -> None:
         if not reason.startswith((UNREACHED, quantized.STORED_AS_INTEGERS))
     ]:
         cause = str(diagnosis.blockers[0]) if diagnosis.blockers else diagnosis.notes[0]
-        warnings.warn(
-            f"{cause} These weights start frozen: {listing(blocked)}. See model.diagnose().", stacklevel=4
-        )
+        warn(f"{cause} These weights start frozen: {listing(blocked)}. See model.diagnose().")

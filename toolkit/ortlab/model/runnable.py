@@ -17,6 +17,7 @@ from ortlab.model.contents import Contents
 from ortlab.model.samples import Samples
 from ortlab.model.traced import Traced
 from ortlab.model.trials import trial_inputs
+from ortlab.runtime import api
 from ortlab.runtime.bound import BoundGraph
 
 T = TypeVar("T")
@@ -125,6 +126,13 @@ def has_unchecked_kernels(skeleton: ModelProto) -> bool:
     return any(domain not in ("", "ai.onnx.ml") and f"{domain}::{op}" not in LOWERINGS for domain, op in used)
 
 
+def runs_as_it_is(skeleton: ModelProto, any_floats: bool = False) -> bool:
+    """The training wheel's MultiHeadAttention misreads several forms of its mask and its bias."""
+    nodes = (node for owner in walking.owners(skeleton) for node in owner.node)
+    masked = any(node.op_type == "MultiHeadAttention" and any(node.input[4:6]) for node in nodes)
+    return writing.runs_as_it_is(skeleton, any_floats) and not (masked and api.TRAINING_WHEEL)
+
+
 def inference_graph(
     skeleton: ModelProto, contents: Contents, threads: int | None = None, profiled: bool = False
 ) -> BoundGraph:
@@ -143,7 +151,7 @@ def first_that_opens(
 ) -> T:
     """The user's own nodes, or else the same graph restated: some forms have a rule but no kernel."""
     skeleton = modes.for_inference(skeleton)
-    if own and writing.runs_as_it_is(skeleton):
+    if own and runs_as_it_is(skeleton):
         with contextlib.suppress(ModelError):  # A real fault comes up again.
             return opened(_own_graph(skeleton, contents))
     traced = Traced(skeleton, contents)

@@ -10,7 +10,7 @@ from ortlab.analysis.axis_flow import AxisFlow, follow_samples
 from ortlab.analysis.sample_axes import Axes
 from ortlab.analysis.subscripts import BATCH
 from ortlab.graph import modes
-from ortlab.graph.signature import Dim, Port, inputs_of
+from ortlab.graph.signature import Port, inputs_of
 from ortlab.model.contents import Contents
 from ortlab.model.traced import Traced
 
@@ -55,18 +55,15 @@ class Samples:
         return follow_samples(traced.g.symbols, axes, traced.g.nodes, list(traced.outputs.values()))
 
     def _layout(self, skeleton: ModelProto, traced: Traced) -> Layout:
-        flow, size = self._flow(traced), batch.fixed_batch(skeleton, self._axes)
-        dims: set[Dim] = {
-            port.shape[axis]
-            for port in map(Port.of, inputs_of(skeleton.graph))
-            if port.shape and (axis := self._axes[port.name]) is not None
-        }
+        flow, size = self._flow(traced), None if self._conflict else batch.fixed_batch(skeleton, self._axes)
+        inputs = [(port, self._axes[port.name]) for port in map(Port.of, inputs_of(skeleton.graph))]
+        batched = {port: axis for port, axis in inputs if axis is not None}
         outputs = {
-            port.name: sample_axes.output_axis(port, traced.outputs[port.name], flow, dims)
+            port.name: sample_axes.output_axis(port, traced.outputs[port.name], flow, batched)
             for port in map(Port.of, skeleton.graph.output)
         }
         places = [flow.places(value).get(BATCH) for value in traced.outputs.values()]
         # With a fixed size, a sample's axis cannot be told from any other of that size.
-        apart = bool(dims) and size is None and not flow.mixed and not flow.lost
+        apart = any(port.shape for port in batched) and size is None and not flow.mixed and not flow.lost
         apart = apart and all(place is None or place.outer == 1 for place in places)
         return Layout(skeleton, size, self._axes, outputs, apart and not self._conflict, self._conflict)

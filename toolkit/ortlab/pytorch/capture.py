@@ -13,11 +13,13 @@ from ortlab.arrays import as_array
 from ortlab.errors import ModelError, UsageError, listing
 from ortlab.exporter import running
 from ortlab.graph import reading, walking
+from ortlab.graph.signature import shape_text
 from ortlab.model.contents import Contents
 from ortlab.model.tensor import Tensor
 from ortlab.pytorch import structure
 
 _INSIDE, _COUNTER = "wrapped.", "num_batches_tracked"
+_MOST_REMAINDERS = 4
 
 
 class Call(NamedTuple):
@@ -76,18 +78,28 @@ class Captured(NamedTuple):
     counters: list[str]  # The BatchNorm layers that count this call, each as a prefix of names.
 
 
-def capture(flat: Flat, inputs: dict[str, torch.Tensor]) -> Captured:
-    module, what = flat.wrapped, type(flat.wrapped).__name__
-    examples = tuple(
-        tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in inputs.values()
-    )
-    free = tuple(dict.fromkeys(range(example.ndim), torch.export.Dim.AUTO) for example in examples)
-    with running.exporting(what), torch.enable_grad(), torch.random.fork_rng(devices=[]):
-        program = torch.export.export(flat, examples, dynamic_shapes=(free,) if free else None, strict=False)
-        paths, template = flat.seen()
-        if not paths:
-            raise ModelError(f"{what} returns no tensor.")
-        exported = running.to_onnx(program)
+def capture(
+    flat: Flat, inputs: dict[str, torch.Tensor], tell: Callable[[str], None] | None = None
+) -> Captured:
+    """Leaves as many dimensions free as the exporter can. `tell` hears of those that had to be fixed."""
+    module, ranks = flat.wrapped, [tensor.ndim for tensor in inputs.values()]
+    attempts, refusal = sorted({max(ranks, default=0), min(max(ranks, default=0), 1), 0}, reverse=True), None
+    for free in attempts:
+        try:
+            program, exported = _export(flat, inputs, free)
+            break
+        except ModelError as error:
+            if not free:
+                raise
+            refusal = error
+    if refusal and tell:
+        shapes = (
+            f"'{name}' {shape_text(('batch', *x.shape[1:]) if free else x.shape)}"
+            for name, x in inputs.items()
+            if x.ndim
+        )
+        tell(f"The input sizes are fixed, to {', '.join(shapes)}. With free ones, {refusal}")
+    paths, template = flat.seen()
     _refuse_side_effects(exported.exported_program, module)
     graph = exported.model.graph
     wanted = [*inputs, *(_output_name(path, inputs) for path in paths)]
@@ -98,6 +110,29 @@ def capture(flat: Flat, inputs: dict[str, torch.Tensor]) -> Captured:
     ]
     counters = [name.removesuffix(_COUNTER) for name in changed if name.endswith(_COUNTER)]
     return Captured(_contents(exported.model_proto, module), template, program, counters)
+
+
+def _export(flat: Flat, inputs: dict[str, torch.Tensor], free: int) -> tuple[Any, Any]:
+    """torch's program and its ONNX form, with the first `free` dimensions of each input left free."""
+    what = type(flat.wrapped).__name__
+    examples = tuple(x.detach().clone(memory_format=torch.contiguous_format) for x in inputs.values())
+    sizes = tuple(dict.fromkeys(range(min(x.ndim, free)), torch.export.Dim.AUTO) for x in examples)
+    with running.exporting(what), torch.enable_grad(), torch.random.fork_rng(devices=[]):
+        with torch.nn.modules.module.register_module_forward_pre_hook(_refuse_intricate_sizes):
+            program = torch.export.export(
+                flat, examples, dynamic_shapes=(sizes,) if sizes else None, strict=False
+            )
+        if not flat.seen()[0]:
+            raise ModelError(f"{what} returns no tensor.")
+        return program, running.to_onnx(program)
+
+
+def _refuse_intricate_sizes(layer: torch.nn.Module, arguments: tuple[Any, ...]) -> None:
+    """Padding to a whole number of windows nests remainders in the formula of a size. After a few such
+    layers, the exporter works for many minutes, and then fails."""
+    for size in (size for x in arguments if isinstance(x, torch.Tensor) for size in x.shape):
+        if isinstance(size, torch.SymInt) and str(size).count("Mod") >= _MOST_REMAINDERS:
+            raise ValueError(f"the sizes that reach its {type(layer).__name__} are too intricate to export.")
 
 
 def _output_name(path: str, inputs: dict[str, Any]) -> str:

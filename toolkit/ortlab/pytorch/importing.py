@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ortlab.errors import ModelError, UsageError, listing
+from ortlab.errors import ModelError, UsageError, listing, warn
 from ortlab.model.loading import warn_of_blockers
 from ortlab.model.model import Model
 from ortlab.pytorch import structure
@@ -17,7 +17,8 @@ def from_torch(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Model:
     """Export `module(*args, **kwargs)` in its current train or eval mode. The module is left as it was.
 
     Parameters keep their names, ties and `requires_grad`. Every input dimension that the module leaves
-    free stays free. Nested inputs are named by their path, such as `batch.image`.
+    free stays free, unless torch cannot export it so: a warning then says which sizes are fixed.
+    Nested inputs are named by their path, such as `batch.image`.
     """
     if not isinstance(module, torch.nn.Module):
         raise UsageError(f"Expected a torch.nn.Module, not {type(module).__name__}.")
@@ -34,7 +35,7 @@ def from_torch(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Model:
         }
     flat = Flat(module, template, call.positional)
     refuse_custom_gradients(flat, inputs)
-    contents = capture(flat, inputs).contents
+    contents = capture(flat, inputs, warn).contents
     name_dimensions(contents.without_floats, flat, inputs)
     model = Model(contents)
     warn_of_blockers(model)

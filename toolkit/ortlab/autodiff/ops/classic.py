@@ -28,6 +28,8 @@ def _affine(
     if matrix is None:
         matrix = g.constant(np.array(stored[0], np.float32).reshape(rows, -1))
         bias = floats(g, *stored[1]) if stored[1] else None
+        if x.shape and isinstance(x.shape[-1], int) and x.shape[-1] != matrix.sizes[1]:
+            raise Unsupported("its coefficients do not fit its input")
     return g.Gemm(_rows(g, x), matrix, bias, transB=1)
 
 

@@ -91,12 +91,14 @@ def product(
 def _summing(
     op: str, before: Callable[[Builder, Value], Value], after: Callable[[Builder, Value], Value]
 ) -> None:
-    @lowers(op, always=True)  # With no axes to sum over, the runtime returns its input.
+    @lowers(op, always=True)  # With no axes to sum over, the runtime skips the other steps too.
     def rule(
         g: Builder, x: Value, axes: Value | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
     ) -> Any:
         if not noop_with_empty_axes and not g.follows(x):
             return NotImplemented
+        if noop_with_empty_axes and axes is None:
+            return after(g, before(g, x))
         return after(
             g, g.ReduceSum(before(g, x), axes, keepdims=keepdims, noop_with_empty_axes=noop_with_empty_axes)
         )
