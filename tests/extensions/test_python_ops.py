@@ -35,6 +35,9 @@ def test_a_built_in_operator_gets_a_gradient_and_an_open_model_notices():
     assert_close(ortlab.Session(model, "mse").gradients(X[:3], np.zeros((3, 3))), {"w": w.grad.numpy()}, 1e-4)
     with pytest.raises(ortlab.UsageError, match="has a rule for 'Relu'"):
         extensions.define_gradient("Relu", backward)
+    for name, domain in [("Invers", "com.microsoft"), ("Rond", "")]:
+        with pytest.raises(ortlab.UsageError, match="nor has the runtime"):
+            extensions.define_gradient(name, backward, domain=domain)
 
 
 def test_rounding_can_pass_its_gradient_straight_through():

@@ -38,6 +38,8 @@ def cases():
             if (
                 not case.name.startswith(("test_training_dropout", "test_bernoulli"))
                 and case.name != "test_scan_sum"
+                # The reference divides an overhanging window by the whole kernel. torch is the oracle there.
+                and not case.name.endswith("count_include_pad_is_1_ceil_mode_is_True")
                 and op != "DynamicQuantizeLinear"  # Its gradient passes straight through, on purpose.
                 and _learning(case)
                 and any(_is_float(a) for a in outputs)
@@ -68,8 +70,9 @@ def outcome(case, device="cpu"):
     feeds = {entry.name: np.asarray(a) for entry, a in zip(case.model.graph.input, inputs, strict=True)}
     for name in learning:  # Off the ties, zeros and bounds where the cases like to sit.
         shrink = 0.9 if node.op_type in ("Acos", "Asin", "Atanh") else 1
+        far = 100 if "zero_variance" in case.name else 1  # Close to that pole, float32 is all rounding.
         feeds[name] = np.asarray(
-            shrink * feeds[name] + random.uniform(0.003, 0.03, feeds[name].shape), np.float32
+            shrink * feeds[name] + far * random.uniform(0.003, 0.03, feeds[name].shape), np.float32
         )
     if node.op_type in NO_REFERENCE:
         run, steps, tolerance = in_runtime(case.model), [1e-2, 3e-3, 1e-3], 5e-3

@@ -104,6 +104,10 @@ class Predictor:
                 return None
         return inputs
 
+    def takes_buffers(self) -> bool:
+        """For ortlab's own layers: whether a call's results can serve as the next call's `out`."""
+        return self._served.server.binds and not self._output_types
+
     def _convert_and_predict(self, inputs: Any, out: Any) -> Any:
         served, signature, torch = self._served, self._signature, sys.modules.get("torch")
         given = dict(signature.by_name(self._from_tokenizer(inputs)))

@@ -33,7 +33,7 @@ def time_binding(model: Any, inputs: Any, *, seconds: float = 2.0, device: str =
     unbound, bound = (Predictor(model, binds, device) for binds in (False, True))
     ways: dict[str, Callable[[], Any]] = {"unbound": lambda: unbound(inputs), "bound": lambda: bound(inputs)}
     first = bound(inputs)
-    if bound._served.server.binds and not bound._output_types:
+    if bound.takes_buffers():
         ways["bound, reusing buffers"] = lambda: bound(inputs, out=first)
     times: dict[str, list[float]] = {name: [] for name in ways}
     end = time.perf_counter() + seconds

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from onnx import ModelProto, TensorProto, helper
+from onnx import ModelProto, TensorProto, defs, helper
 
 from ortlab import files
 from ortlab.autodiff import rules
@@ -115,8 +115,8 @@ def define_gradient(name: str, backward: Callable[..., Any], *, domain: str = ""
     """
     domain = "" if domain == "ai.onnx" else domain
     provided = [op for each in registered() for op in each.operators.get(domain, ())]
-    provided += api.built_in_operators(domain)
-    if name not in provided:
+    provided += [schema.name for schema in defs.get_all_schemas() if schema.domain == domain]
+    if name not in provided and not api.has_operator(domain, name):
         raise UsageError(
             f"No registered library has '{name}' in the domain '{domain}', and nor has the runtime. "
             f"{suggestion(name, provided)}"

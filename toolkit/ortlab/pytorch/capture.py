@@ -140,6 +140,9 @@ def _output_name(path: str, inputs: dict[str, Any]) -> str:
     return f"output.{name}" if name in inputs else name
 
 
+_BATCH_NORMS = (torch.nn.BatchNorm1d, torch.nn.BatchNorm2d, torch.nn.BatchNorm3d, torch.nn.SyncBatchNorm)
+
+
 def _refuse_side_effects(program: torch.export.ExportedProgram, module: torch.nn.Module) -> None:
     signature = program.graph_signature
     changed = [*signature.buffers_to_mutate.values(), *signature.parameters_to_mutate.values()]
@@ -148,9 +151,7 @@ def _refuse_side_effects(program: torch.export.ExportedProgram, module: torch.nn
         raise ModelError("The module's forward changes an input in place, which an ONNX graph cannot do.")
     for name in (name.removeprefix(_INSIDE) for name in changed):
         owner, _, own = name.rpartition(".")
-        if own not in statistics or not isinstance(
-            module.get_submodule(owner), torch.nn.modules.batchnorm._BatchNorm
-        ):
+        if own not in statistics or not isinstance(module.get_submodule(owner), _BATCH_NORMS):
             raise ModelError(
                 f"The module's forward changes '{name}' in place, which an ONNX graph cannot do."
             )

@@ -93,7 +93,11 @@ class Form:
         members = {
             (path, name)
             for path, layer in found.layers.items()
-            for name in (*layer._parameters, *layer._buffers, *layer._modules)
+            for name, _ in (
+                *layer.named_parameters(recurse=False, remove_duplicate=False),
+                *layer.named_buffers(recurse=False, remove_duplicate=False),
+                *layer.named_children(),
+            )
         }
         self._attributes = sorted(reads.difference(changed, members))  # The inventory covers the members.
         if changed:

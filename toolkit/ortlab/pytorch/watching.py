@@ -37,7 +37,9 @@ def frozen(item: Any, depth: int = 4) -> Any:
     if isinstance(item, float | np.generic):
         return kind, repr(item)  # NaN is unequal to itself.
     if isinstance(item, torch.Tensor):
-        return frozen(item.tolist(), 99) if item.numel() <= 16 else (Identity(item), item._version)
+        if item.numel() <= 16:
+            return frozen(item.tolist(), 99)
+        return Identity(item), item._version  # noqa: SLF001 (nothing public tells of a change in place)
     if isinstance(item, np.ndarray):
         return item.shape, hash(item.tobytes())
     if isinstance(item, types.MethodType):

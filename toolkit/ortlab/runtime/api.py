@@ -7,12 +7,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from onnx import ModelProto
+from onnx import ModelProto, ValueInfoProto, helper
 
 from ortlab import files, installation
 from ortlab.autodiff import targets
 from ortlab.errors import Error, InstallationError, ModelError, OutOfMemoryError, whole_number
 from ortlab.exhaustion import ADVICE
+from ortlab.graph.writing import RUNTIME_IR, RUNTIME_OPSET
 from ortlab.runtime import op_support
 
 _TRAINING_PACKAGE = "onnxruntime.training"
@@ -81,8 +82,18 @@ def require_training_wheel(what: str) -> None:
         )
 
 
-def built_in_operators(domain: str) -> list[str]:
-    return sorted({schema.name for schema in native.get_all_operator_schema() if schema.domain == domain})
+def has_operator(domain: str, op: str) -> bool:
+    """The training wheel cannot list its operators. But it tells an unknown one from one that is misused."""
+    graph = helper.make_graph(
+        [helper.make_node(op, [], ["y"], domain=domain)], "trial", [], [ValueInfoProto(name="y")]
+    )
+    opsets = [helper.make_opsetid(domain, 1 if domain else RUNTIME_OPSET)]
+    model = helper.make_model(graph, opset_imports=opsets, ir_version=RUNTIME_IR)
+    try:
+        ort.InferenceSession(model.SerializeToString(), options(ModelProto()), ["CPUExecutionProvider"])
+    except FAILURES as error:
+        return not re.search("not a registered|No Op registered", str(error))
+    return True
 
 
 def thread_count(threads: int | None) -> int | None:
