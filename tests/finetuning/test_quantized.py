@@ -166,7 +166,8 @@ def test_adapters_stay_beside_the_integer_kernels(style, tmp_path):
     model = ortlab.load(source).add_lora(rank=4, alpha=8)
     assert set(model.trainable) == {f"fc{layer}.lora_{side}" for layer in "12" for side in "AB"}
     session = ortlab.Session(model, "mse", ortlab.optim.AdamW(0.02), threads=1)
-    np.testing.assert_allclose(session.predict(X), run_plain(source, x=X)[0], atol=1e-6)
+    (before,) = run_plain(source, x=X)
+    np.testing.assert_allclose(session.predict(X), before, atol=1e-6)
     losses = [session.step(X, TARGET) for _ in range(40)]
     assert losses[-1] < 0.5 * losses[0]
 
@@ -183,6 +184,11 @@ def test_adapters_stay_beside_the_integer_kernels(style, tmp_path):
     ]
     for twin in twins:
         np.testing.assert_allclose(ortlab.Session(twin, "mse").predict(X), tuned, atol=1e-5)
+    floats = ortlab.load(tmp_path / "m.onnx", dequantize=True)
+    with pytest.raises(ortlab.UsageError, match="already"):
+        floats.add_lora("fc1.weight")
+    floats.save(tmp_path / "f.onnx")
+    assert distance(run_plain(tmp_path / "f.onnx", x=X)[0], tuned) < 0.5 * distance(tuned, before)
 
 
 def packed(codes, bits):

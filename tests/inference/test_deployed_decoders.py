@@ -7,6 +7,8 @@ import onnx
 import pytest
 
 import ortlab
+from ortlab.graph import writing
+from ortlab.inference.large_files import open_by_path
 from support import graph, normal, run_plain
 
 DECODER = """g (int64[B, S] input_ids, int64[B, L] attention_mask,
@@ -119,6 +121,16 @@ def test_a_file_that_is_too_new_for_the_runtime(folder):
     assert generator.generate([[5, 6]], max_new_tokens=4).tolist() == [greedy([5, 6], 4)]
     with pytest.warns(UserWarning, match="'model_q4.onnx', 'model_q4f16.onnx'. The first"):
         ortlab.Generator(folder)
+
+
+def test_a_large_file_of_a_newer_ir_version(folder, monkeypatch):
+    monkeypatch.setattr(writing, "EXTERNAL_ABOVE", 100)
+    model, path = decoder(), folder / "model.onnx"
+    model.ir_version = onnx.IR_VERSION
+    onnx.save(model, path, save_as_external_data=True, size_threshold=100)
+    server = open_by_path(path, model, (True, "cpu", 1))
+    assert server.outputs[0] == "logits"
+    assert ortlab.Generator(folder).generate([[5, 6]], max_new_tokens=4).tolist() == [greedy([5, 6], 4)]
 
 
 def test_a_live_model_without_settings_asks_for_its_end_tokens():

@@ -15,7 +15,7 @@ from ortlab.graph import walking
 from ortlab.graph.signature import FLOATS
 
 # What ONNX Runtime's quantizers and onnxruntime-genai add to a weight's name.
-_SUFFIX = re.compile(r"(_quantized|(_DQ)?_Q\d(G\d+)?)$")
+_SUFFIX = re.compile(r"(_Transposed)?(_quantized|(_DQ)?_Q\d(G\d+)?)$")
 _MOVES = ("Gather", "Transpose", "Reshape", "Identity")
 
 

@@ -69,6 +69,8 @@ STANDARD = frozenset({"MatMulInteger", "ConvInteger", "QLinearMatMul", "QLinearC
 # Weights packed several to a byte, with a scale for each block of them.
 BLOCKWISE = {"MatMulNBits": Slots(1, 2, 3), "GatherBlockQuantized": Slots(0, 2, 3)}
 ROUNDING = frozenset({"QuantizeLinear", "DynamicQuantizeLinear"})
+# Those whose result is a step function of a float input.
+STEPWISE = frozenset({*ROUNDING, "DynamicQuantizeMatMul", "DynamicQuantizeLSTM"})
 ALL = frozenset({*QUANTIZED, *BLOCKWISE, *ROUNDING, "DequantizeLinear"})
 
 

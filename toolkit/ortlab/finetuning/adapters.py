@@ -12,6 +12,7 @@ import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from ortlab.analysis import fused
+from ortlab.analysis.quantization import float_name
 from ortlab.analysis.uses import Use
 from ortlab.errors import ModelError, UsageError, listing
 from ortlab.finetuning import integer_layers
@@ -31,13 +32,17 @@ _PRODUCTS = ("MatMul", "Gemm", "FusedMatMul", "FusedGemm")
 
 
 class Adapter(NamedTuple):
-    """`down` is PEFT's A and `up` its B. With `outputs_first` they lie as in torch, and else transposed."""
+    """`down` is PEFT's A and `up` its B. With `outputs_first` they lie as in torch, and else transposed.
+
+    One that is `beside` its layer is added to the result, and not to the weight.
+    """
 
     base: Tensor
     down: Tensor
     up: Tensor
     scale: float
     outputs_first: bool
+    beside: bool
 
 
 class Request(NamedTuple):
@@ -55,6 +60,7 @@ def found_in(contents: Contents) -> list[Adapter]:
     marked = [*_marked(contents.without_weights), *_marked(contents.without_weights, BESIDE)]
     makers = {node.output[0]: node for node, _ in marked}
     tensors = {each.initializer: each for each in (*contents.tensors, *quantized_tensors(contents))}
+    beside = {node.output[0] for node, _ in _marked(contents.without_weights, BESIDE)}
 
     def factor(name: str) -> tuple[Tensor, float]:
         if name in tensors:
@@ -66,6 +72,7 @@ def found_in(contents: Contents) -> list[Adapter]:
 
     adapters = {}
     for node, name in marked:
+        name = name if name in tensors else float_name(name)  # A saved file may have been dequantized.
         if node.op_type == "Add" and name in tensors:
             try:
                 left, right = map(factor, makers[node.input[1]].input)
@@ -73,7 +80,7 @@ def found_in(contents: Contents) -> list[Adapter]:
                 continue  # Another tool has rearranged a saved file. These are ordinary weights now.
             outputs_first = ".lora_B" in left[0].name
             (down, _), (up, scale) = (right, left) if outputs_first else (left, right)
-            adapters[name] = Adapter(tensors[name], down, up, scale, outputs_first)
+            adapters[name] = Adapter(tensors[name], down, up, scale, outputs_first, node.output[0] in beside)
     return list(adapters.values())
 
 
@@ -233,8 +240,8 @@ def merged(contents: Contents) -> tuple[ModelProto, dict[str, Array]]:
     if not marked:
         return contents.without_floats, contents.as_stored()
     changed = {}
-    for base, down, up, scale, flipped in found_in(contents):
-        if not isinstance(base, QuantizedTensor):
+    for base, down, up, scale, flipped, beside in found_in(contents):
+        if not beside:
             with np.errstate(over="ignore", invalid="ignore"):
                 scaled = up.array * np.float32(scale)
                 changed[base] = base.array + (scaled @ down.array if flipped else down.array @ scaled)

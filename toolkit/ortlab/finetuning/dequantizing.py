@@ -9,6 +9,7 @@ from ortlab.analysis.quantization import Encoding, Quantization, attributes_of, 
 from ortlab.autodiff import quantized_ops
 from ortlab.autodiff.quantized_ops import QUANTIZED
 from ortlab.errors import ModelError
+from ortlab.finetuning.adapters import BESIDE
 from ortlab.graph import editing, walking
 from ortlab.graph.external import External
 from ortlab.graph.reading import Opened
@@ -54,6 +55,8 @@ class _Rewriter:
         self._decoded: dict[Encoding, str] = {}
         self._made_by: dict[str, str] = {}
         self._dropped: set[str] = set()
+        # Adapters have learned with the ranges in place, and may rely on them.
+        self._tuned = any(e.key == BESIDE for node in opened.skeleton.graph.node for e in node.metadata_props)
         # Tables whose rows are picked first, and decoded afterwards.
         self._tables = {
             encoding.codes: encoding
@@ -211,6 +214,8 @@ class _Rewriter:
             return None, None
         ends = _RANGES.get(offset.dtype.name) or (np.iinfo(offset.dtype).min, np.iinfo(offset.dtype).max)
         low, high = ((int(end) - int(offset.item())) * float(step.item()) for end in ends)
+        if self._tuned:
+            return low, high
         for usual in ((0.0, 6.0), (0.0, 1.0), (-1.0, 1.0)):
             if np.allclose((low, high), usual, rtol=0, atol=step.item() * (0.51 if usual[0] else 0.01)):
                 return usual

@@ -70,7 +70,7 @@ def save(model: "Model", folder: files.PathLike) -> None:
         if not found:
             raise UsageError("The model has no adapter to save. Call add_lora first, or use model.save.")
         arrays, ranks, alphas = {}, {}, {}
-        for base, down, up, scale, outputs_first in found:
+        for base, down, up, scale, outputs_first, _ in found:
             if adapters.is_table(core.contents, base):
                 raise ModelError(
                     f"The adapter of '{base.name}' changes both the embeddings and the output layer that is "
