@@ -19,7 +19,7 @@ def ends(call, seconds=60):
 
 
 def storm(session, data, count, seed=0, longest=3e-3):
-    """Counts the interrupts, and the faults that they left. Each comes within `longest` seconds of a start."""
+    """Counts the interrupts, and the faults that they left. Each comes within `longest` seconds."""
     chance, found = random.Random(seed), Counter()
     handlers = {
         signal.SIGINT: signal.signal(signal.SIGINT, signal.default_int_handler),

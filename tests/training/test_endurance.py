@@ -193,7 +193,8 @@ def test_running_out_of_memory_is_an_error_and_the_session_goes_on():
     session, predictor, spared = ortlab.Session(model), ortlab.Predictor(model), ortlab.Session(model.copy())
     huge = np.broadcast_to(np.float64(0), (10**9, 4))
     for call in (lambda: session.step(x, y), lambda: session.evaluate((x, y), 10**6), lambda: predictor(x),
-                 lambda: session.step(huge, y), lambda: (session.start((x, y), batch_size=10**6), session.wait())):
+                 lambda: session.step(huge, y),
+                 lambda: (session.start((x, y), batch_size=10**6), session.wait())):
         with pytest.raises(ortlab.OutOfMemoryError, match="smaller batch"):
             call()
     for rows in (32, 256, 2000):

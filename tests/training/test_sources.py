@@ -20,7 +20,8 @@ def session(model=None, **settings):
 
 def encoder(masked=True):
     pooled = "h = Mul(e, m)" if masked else "h = Identity(e)"
-    text = f"""g (int64[n, t] input_ids, int64[n, t] attention_mask, int64[n, t] token_type_ids) => (float[n, 3] logits) {{
+    text = f"""g (int64[n, t] input_ids, int64[n, t] attention_mask, int64[n, t] token_type_ids)
+        => (float[n, 3] logits) {{
         ids = Add(input_ids, token_type_ids)  e = Gather(table, ids)
         c = Cast<to=1>(attention_mask)  m = Unsqueeze(c, last)  {pooled}
         s = ReduceSum<keepdims=0>(h, time)  logits = MatMul(s, w) }}"""
@@ -190,7 +191,8 @@ def test_a_broken_epoch_is_finished_only_on_the_same_data(form, tmp_path):
 
 def test_samples_are_cut_along_their_own_axis():
     text = """g (float[t, n, 3] x, float[1, n, 4] state) => (float[t, n, 2] y) {
-        steps, last = GRU<hidden_size=4>(x, w, r, "", "", state)  h = Squeeze(steps, one)  y = MatMul(h, v) }"""
+        steps, last = GRU<hidden_size=4>(x, w, r, "", "", state)
+        h = Squeeze(steps, one)  y = MatMul(h, v) }"""
     proto = graph(text, w=normal(1, 12, 3), r=normal(1, 12, 4), v=normal(4, 2), one=[1])
     x, state = normal(10, 10, 3), normal(1, 10, 4)
     (y,) = run_plain(proto, x=x, state=state)

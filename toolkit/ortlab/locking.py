@@ -70,7 +70,7 @@ _taken_for_fork: dict[int, list[FairLock]] = {}
 
 
 def _before_fork() -> None:
-    """Waits for the steps in other threads, whose half-written weights and held mutexes a child would inherit."""
+    """Waits for other threads' steps, whose half-written weights and held mutexes a child would inherit."""
     taken = _taken_for_fork[threading.get_ident()] = []
     end = time.monotonic() + _FORK_PATIENCE
     with Uninterrupted():

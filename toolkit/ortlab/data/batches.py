@@ -65,7 +65,7 @@ class Arrays:
             self.identity(0)
 
     def refresh(self) -> None:
-        """Read again what had to be copied, such as frames and lists, since a callback may have changed it."""
+        """Read again what had to be copied, such as frames and lists. A callback may have changed it."""
         objective = self._engine.objective
         inputs, target = objective.separate(self._data[0], self._data[1] if len(self._data) == 2 else None)
         self._inputs = WholeInputs(self._signature, self._aligned(inputs), self._learn)

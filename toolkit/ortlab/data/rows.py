@@ -44,7 +44,8 @@ class Rows:
         if self.width > 1:
             rows = entries(rows, self.width)
         if type(array) is np.ndarray:
-            return array[*before, rows]
+            index: Any = (*before, rows)
+            return np.asarray(array[index])
         if self._tensor:
             import torch
 
@@ -77,7 +78,7 @@ def entries(rows: Index, width: int) -> Index:
     """The places of samples that have `width` adjacent entries each."""
     if isinstance(rows, slice):
         return slice((rows.start or 0) * width, rows.stop * width)
-    return (rows[:, None] * width + np.arange(width)).reshape(-1)
+    return np.ravel(rows[:, None] * width + np.arange(width))
 
 
 def checksum(array: Any, total: int = 0) -> int:

@@ -89,7 +89,7 @@ def _on_dask(job: Job, settings: Sequence[Setting], client: Any, executor: Any) 
 
 
 def _share(parcel: Parcel[Job], client: Any) -> Any:
-    """`scatter` needs a worker. An adaptive cluster has none until there is a task, so the job goes as one."""
+    """`scatter` needs a worker. An adaptive cluster has none before a task, so the job goes as one."""
     if client.nthreads():
         return client.scatter([parcel], broadcast=True, hash=False)[0]
     with warnings.catch_warnings():

@@ -129,7 +129,7 @@ def sweep(
 
 
 class _Best:
-    """Holds the weights of one trial only. A tie goes to the earlier in the grid, whichever finished first."""
+    """Holds one trial's weights only. A tie goes to the earlier in the grid, whichever finished first."""
 
     def __init__(self, choice: bool | str, mode: str | None, validated: bool) -> None:
         self._monitor = choice if isinstance(choice, str) else "val_loss" if validated else "loss"

@@ -15,7 +15,6 @@ from ortlab.data.items import split_item, split_labels
 from ortlab.data.whole import WholeInputs
 from ortlab.errors import DataError
 from ortlab.graph.signature import FLOATS, Port
-from ortlab.inference.joining import in_batches as in_batches
 from ortlab.inference.joining import in_pieces, joined
 from ortlab.model.model import Model
 from ortlab.model.runnable import inference_graph

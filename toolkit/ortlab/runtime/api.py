@@ -1,5 +1,6 @@
 """Imports the runtime, opens its sessions quietly, and restates its errors."""
 
+import os
 import re
 import sys
 import tempfile
@@ -17,6 +18,9 @@ from ortlab.graph.writing import RUNTIME_IR, RUNTIME_OPSET
 from ortlab.runtime import op_support
 
 _TRAINING_PACKAGE = "onnxruntime.training"
+
+# With plain onnxruntime's telemetry on, a forked child hangs or crashes when it exits.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 try:
     # Importing the runtime tries its training package, which imports torch, for seconds, and patches

@@ -121,8 +121,8 @@ class BoundGraph:
             self._binding.bind_ortvalue_input(name, given)
 
     def _run_on_device(self, feeds: Mapping[str, Any], results_on: Device = CPU) -> list[Any]:
-        """Binding an input copies it to where its nodes run. So each is bound anew, and each weight too: a node
-        that fell back to the CPU would otherwise go on reading its first value."""
+        """Binding an input copies it to where its nodes run. So each is bound anew, and each weight too:
+        a node that fell back to the CPU would otherwise go on reading its first value."""
         binding = self._binding
         assert binding is not None
         for name, given in (*self._weights.items(), *feeds.items()):

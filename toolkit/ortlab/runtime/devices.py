@@ -30,7 +30,8 @@ class Device(NamedTuple):
         available = api.ort.get_available_providers()
         if kind in ("tensorrt", "trt"):
             raise UsageError(
-                f"ortlab does not run on TensorRT; this runtime has {listing(available)}. Use device='cuda', or "
+                f"ortlab does not run on TensorRT; this runtime has {listing(available)}. "
+                "Use device='cuda', or "
                 "save the model and open it in an InferenceSession of your own."
             )
         if (
@@ -43,7 +44,8 @@ class Device(NamedTuple):
             _webgpu()
         elif _PROVIDERS[kind] not in available:
             raise InstallationError(
-                f"This runtime has no {_PROVIDERS[kind]}, only {listing(available)}. Put onnxruntime-gpu in the "
+                f"This runtime has no {_PROVIDERS[kind]}, only {listing(available)}. "
+                "Put onnxruntime-gpu in the "
                 "place of the installed runtime, or use device='webgpu'."
             )
         return cls(kind, int(number or 0) if kind == "cuda" else 0)
@@ -131,7 +133,8 @@ def _webgpu() -> Any:
         _register(plugin.get_library_path())
     except api.FAILURES as error:
         raise InstallationError(
-            f"The WebGPU plug-in does not load ({api.explain(error)}). Run: pip install --upgrade onnxruntime "
+            f"The WebGPU plug-in does not load ({api.explain(error)}). "
+            "Run: pip install --upgrade onnxruntime "
             "onnxruntime-ep-webgpu"
         ) from error
     for device in api.ort.get_ep_devices():

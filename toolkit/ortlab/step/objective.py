@@ -221,7 +221,7 @@ class Objective:
         return labels.class_numbers(text, labels.categories_of(given), head.name, count, schema, learn)
 
     def output_shapes(self, feeds: Feeds, terms: tuple[Term, ...]) -> dict[str, Sizes]:
-        """Of the outputs that `terms` are on: from the inputs' shapes where that is certain, or else from a run."""
+        """Of the outputs that `terms` are on: from the inputs' shapes if certain, or else from a run."""
         key = _key(feeds, terms)
         if self._revision != self._model.core.revision:  # A redefined op may give other shapes.
             self._shapes, self._revision = {}, self._model.core.revision
@@ -316,7 +316,7 @@ def _for_rows(shape: Sizes, axis: int, count: int, rows: int) -> Sizes:
 
 
 def _flattened(given: Any, rows: int, entries: int) -> Any:
-    """An output may list each sample's entries one below the other, where its target has them side by side."""
+    """An output may list each sample's entries one below the other, and its target side by side."""
     if given is None or isinstance(given, Mapping | tuple):
         return given
     array = as_array(given, "The target")

@@ -53,8 +53,8 @@ class Checkpoint(FolderCallback):
         for _, step, _ in checkpoints_in(self.folder)[-1:]:
             if self.keep and step > len(session.history.loss):
                 warn(
-                    f"'{self.folder}' holds checkpoints of a run that reached step {step}, and this run's will "
-                    "replace them. To go on with that run, use ortlab.Session.load(folder)."
+                    f"'{self.folder}' holds checkpoints of a run that reached step {step}, and this run's "
+                    "will replace them. To go on with that run, use ortlab.Session.load(folder)."
                 )
 
     def on_step(self, session: "Session") -> None:

@@ -1,8 +1,12 @@
 """A session's parts: the interface that the layers above use. It is not public."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from ortlab.errors import UsageError
 from ortlab.events import Events
+from ortlab.locking import FairLock, Uninterrupted
 from ortlab.training.control import Control
 from ortlab.training.engine import Engine
 from ortlab.training.evaluation import Metric
@@ -20,3 +24,21 @@ class SessionCore:
     alarm: ExplosionAlarm = field(default_factory=ExplosionAlarm)
     loop: Loop | None = None
     control: Control | None = None
+    starting: FairLock = field(default_factory=FairLock)
+
+    def new_control(self, paused: bool) -> Control:
+        return Control(functools.partial(self.events.emit, "status"), paused)
+
+    def begin(self, control: Control, make_loop: Callable[[], Loop]) -> Loop:
+        """Makes this the latest run, if no other is active and its data is sound."""
+        with self.starting:
+            if self.control is not None and self.control.active:
+                raise UsageError(
+                    f"The session has a run already, which is {self.control.status}. Stop it, or wait for it."
+                )
+            loop = make_loop()
+            # The earlier run is freed here, and Python drops an interrupt that comes in a finalizer.
+            with Uninterrupted():
+                self.engine.model.core.runs.add(control)
+                self.loop, self.control = loop, control
+        return loop

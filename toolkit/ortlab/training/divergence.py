@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -55,8 +55,8 @@ def diverged(engine: "Engine", program: TrainingProgram, batch: Batch, loss: flo
     lone = tensor in program.statistics and engine.forward.signature.rows(batch.feeds) == 1
     if lone and faults and faults[-1].node.op == "Div":
         return LoneSampleError(
-            f"The BatchNorm '{faults[-1].node.origin.name}' got one value for each channel {step}, which has no "
-            "variance. Nothing was changed in this step. Use a batch size of two or more."
+            f"The BatchNorm '{faults[-1].node.origin.name}' got one value for each channel {step}, "
+            "which has no variance. Nothing was changed in this step. Use a batch size of two or more."
         )
     return DivergedError(
         f"Training diverged {step}: {what}.{where} Nothing was changed in this step. "
@@ -165,13 +165,12 @@ def _advice(engine: "Engine", batch: Batch, faults: list[_Fault]) -> str:
             )
         if first is not None and tensor.kind == "weight" and size > _GROWTH * max(_largest(first), 1):
             return (
-                f"The weights are ruined already: '{tensor.name}' has grown to {size:.3g}. Going on from here "
-                f"does not help at any rate: {_GO_BACK}."
+                f"The weights are ruined already: '{tensor.name}' has grown to {size:.3g}. Going on from "
+                f"here does not help at any rate: {_GO_BACK}."
             )
-    given: Mapping[str, Any] = {f"The input '{name}'": array for name, array in batch.feeds.items()} | {
-        "The target": array for target in batch.targets for array in target.arrays
-    }
-    for name, array in given.items():
+    given = [(f"The input '{name}'", array) for name, array in batch.feeds.items()]
+    given += [("The target", array) for target in batch.targets for array in target.arrays]
+    for name, array in given:
         if (
             isinstance(array, np.ndarray)
             and array.dtype.kind == "f"

@@ -15,7 +15,8 @@ class History:
 
     `epochs` has a dict for each epoch: its number, the step that it ended at, its mean `loss`, and each
     validation result as `val_loss`, `val_accuracy` and so on. `marks` has (step, what changed there).
-    With rates by pattern, `rates` has those of each pattern, or NaN where it was not in use, and `lr` the last one's.
+    With rates by pattern, `rates` has those of each pattern, or NaN where it was not in use, and
+    `lr` the last one's.
     """
 
     loss: list[float] = field(default_factory=list)

@@ -93,7 +93,7 @@ class Loop:
             source.allow_reuse(int(self.arguments["cache_mb"] * 2**20) * source.rows // rows)
 
     def identify_data(self) -> None:
-        """Notes in a half-done epoch which data it is on. That takes a pass over the data, so it is done late."""
+        """Notes in a half-done epoch which data it is on. That takes a whole pass, so it is done late."""
         cursor = self._engine.progress.cursor
         if self._running and cursor.batches:
             cursor.data = self._source.identity(cursor.batches)

@@ -10,7 +10,6 @@ from ortlab.exhaustion import guarded
 from ortlab.graph.signature import Array
 from ortlab.inspection import gradient_check, probes
 from ortlab.inspection.inside import Profile
-from ortlab.locking import FairLock, Uninterrupted
 from ortlab.model.model import Model
 from ortlab.runtime.api import thread_count
 from ortlab.runtime.devices import Device
@@ -20,7 +19,7 @@ from ortlab.step.optimizers.rules import AdamW, Rates
 from ortlab.storage import device_export, device_import, session_file, step_export, step_state
 from ortlab.training import evaluation
 from ortlab.training.checkpoint import session_file_at
-from ortlab.training.control import Control, Status
+from ortlab.training.control import Status
 from ortlab.training.core import SessionCore
 from ortlab.training.engine import Engine
 from ortlab.training.history import History
@@ -72,7 +71,6 @@ class Session:
         )
         engine.check_patterns(engine.optimizer)
         self.core = SessionCore(engine, measures)
-        self._starting = FairLock()
 
     @property
     def model(self) -> Model:
@@ -101,7 +99,7 @@ class Session:
 
     @property
     def lr(self) -> Rates:
-        """The optimizer's rate: a number, a schedule, or a dict of those by pattern. Assignable at any time."""
+        """The optimizer's rate: a number, a schedule, or a dict of those by pattern. Assignable."""
         return self.optimizer.lr
 
     @lr.setter
@@ -261,13 +259,11 @@ class Session:
             >>> len(session.fit(ortlab.toys.points("blobs"), epochs=2, progress=False).epochs)
             2
         """
-        control = self._new_control(paused=False)
-        with control.claim:
-            with self._starting:
-                loop = self._prepare(
-                    control, data, validation, epochs, batch_size, shuffle, callbacks, cache_mb
-                )
-            control.run(functools.partial(loop.run, self, control, progress))
+        loop = functools.partial(
+            Loop, self, data, validation, epochs, batch_size, shuffle, callbacks, cache_mb
+        )
+        with (control := self.core.new_control(paused=False)).claim:
+            control.run(functools.partial(self.core.begin(control, loop).run, self, control, progress))
         return self.history
 
     def start(
@@ -297,11 +293,12 @@ class Session:
             >>> len(session.wait().epochs)
             1
         """
-        control = self._new_control(paused)
-        with control.claim, self._starting:
-            loop = self._prepare(control, data, validation, epochs, batch_size, shuffle, callbacks, cache_mb)
+        loop = functools.partial(
+            Loop, self, data, validation, epochs, batch_size, shuffle, callbacks, cache_mb
+        )
+        with (control := self.core.new_control(paused)).claim, self.core.starting:
             self.model.core.step_lock.delays_fork = True
-            control.start(functools.partial(loop.run, self, control))
+            control.start(functools.partial(self.core.begin(control, loop).run, self, control))
 
     def pause(self, *, wait: bool = True) -> None:
         """Hold the run after its current step. With no run, this and `resume` and `stop` do nothing."""
@@ -339,7 +336,7 @@ class Session:
 
     def reset(self) -> None:
         """Stop, and go back to the first weights, with a fresh optimizer state and history."""
-        with self._starting:
+        with self.core.starting:
             self.stop()
             self.core.engine.reset()
             if self.core.control is not None and not self.core.control.active:
@@ -411,27 +408,3 @@ class Session:
             "A Session holds compiled graphs, and cannot be pickled or copied. Use session.save(path) and "
             "ortlab.Session.load(path); or pickle session.model."
         )
-
-    def _new_control(self, paused: bool) -> Control:
-        return Control(functools.partial(self.core.events.emit, "status"), paused)
-
-    def _prepare(
-        self,
-        control: Control,
-        data: Any,
-        validation: Any,
-        epochs: int,
-        batch_size: int,
-        shuffle: bool,
-        callbacks: Any,
-        cache_mb: float,
-    ) -> Loop:
-        if self.core.control is not None and self.core.control.active:
-            raise UsageError(
-                f"The session has a run already, which is {self.status}. Stop it, or wait for it."
-            )
-        loop = Loop(self, data, validation, epochs, batch_size, shuffle, callbacks, cache_mb)
-        with Uninterrupted():  # The earlier run is freed here, and Python drops an interrupt in a finalizer.
-            self.model.core.runs.add(control)
-            self.core.loop, self.core.control = loop, control
-        return loop

@@ -53,7 +53,7 @@ class Updating:
     def mean(
         self, progress: Progress, tensors: Sequence[Tensor], gradients: Mapping[str, Buffer]
     ) -> dict[str, Buffer]:
-        """Of `gradients` and the pending ones, in buffers of its own, so that a failed update loses nothing."""
+        """Of `gradients` and the pending ones, in buffers of its own, so a failed update loses nothing."""
         names = tuple(tensor.name for tensor in tensors)
         if names not in self._means:
             self._means = dict(list(self._means.items())[1 - _MOST :])
