@@ -49,6 +49,7 @@ SAVED_AS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:The target is taken to be 'species'")
 @pytest.mark.parametrize("form", SAVED_AS)
 def test_a_csv_file_as_people_save_it(form, model, tmp_path):
     (x, y), validation = read(tmp_path, SAVED_AS[form], model)

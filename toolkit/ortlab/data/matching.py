@@ -8,7 +8,7 @@ import numpy as np
 from onnx import TensorProto
 
 from ortlab.data.table_files import Table, folded
-from ortlab.errors import DataError, listing
+from ortlab.errors import DataError, listing, warn
 from ortlab.graph.signature import FLOATS, Array, Port, inputs_of, shape_text
 
 if TYPE_CHECKING:
@@ -54,7 +54,10 @@ def usual_target(table: Table, model: "Model") -> str:
             f"{table.source} has several columns of text, {listing(texts)}. Say which is the target."
         )
     spare = len(names) - len(texts) == _width(ports[0]) and folded(texts[0]) not in _ROW_NAMES
-    return texts[0] if len(texts) == 1 and spare else names[-1]
+    if len(texts) > 1 or not spare or texts[0] == names[-1]:
+        return names[-1]
+    warn(f"The target is taken to be '{texts[0]}', the only column of text. To choose another, give target=.")
+    return texts[0]
 
 
 def _texts(table: Table, names: list[str]) -> list[str]:

@@ -1,5 +1,6 @@
 """Data that has been picked but not yet used: its options, a preview, and the call that reads it."""
 
+import warnings
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -138,7 +139,10 @@ class DataChoice:
                 and (source.decimal is None or self.options["decimal"] is not None),
             }
             view["target"] = self.options["target"]
-            view["target"] = view["target"] or matching.usual_target(source, self._model)
+            with warnings.catch_warnings(action="ignore"):  # The page shows the guess.
+                view["target"] = view["target"] or matching.usual_target(source, self._model)
+            if view["target"] not in (names[-1], matching.named_target(names)):
+                self.options["target"] = view["target"]
         elif rows is not None:
             self.options["target"] = self.options["target"] or next(
                 iter(sorted(others, key=lambda name: choosing.variable(name).ndim)), None

@@ -25,7 +25,7 @@ export default widget("ortlab-picker", ({ get, send, watch }) => {
       else if (!isNew) submit(others);
     } });
     const lines = [
-      h("div", { class: "pattern" }, input("", `New pattern for the ${what.toLowerCase()}`, name === "lr" ? "head.*" : "*.bias", true), input("", `${what} for the new pattern`, what.toLowerCase(), true), h("span")),
+      h("div", { class: "pattern" }, input("", `New pattern for the ${what.toLowerCase()}`, `a new pattern, such as ${name === "lr" ? "head.*" : "*.bias"}`, true), input("", `${what} for the new pattern`, what.toLowerCase(), true), h("span")),
       ...rows.map(([pattern, text], at) => h("div", { class: "pattern" }, input(pattern, `${what} pattern ${at + 1}`, false), input(text, `${what} for ${pattern}`, false),
         rows.length > 1 && pattern !== "*" ? h("button", { class: "plain", "aria-label": `Remove the ${what.toLowerCase()} for ${pattern}`, onclick: () => submit(rows.filter((_, own) => own !== at)) }, "✕") : h("span"))),
     ];
@@ -73,7 +73,7 @@ export default widget("ortlab-picker", ({ get, send, watch }) => {
     const final = Math.max(...curves.map((points) => points.at(-1)[1]));
     preview.replaceChildren(
       h("svg", { viewBox: "0 0 100 40", preserveAspectRatio: "none", role: "img", "aria-label": "Schedule preview" },
-        curves.map((points, at) => h("path", { d: line(points), style: curves.length > 1 && `stroke: ${faintColour(at)}` })),
+        curves.map((points, at) => h("path", { d: line(points), style: curves.length > 1 && `stroke: ${COLOURS[at % COLOURS.length]}` })),
         h("path", { class: "present", d: `M${Math.min(Math.max((100 * present) / last, 0.3), 99.7)} 0V40` })),
       h("span", { class: "note wraps" }, `Now at update ${present.toLocaleString("en")}. Peak ${short(peak)}, and ${short(final)} at ${last.toLocaleString("en")}`),
     );

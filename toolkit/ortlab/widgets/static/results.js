@@ -1,11 +1,11 @@
 const percent = (share) => `${(100 * share).toFixed(share === 1 ? 0 : 1)}%`;
 
 function scatter(points, [low, high]) {
-  const [size, left, below] = [230, 52, 32];
+  const [size, left, below] = [210, 52, 32];
   const place = (value) => (size * (value - low)) / (high - low);
   return h("svg", { class: "scatter", width: size + left + 14, height: size + below + 8, role: "img", "aria-label": "Predicted against true" },
     h("g", { transform: `translate(${left} 6)` },
-      linearTicks(low, high, 4).map((tick) => [
+      linearTicks(low, high, 5).map((tick) => [
         h("path", { class: "grid", d: `M${place(tick)} 0V${size}M0 ${size - place(tick)}H${size}` }),
         h("text", { x: place(tick), y: size + 13, "text-anchor": "middle" }, short(tick)),
         h("text", { x: -5, y: size - place(tick) + 3, "text-anchor": "end" }, short(tick))]),
@@ -45,6 +45,7 @@ export default widget("ortlab-results", ({ get, send, watch }) => {
     const [low, high] = [Math.min(...values), Math.max(...values)];
     const room = (high - low) * 0.04 || 1;
     about.textContent = state.about ? `On ${state.about}.${state.sides[0].counts ? " Click a count to see its samples." : ""}` : "";
+    sides.style.setProperty("--least", `${Math.max(280, 150 + 25 * (state.sides?.[0].counts?.length ?? 0))}px`);
     sides.replaceChildren(...(state.sides ?? []).map((side) => {
       const open = cell.at?.[0] === side.key;
       return h("section", { "data-side": side.key },
