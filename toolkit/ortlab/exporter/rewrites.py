@@ -51,16 +51,12 @@ def _rewrite(graph: fx.Graph, node: fx.Node) -> None:
         node.target = stop
     elif target is operator.getitem and _is_float(node) and _without_gradients(node.args[0]):
         replace(call(stop, call(operator.getitem, *node.args)))
-    elif target is aten.scaled_dot_product_attention.default:
-        # Its strides change when it is decomposed, and a view that was valid then fails. A copy has fixed ones.
-        for reader in list(node.users):
-            if reader.target is aten.transpose.int:
-                with graph.inserting_after(reader):
-                    copy = graph.call_function(
-                        aten.clone.default, (reader,), {"memory_format": torch.contiguous_format}
-                    )
-                copy.meta = dict(reader.meta)
-                reader.replace_all_uses_with(copy, lambda user, made=copy: user is not made)
+    elif target is aten.scaled_dot_product_attention.default and _is_float(given.get("attn_mask")):
+        # With a mask that learns, the exporter's passes disagree on the result's strides, and a view fails.
+        attended = call(target, *node.args, **node.kwargs)
+        replace(call(aten.clone.default, attended, memory_format=torch.contiguous_format))
+    elif target is aten.view.default and _follows_attention(node):
+        node.target = aten.reshape.default
     elif target is aten.embedding.default:
         if given.get("scale_grad_by_freq"):
             raise ModelError("An Embedding has scale_grad_by_freq, whose gradient is not that of its output.")
@@ -83,8 +79,14 @@ def _arguments(node: fx.Node) -> dict[str, Any]:
     return {**dict(zip(names, node.args, strict=False)), **node.kwargs}
 
 
-def _is_float(node: fx.Node) -> bool:
-    value = node.meta.get("val")
+def _follows_attention(node: Any) -> bool:
+    while (node := node.args[0]).target in (aten.transpose.int, aten.permute.default, aten.clone.default):
+        pass
+    return node.target is aten.scaled_dot_product_attention.default
+
+
+def _is_float(node: fx.Node | None) -> bool:
+    value = node.meta.get("val") if node else None
     return isinstance(value, torch.Tensor) and value.is_floating_point()
 
 
