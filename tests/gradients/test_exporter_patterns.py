@@ -14,7 +14,8 @@ TF_RNN = """g (float[n, t, 3] x) => (float[n, 4] y) {
     length = Gather(narrow, zero)  trips = Cast<to=7>(length)  go = Less(start, length)
     rows = Slice(sizes, ones, twos)  form = Concat<axis=0>(rows, width)  first = ConstantOfShape(form)
     last, y, all = Loop(trips, go, start, first) <
-        body = b (int64 i, bool c, int32 time, float[] h) => (bool more, int32 next, float[] new, float[] out) {
+        body = b (int64 i, bool c, int32 time, float[] h) => (bool more, int32 next, float[] new,
+                                                             float[] out) {
             row = Gather(steps, time)  a = MatMul(row, w)  r = MatMul(h, u)  s = Add(a, r)  new = Tanh(s)
             out = Identity(new)  next = Add(time, one)  more = Less(next, length) }>
 }"""
@@ -37,7 +38,8 @@ def test_tf2onnx_rnn_over_a_free_length(length):
 
 def test_a_loop_that_takes_no_trip_passes_its_state_on():
     text = """g (float[n, 3] x, int64 trips) => (float[n, 3] y) { h = MatMul(x, w)
-        y = Loop(trips, "", h) <body = b (int64 i, bool c, float[] a) => (bool d, float[] o) { d = Identity(c)  o = Sin(a) }> }"""
+        y = Loop(trips, "", h) <body = b (int64 i, bool c, float[] a) => (bool d, float[] o) {
+            d = Identity(c)  o = Sin(a) }> }"""
     session, x = ortlab.Session(ortlab.load(graph(text, w=normal(3, 3))), "mse"), normal(2, 3)
     np.testing.assert_allclose(session.gradients((x, 0), 0 * x)["w"], x.T @ x @ normal(3, 3) / 3, atol=1e-5)
 
@@ -46,7 +48,8 @@ def nested_loops(depth, trips):
     def loop(level):
         inner = f"o{level} = Tanh(h{level})" if level == 1 else loop(level - 1)
         return f"""o{level + 1} = Loop(trips, "", h{level + 1}) <body = b (int64 i{level}, bool c{level},
-            float[] h{level}) => (bool d{level}, float[] o{level}) {{ d{level} = Identity(c{level})  {inner} }}>"""
+            float[] h{level}) => (bool d{level}, float[] o{level}) {{
+            d{level} = Identity(c{level})  {inner} }}>"""
 
     text = f"g (float[n, 3] x) => (float[] o{depth + 1}) {{ h{depth + 1} = MatMul(x, w)  {loop(depth)} }}"
     return graph(text, w=normal(3, 3), trips=np.array(trips))
@@ -74,13 +77,14 @@ def test_an_if_on_a_rank():
 
 def assert_one_answer(text, x, expected, tmp_path, opset=20, **tensors):
     """`text` makes y from h, which is x."""
-    source = graph(f"g (float[{', '.join('abcd'[: x.ndim])}] x) => (float[] y) {{ h = Mul(x, weight)  {text}", opset,
-                   weight=np.ones(1, np.float32), **tensors)  # fmt: skip
+    head = f"g (float[{', '.join('abcd'[: x.ndim])}] x) => (float[] y) {{ h = Mul(x, weight)"
+    source = graph(f"{head}  {text}", opset, weight=np.ones(1, np.float32), **tensors)
     session = ortlab.Session(ortlab.load(source), "mse")
     session.model.save(tmp_path / "saved.onnx")
     runs = [ortlab.Predictor(each) for each in (source, session.model, tmp_path / "saved.onnx")]
     for run in (*runs, session.predict):
         np.testing.assert_allclose(run(x), expected, atol=1e-5)
+    assert "WRONG" not in repr(session.check_gradients(x, expected + 1))
     assert session.step(x, expected) < 1e-9
 
 
@@ -147,7 +151,8 @@ def test_what_changed_after_the_runtimes_opset(text, tensors, tmp_path):
 
 def test_deformable_convolution_with_groups():
     text = """g (float[n, 4, 5, 6] x) => (float[] y) {
-        o = Conv<strides=[2, 1], pads=[1, 0, 1, 0]>(x, shifts)  m = Conv<strides=[2, 1], pads=[1, 0, 1, 0]>(x, masks)
+        o = Conv<strides=[2, 1], pads=[1, 0, 1, 0]>(x, shifts)
+        m = Conv<strides=[2, 1], pads=[1, 0, 1, 0]>(x, masks)
         y = DeformConv<group=2, offset_group=2, strides=[2, 1], pads=[1, 0, 1, 0]>(x, w, o, b, m)
     }"""
     tensors = {
@@ -181,3 +186,23 @@ def test_an_unused_import_of_an_old_opset():
     source.opset_import.add(domain="ai.onnx.ml", version=1)
     np.testing.assert_allclose(ortlab.Predictor(source)([[3, 4]]), [[11]])
     assert ortlab.Predictor(ortlab.load(source).replace_head(3))([[3, 4]]).shape == (1, 3)
+
+
+@pytest.mark.slow
+def test_a_swin_transformer_is_exported_with_fixed_image_sizes():
+    from transformers import SwinConfig, SwinModel
+
+    sizes = {
+        "image_size": 8,
+        "patch_size": 2,
+        "embed_dim": 8,
+        "depths": [1],
+        "num_heads": [2],
+        "window_size": 4,
+    }
+    module, x = SwinModel(SwinConfig(**sizes)).eval(), torch.tensor(normal(3, 3, 8, 8))
+    with pytest.warns(UserWarning, match=r"fixed, to 'pixel_values' \[batch, 3, 8, 8\]"):
+        model = ortlab.from_torch(module, x[:2])
+    F.mse_loss(module(x).pooler_output, torch.ones(3, 8)).backward()
+    found = ortlab.Session(model, {"pooler_output": "mse"}).gradients(x, np.ones((3, 8)))
+    assert_close(found, {name: each.grad.numpy() for name, each in module.named_parameters()}, 1e-4)

@@ -59,7 +59,8 @@ form(
 )
 form("ConvTranspose", IMAGE, (4, 1, 3, 3), strides=[2, 2], output_shape=[14, 12])
 form("ConvTranspose", (2, 3, 5), (3, 2, 4), strides=[2], pads=[1, 1])
-for each in grid(count_include_pad=[0, 1], ceil_mode=[0, 1]):
+# With both set, ONNX's reference differs from torch. test_exporter_patterns.py has that form.
+for each in ({}, {"count_include_pad": 1}, {"ceil_mode": 1}):
     form("AveragePool", IMAGE, kernel_shape=[3, 3], strides=[2, 2], pads=[1, 0, 0, 1], **each)
 form("AveragePool", IMAGE, kernel_shape=[2, 2], dilations=[2, 3])
 form("AveragePool", IMAGE, kernel_shape=[2, 2], strides=[3, 2])

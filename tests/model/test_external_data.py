@@ -6,7 +6,7 @@ import pytest
 
 import ortlab
 from ortlab.graph import reading, writing
-from support import graph, normal, run_plain
+from support import graph, mlp_graph, normal, run_plain
 
 TEXT = """g (int64[n] i) => (float[n, 200] y) {
     e = Gather(table, i)  q = Cast<to=1>(codes)  h = MatMul(e, q)  t = Tanh(h)  y = MatMul(t, out) }"""
@@ -69,3 +69,21 @@ def test_too_many_integer_weights_can_be_inspected_only(path, monkeypatch):
     assert model.summary().parameters == 20000
     with pytest.raises(ortlab.ModelError, match="inspected, but not trained"):
         ortlab.Session(model)
+
+
+@pytest.mark.parametrize(("store", "opens"), [("blobs/ab", True), ("elsewhere/ab", False)])
+def test_data_in_the_shared_blobs_of_the_hugging_face_cache(tmp_path, store, opens):
+    repository = tmp_path / "models--org--name"
+    snapshot, shared = repository / "snapshots" / "main", tmp_path / store
+    for folder in (snapshot, shared, repository / "blobs"):
+        folder.mkdir(parents=True)
+    onnx.save(mlp_graph(), snapshot / "m.onnx", save_as_external_data=True, location="data", size_threshold=0)
+    (repository / "blobs" / "etag").symlink_to((snapshot / "data").rename(shared / "hash"))
+    (snapshot / "data").symlink_to("../../blobs/etag")
+    if opens:
+        np.testing.assert_array_equal(
+            ortlab.load(snapshot / "m.onnx").parameters["w1"].value, normal(8, 4) / 2
+        )
+    else:
+        with pytest.raises(ortlab.FileError, match="outside the model's folder"):
+            ortlab.load(snapshot / "m.onnx")

@@ -66,7 +66,8 @@ FUNCTION = '<domain: "local", opset_import: ["": 20, "local": 1]>'
 NESTED = {
     "branches": f"""{{ s = ReduceSum<keepdims=0>(x)  z = Sub(s, s)  c = Less(s, z)  y = If(c) <
         then_branch = a () => (float[] p) {{ w = Constant<value={W}>()  p = MatMul(x, w) }},
-        else_branch = b () => (float[] q) <{V.replace("] {", "] w = {")}> {{ q = MatMul(x, w) }}> }}""",
+        else_branch = b () => (float[] q) <{V.replace("] {", "] w = {")}>
+            {{ q = MatMul(x, w) }}> }}""",
     "loop": f"""{{ n = Constant<value=int64 {{2}}>()  y = Loop(n, "", x) <
         body = b (int64 i, bool c, float[] h) => (bool d, float[] o) {{ d = Identity(c)
             w = Constant<value={W}>()  b = Constant<value=float[3] {{0.3, 0.1, -0.2}}>()
@@ -75,7 +76,8 @@ NESTED = {
         {FUNCTION} Outer (x) => (y) {{ w = Constant<value={V}>()  h = MatMul(x, w)  y = local.Inner(h) }}
         {FUNCTION} Inner (x) => (y) {{ w = Constant<value={W}>()  h = MatMul(x, w)  y = Tanh(h) }}""",
     "attributes": f"""{{ h = local.Layer<w={W}>(x)  y = local.Layer<w={V}>(h) }}
-        {FUNCTION} Layer <w> (x) => (y) {{ m = Constant<value: tensor = @w>()  h = MatMul(x, m)  y = Tanh(h) }}""",
+        {FUNCTION} Layer <w> (x) => (y) {{ m = Constant<value: tensor = @w>()
+            h = MatMul(x, m)  y = Tanh(h) }}""",
 }
 
 
@@ -118,7 +120,8 @@ def test_saving_in_16_bits_warns_if_that_loses_what_was_learned(tmp_path):
 def quantized_classifier(form, folder):
     from onnxruntime import quantization
 
-    text = "g (float[n, 4] x) => (float[n, 3] y) { a = MatMul(x, w)  h = Relu(a)  m = MatMul(h, v)  z = Add(m, b)  y = Softmax(z) }"
+    text = """g (float[n, 4] x) => (float[n, 3] y) {
+        a = MatMul(x, w)  h = Relu(a)  m = MatMul(h, v)  z = Add(m, b)  y = Softmax(z) }"""
     source = graph(text, 17, w=normal(4, 16), v=normal(16, 3), b=normal(3))
     del source.opset_import[1:]
     onnx.save(source, folder / "float.onnx")

@@ -1,4 +1,4 @@
-"""scikit-learn's estimators through skl2onnx: the first loss is scikit-learn's own, and training does no harm."""
+"""scikit-learn's estimators through skl2onnx: the first loss is its own, and training does no harm."""
 
 import numpy as np
 import onnx

@@ -22,12 +22,14 @@ SOFTMAX = {
     "of LogSoftmax": "l = LogSoftmax(z)  p = Exp(l)",
     "L1 norm": "e = Exp(z)  p = LpNormalization<p=1>(e)",
     "cast": "q = Softmax(z)  d = Cast<to=11>(q)  p = Cast<to=1>(d)",
-    "rearranged": "t = Transpose(z)  q = Softmax<axis=0>(t)  u = Unsqueeze(q, last)  v2 = Flatten(u)  p = Transpose(v2)",
+    "rearranged": """t = Transpose(z)  q = Softmax<axis=0>(t)  u = Unsqueeze(q, last)
+        v2 = Flatten(u)  p = Transpose(v2)""",
     "gathered": "q = Softmax(z)  p = Gather<axis=1>(q, every)",
 }
 LOGARITHMS = {
     "LogSoftmax": "p = LogSoftmax(z)",
-    "jax": "m = ReduceMax(z, last)  c = Sub(z, m)  e = Exp(c)  s = ReduceSum(e, last)  l = Log(s)  p = Sub(c, l)",
+    "jax": """m = ReduceMax(z, last)  c = Sub(z, m)  e = Exp(c)  s = ReduceSum(e, last)
+        l = Log(s)  p = Sub(c, l)""",
     "Log": "q = Softmax(z)  p = Log(q)",
 }
 OTHERS = {
@@ -36,7 +38,8 @@ OTHERS = {
     "guarded": "q = Softplus(z)  s = ReduceSum(q, last)  t = Add(s, small)  p = Div(q, t)",
     "ensemble": "a = Softmax(z)  n = Neg(z)  b = Softmax(n)  p = Mean(a, b)",
     "in a branch": """m = ReduceMax<keepdims=0>(x)  c = Less(lowest, m)  p = If(c) <
-        then_branch = a () => (float[] q) { q = Softmax(z) }, else_branch = b () => (float[] r) { r = Softmax(z) }>""",
+        then_branch = a () => (float[] q) { q = Softmax(z) },
+        else_branch = b () => (float[] r) { r = Softmax(z) }>""",
 }
 SIGMOID = {
     "plain": "p = Sigmoid(z)",

@@ -242,7 +242,7 @@ def _about(name: str, axis: _Axis) -> str:
 
 
 def output_axis(port: Port, value: Value, flow: AxisFlow, inputs: Mapping[Port, int]) -> int | None:
-    """`flow` has followed the samples from the axes of `inputs`. Where it lost them, shapes and names decide."""
+    """`flow` has followed the samples from `inputs`. Where it lost them, shapes and names decide."""
     dims = {each.shape[axis] for each, axis in inputs.items() if each.shape}
     if place := flow.places(value).get(BATCH):
         return place.axis if place.outer == 1 or 1 in dims else None

@@ -10,8 +10,8 @@ from ortlab.autodiff.values import Value
 # Rewritten or not, these must read the same to an analysis.
 _REMEMBERED = frozenset(
     "AveragePool Clip DequantizeLinear Flatten Gemm GlobalAveragePool GlobalMaxPool HardSigmoid LogSoftmax "
-    "LpNormalization MatMul Max MaxPool Mean Min Pow QuantizeLinear ReduceL1 ReduceLogSum ReduceLogSumExp Relu "
-    "Resize Softplus Sum Tile Conv ConvTranspose Einsum".split()
+    "LpNormalization MatMul Max MaxPool Mean Min Pow QuantizeLinear ReduceL1 ReduceLogSum ReduceLogSumExp "
+    "Relu Resize Softplus Sum Tile Conv ConvTranspose Einsum".split()
 )
 
 

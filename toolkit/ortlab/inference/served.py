@@ -10,6 +10,7 @@ from ortlab.errors import ModelError
 from ortlab.graph import modes, reading, walking, writing
 from ortlab.graph.external import External
 from ortlab.graph.signature import Array, Port
+from ortlab.inference.large_files import open_by_path
 from ortlab.model.contents import Contents
 from ortlab.model.model import Model
 from ortlab.model.runnable import Runnable, as_written, first_that_opens, on_first_axes, runs_as_it_is
@@ -46,7 +47,7 @@ def serve_file(source: reading.Source, settings: tuple[Any, ...]) -> Served:
     size = sum(each.nbytes for each in (*tensors.values(), *unread.values()))
     if size > writing.EXTERNAL_ABOVE and isinstance(source, str | os.PathLike):
         del tensors
-        server = Server(str(files.as_path(source)), skeleton, *settings)  # Too large to pass as bytes.
+        server = open_by_path(files.as_path(source), skeleton, settings)  # Too large to pass as bytes.
     else:
         arrays = {name: each.read() if isinstance(each, External) else each for name, each in tensors.items()}
         whole = writing.filled(writing.with_integers(graph, unread), arrays)

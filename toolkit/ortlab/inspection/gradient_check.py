@@ -137,7 +137,7 @@ def check(engine: Engine, batch: Batch) -> GradientReport:
         ]
         tensors[name] = max(found, key=lambda each: (not each.ok, each.measurable, each.error))
     nodes = (node for graph in walking.owners(model.core.contents.without_weights) for node in graph.node)
-    on_purpose = any(walking.stops_gradient(node) or node.op_type in quantized_ops.ROUNDING for node in nodes)
+    on_purpose = any(walking.stops_gradient(node) or node.op_type in quantized_ops.STEPWISE for node in nodes)
     return GradientReport(tensors, _forward_error(engine, model, batch), on_purpose)
 
 
