@@ -95,6 +95,10 @@ def _kept(g: Builder, x: Value, rate: Value) -> Value:
     count = g.Size(x)
     side = g.as_int(g.Sqrt(g.as_float(count))) + 1
     table = g.as_float(_random_bits(g, [2 * _THIN + 2, side]) / 2**22)
+    if (
+        g.target.gpu
+    ):  # The runtime keeps on the CPU whatever comes from sizes alone. This zero comes from `x`.
+        table = table + 0 * g.ReduceSum(g.as_float(narrow(g, g.Reshape(x, [-1]), 0, 0, 1) > 0))
     left, right, offset, fraction = g.op("Split", [table, [_THIN, _THIN, 1, 1]], {"axis": 0}, 4)
     turns = g.Gemm(left, right * 2.0**-10, offset * 2.0**-10, transA=1)
     square = turns - g.Floor(turns) >= rate - (fraction + 0.5) * 2.0**-20
