@@ -65,7 +65,7 @@ class Decoding:
         if unknown := [
             name
             for name, value in given.items()
-            if not _is_understood(name, value) or (value and name in _FURTHER_RESULTS)
+            if not _is_understood(name, value) or (name in _FURTHER_RESULTS and value)
         ]:
             raise UsageError(
                 f"generate does not take {listing(unknown)}. It decodes greedily or by sampling, with "
