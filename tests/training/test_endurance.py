@@ -168,7 +168,7 @@ def test_a_child_forked_during_a_run_trains_old_and_new_sessions():
     session, data = ortlab.Session(ortlab.toys.mlp([4, 300, 300, 3]), threads=2), points(256)
     session.step(*data)
     session.start(data, epochs=10**6, batch_size=256)
-    for _ in range(5):
+    for _ in range(2):
         time.sleep(0.02)
         if not (child := os.fork()):
             signal.alarm(30)

@@ -208,3 +208,17 @@ def test_samples_are_cut_along_their_own_axis():
     assert trainer.evaluate(((x, state), y.argmax(-1)), batch_size=4)["accuracy"] == 1
     halves = [(x[:, :4], state[:, :4]), (x[:, 4:], state[:, 4:])]
     np.testing.assert_allclose(trainer.predict(iter(halves)), y, atol=1e-6)
+
+
+def test_a_loss_that_is_assigned_in_mid_epoch_counts_from_the_next_step():
+    class Switch(ortlab.Callback):
+        def on_step(self, session):
+            if len(session.history.loss) == 2:
+                session.loss = ortlab.losses.CrossEntropy(scale=3)
+
+    ours, plain = (
+        session(optimizer=ortlab.optim.SGD(0)).fit((X, Y), (X, Y), batch_size=8, callbacks=callbacks)
+        for callbacks in (Switch(), None)
+    )
+    assert ours.loss == pytest.approx(np.multiply(plain.loss, [1, 1, 3, 3, 3, 3]))
+    assert ours.epochs[0]["val_loss"] == pytest.approx(3 * plain.epochs[0]["val_loss"])

@@ -17,6 +17,7 @@ from ortlab.errors import DataError, warn, whole_number
 if TYPE_CHECKING:
     from ortlab.step.objective import Batch, Term
     from ortlab.training.engine import Engine
+    from ortlab.training.fast_check import FastCheck
 
 DEFAULT_BATCH = 32
 _CACHED_TOGETHER = 16
@@ -66,7 +67,7 @@ class Arrays:
 
     def refresh(self) -> None:
         """Read again what had to be copied, such as frames and lists. A callback may have changed it."""
-        objective = self._engine.objective
+        objective = self._objective = self._engine.objective
         inputs, target = objective.separate(self._data[0], self._data[1] if len(self._data) == 2 else None)
         self._inputs = WholeInputs(self._signature, self._aligned(inputs), self._learn)
         self.rows, fixed = self._inputs.rows, self._signature.only_batch
@@ -75,6 +76,7 @@ class Arrays:
         self._terms, targets = objective.split(self.example, target, self._learn)
         self._parts: list[Rows] = []
         self._reuse: Reuse | None = None
+        self._fast_check: FastCheck | None = None
         self._targets = [
             _each(lambda part, term=term: self._open_target(part, term), given)  # type: ignore[misc]
             for term, given in zip(self._terms, targets, strict=True)
@@ -138,7 +140,15 @@ class Arrays:
         return inputs if places is None else inputs[:, places]
 
     def _take(self, rows: Index) -> "Batch":
-        batch = self._prepare(self._inputs.take(rows), rows)
+        engine, batch = self._engine, None
+        if engine.objective is not self._objective:  # The session was given another loss.
+            self.refresh()
+        feeds = self._inputs.take(rows)
+        if self._fast_check is not None:
+            batch = self._fast_check.of_checked(feeds, self._parts[0].take(rows), engine.model.core.revision)
+        if batch is None:
+            batch = self._prepare(feeds, rows)
+            self._fast_check = engine.fast_check(batch) if len(self._parts) == 1 else None
         numbers = np.arange(rows.start, min(rows.stop, self.rows)) if isinstance(rows, slice) else rows
         return batch._replace(reuse=self._reuse, rows=numbers)
 

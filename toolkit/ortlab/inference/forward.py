@@ -60,7 +60,8 @@ class Forward:
             "input_ids" in inputs or not inputs.keys().isdisjoint(LABEL_KEYS)
         ):
             inputs, _ = split_labels(inputs, signature, ())
-        if not signature.only_batch and (not runnable.apart or None in self.output_axes.values()):
+        few = type(inputs) is np.ndarray and inputs.size <= _LARGEST // 1024  # Not worth sizing.
+        if not signature.only_batch and (few or not runnable.apart or None in self.output_axes.values()):
             return self._in_file_types(signature.clean(inputs))
         whole = WholeInputs(signature, inputs)
         size = signature.only_batch or self._rows_of_one_run(whole)

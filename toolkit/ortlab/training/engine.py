@@ -125,14 +125,13 @@ class Engine:
         revision = self.model.core.revision
         if self._fast_check and (batch := self._fast_check.batch(inputs, target, revision)):
             return batch
-        objective = self.objective
-        batch = objective.checked(inputs, target, learn)
-        self._fast_check = (
-            FastCheck.of(batch, revision)
-            if objective.follows_shapes and not isinstance(target, Mapping)
-            else None
-        )
+        batch = self.objective.checked(inputs, target, learn)
+        self._fast_check = None if isinstance(target, Mapping) else self.fast_check(batch)
         return batch
+
+    def fast_check(self, batch: Batch) -> FastCheck | None:
+        """For later batches like this one, if their shapes alone decide which targets are valid."""
+        return FastCheck.of(batch, self.model.core.revision) if self.objective.follows_shapes else None
 
     def step(
         self,

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from ortlab.arrays import surely_finite
+from ortlab.data.feeds import Feeds
 from ortlab.graph.signature import Array
 from ortlab.step.losses.base import Target
 from ortlab.step.objective import Batch
@@ -26,17 +27,27 @@ class FastCheck:
 
     def batch(self, inputs: Any, target: Any, revision: int) -> Batch | None:
         """None for anything that is not plainly like the first batch, and valid."""
-        _, form, weight, admits = self._target
-        if (
-            type(inputs) is type(target) is np.ndarray
+        valid = type(inputs) is np.ndarray and self._fits(inputs, target, revision) and surely_finite(inputs)
+        return self._batch(inputs, target) if valid else None
+
+    def of_checked(self, feeds: Feeds, target: Any, revision: int) -> Batch | None:
+        """The same, for inputs whose values are checked already."""
+        inputs = feeds[self._name]
+        return self._batch(inputs, target) if self._fits(inputs, target, revision) else None
+
+    def _fits(self, inputs: Array, target: Any, revision: int) -> bool:
+        admits = self._target.admits
+        return (
+            type(target) is np.ndarray
             and revision == self._revision
             and _layout(inputs, target) == self._layout
-            and surely_finite(inputs)
             and admits is not None
             and admits(target)
-        ):
-            return Batch({self._name: inputs}, self._terms, (Target((target,), form, weight),))
-        return None
+        )
+
+    def _batch(self, inputs: Array, target: Array) -> Batch:
+        _, form, weight, _ = self._target
+        return Batch({self._name: inputs}, self._terms, (Target((target,), form, weight),))
 
 
 def _layout(a: Array, b: Array) -> Any:
