@@ -40,7 +40,7 @@ def dropout(
     if _is_seeded(g):
         rate = g.Reshape(ratio * g.as_float(training), [])
         kept = _kept(g, g.detach(x), rate)
-        return [x * (g.as_float(kept) * (1 / (1 - rate))), kept]
+        return [x * (kept * (1 / (1 - rate))), kept > 0]
     return g.emit("Dropout", [x, ratio, training], {}, 2)
 
 
@@ -86,7 +86,7 @@ def _uniform(g: Builder, shape: Any) -> Value:
 
 
 def _kept(g: Builder, x: Value, rate: Value) -> Value:
-    """A mask like `x` that is false with the chance `rate`.
+    """Ones in the shape of `x`, each of which is 0 instead with the chance `rate`.
 
     Hashing every element would take longer than most layers, and a GPU has no 64-bit integers. So two thin
     random matrices of 10-bit numbers are multiplied. That is exact in float32, and the low 10 bits of the
@@ -101,7 +101,7 @@ def _kept(g: Builder, x: Value, rate: Value) -> Value:
         table = table + 0 * g.ReduceSum(g.as_float(narrow(g, g.Reshape(x, [-1]), 0, 0, 1) > 0))
     left, right, offset, fraction = g.op("Split", [table, [_THIN, _THIN, 1, 1]], {"axis": 0}, 4)
     turns = g.Gemm(left, right * 2.0**-10, offset * 2.0**-10, transA=1)
-    square = turns - g.Floor(turns) >= rate - (fraction + 0.5) * 2.0**-20
+    square = g.as_float(turns - g.Floor(turns) >= rate - (fraction + 0.5) * 2.0**-20)
     return reshape_like(g, narrow(g, g.Reshape(square, [-1]), 0, 0, count), x)
 
 
