@@ -42,6 +42,16 @@ def report(opened, name, path, widget):
     print(f"| {name} | {loaded:.2f} s | {whole:.2f} s | {whole / peer:.1f} | {scope} |", flush=True)
 
 
+def report_large(opened, path):
+    opened.run(f"model = ortlab.load({str(path)!r})")
+    for name, code, selector in [
+        ("`repr(model)` of 10,030 nodes", "print(repr(model.copy()))", "pre"),
+        ("Training graph of 10,030 nodes", "GraphView(model.copy(), training=True)", SHOWS["GraphView"]),
+    ]:
+        seconds = cell(opened, code, f"output().querySelector('{selector}')")
+        print(f"| {name} | {seconds:.2f} s | | | |", flush=True)
+
+
 if __name__ == "__main__":
     print("| View | From a model | From the file | Times an InferenceSession's start | Opening a scope |")
     print("|---" * 5 + "|")
@@ -61,3 +71,5 @@ if __name__ == "__main__":
         ]:
             onnx.save(nameless_transformer(nodes), Path(place) / "m.onnx")
             report(opened, name, Path(place) / "m.onnx", widget)
+            if widget == "GraphView":
+                report_large(opened, Path(place) / "m.onnx")

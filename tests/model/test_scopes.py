@@ -242,3 +242,36 @@ def test_piper():
     assert view.selection.op == "Ceil" and "made up" in view._standalone()
     example = {"input": np.arange(1, 21)[None], "input_lengths": [20], "scales": [0.667, 1, 0.8]}
     assert "?" not in repr(model.summary(example))
+
+
+@pytest.mark.slow
+def test_detr():
+    import transformers
+
+    backbone = transformers.ResNetConfig(
+        embedding_size=8, hidden_sizes=[8, 8], depths=[1, 1], out_features=["stage2"]
+    )
+    sizes = {
+        "encoder_layers": 2,
+        "decoder_layers": 2,
+        "encoder_ffn_dim": 8,
+        "decoder_ffn_dim": 8,
+        "num_queries": 3,
+    }
+    config = transformers.DetrConfig(
+        backbone_config=backbone, d_model=16, attn_implementation="eager", **sizes
+    )
+    module = transformers.DetrForObjectDetection(config).eval()
+    for tensor in (*module.parameters(), *module.buffers()):  # The exporter would merge equal ones.
+        tensor.data.uniform_(0.01, 0.1)
+    whole = module.forward
+    module.forward = lambda x: (lambda out: (out.logits, out.pred_boxes))(whole(x))
+    model = ortlab.load(export(module, (torch.randn(1, 3, 32, 32),)))
+    view = GraphView(model)
+    assert {"backbone.model", "encoder", "decoder", "class_labels_classifier"} <= set(first_picture(view))
+    # Elsewhere the exporter has folded the frozen norms and the queries into new tensors.
+    for name, part in module.named_modules():
+        own = [each.detach().numpy() for each in part.parameters()]
+        if own and name.startswith(("model.encoder", "model.decoder.layers.1", "bbox")):
+            chosen = view.select(name).selection.parameters
+            assert fingerprints(model.parameters[each].value for each in chosen) == fingerprints(own), name

@@ -190,6 +190,7 @@ def test_a_view_follows_surgery_and_exports(tmp_path):
         export(nn.Sequential(nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 3)), (torch.randn(2, 4),))
     )
     view, table = GraphView(model).select("2"), ParameterTable(model)
+    assert (view._details["title"], view._details["kind"]) == ("Module 2", "Gemm")
     model.replace_head(7).add_lora(rank=1)
     view.save_svg(tmp_path / "g.svg")
     assert "Gemm · 35 weights" in texts((tmp_path / "g.svg").read_text("utf-8"), "detail")

@@ -62,8 +62,8 @@ def _gathered(items: list[Item]) -> list[Item]:
         runs = defaultdict[object, list[Item]](list)
         for run in connected(loose):
             crumb = len(run) < 3 and not any(leaf.weights for item in run for leaf in item.leaves())
-            sources = {link.source for leaf in run[0].leaves() for link in leaf.incoming}
-            runs[frozenset(sources) if crumb else run[0]] += run
+            read = {link.source for leaf in run[0].leaves() for link in leaf.incoming}
+            runs[frozenset(read) if crumb else run[0]] += run
         for run in runs.values():
             if len(run) >= 3:
                 boxes |= dict.fromkeys(run, []) | {run[-1]: _loose(run, items[stage] if stage >= 0 else None)}

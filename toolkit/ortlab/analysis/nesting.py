@@ -44,13 +44,12 @@ class Nesting:
         for title, inside in members.items():
             path = f"{name}.{title}" if name else title
             module = inside[0].module[: depth + 1]
-            found.append(
-                Item(title, path, "module", named=True, module=module, paths=[path], children=inside)
-            )
+            paths = list(dict.fromkeys([path, ".".join(module)]))  # They differ inside a body.
+            found.append(Item(title, path, "module", named=True, module=module, paths=paths, children=inside))
         return found
 
     def _untangled(self, siblings: list[Item]) -> list[Item]:
-        """A list gives way to its entries where that ends a cycle, and a module without weights to its calls."""
+        """To end a cycle, a list gives way to its entries, and a module without weights to its calls."""
         cyclic = [each for each in _in_cycles(siblings) if each.role == "module"]
         if not cyclic:
             return siblings

@@ -35,9 +35,9 @@ def details_of(tensors: Tensors, item: Item, notes: Mapping[str, str], all_weigh
     return {
         "key": explorer.key(item),
         "keys": [explorer.key(each) for each in (_entries(item) if boxless else [item])],
-        "title": shown(item.title),
+        "title": shown(f"Module {item.paths[0]}" if item.title.isdecimal() and item.paths else item.title),
         "name": shown(item.name),
-        "kind": shown(item.op or item.role),
+        "kind": shown(item.op or (counted(item.nodes, "node") if item.children else item.role)),
         "version": shown(words.version),
         "starts_training": item.phase in ("", "forward") and item.role != "output",
         "state": explorer.state(item),

@@ -10,6 +10,8 @@ from onnx import NodeProto
 from ortlab.drawing.selection import plain_value
 from ortlab.graph import walking
 
+_VARIADIC = onnx.defs.OpSchema.FormalParameterOption.Variadic
+
 
 class Documentation:
     """At the given opsets. All is empty for an operator that ONNX does not define."""
@@ -25,7 +27,7 @@ class Documentation:
     def role(self, slot: int, of_input: bool) -> tuple[str, str]:
         """The name and the description of an input or an output."""
         formal = (self._schema.inputs if of_input else self._schema.outputs) if self._schema else []
-        if not formal or (slot >= len(formal) and formal[-1].option.name != "Variadic"):
+        if not formal or (slot >= len(formal) and formal[-1].option != _VARIADIC):
             return "", ""
         own = formal[min(slot, len(formal) - 1)]
         return own.name, _plain(own.description)

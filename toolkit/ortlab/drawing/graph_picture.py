@@ -61,8 +61,8 @@ class GraphPicture:
         width = max(drawn, _LEGEND_WIDTH * bool(listed))
         height = layout.height + 14 + legend.draw(root, listed, layout.height + 14, width)
         self._frame(root, width, height)
-        size = {name: root.get(name) for name in ("width", "height")}
-        root.insert(0, add(None, "rect", "paper", x=-_MARGIN, y=-_MARGIN, **size))
+        wide, tall = root.get("width"), root.get("height")
+        root.insert(0, add(None, "rect", "paper", x=-_MARGIN, y=-_MARGIN, width=wide, height=tall))
         root.insert(0, add(None, "style", text=f"text {{ font-family: {looks.FONT} }}"))
         looks.write_into(root, looks.LIGHT)
         return root

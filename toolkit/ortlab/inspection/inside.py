@@ -74,7 +74,7 @@ class Profile(Mapping[str, float]):
     """The median milliseconds of each of the user's nodes, by name, slowest first.
 
     Attributes:
-        made_up: Whether the inputs were made up. Where sizes depend on the data, real ones may differ.
+        made_up: Whether the inputs were made up. Real ones may differ.
         on_cpu: For a session on a GPU, the nodes whose tensors went to the CPU, each with the operators that ran
             there. Arithmetic on sizes and labels does not count.
     """

@@ -12,7 +12,7 @@ _SHARE = 0.03  # Of a run's time.
 
 
 class WeightWatch:
-    """After `arm`, each change calls `refresh` a little later, on a thread of its own, while it is `wanted`."""
+    """After `arm`, and while `wanted`, a change calls `refresh` a little later, on a thread of its own."""
 
     def __init__(self, core: ModelCore, refresh: Callable[[], None], wanted: Callable[[], bool]) -> None:
         self._core, self._refresh, self._wanted = core, refresh, wanted

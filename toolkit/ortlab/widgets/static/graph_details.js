@@ -49,7 +49,7 @@ function detailsOf(details, send, exportFile) {
   const ports = [...section("Inputs", (details.inputs ?? []).map(tensor("from"))), ...section("Outputs", (details.outputs ?? []).map(tensor("to")))];
   return [
     h("div", { class: "pair top" },
-      h("span", {}, h("b", {}, breakable(details.title)), details.kind === details.title ? "" : h("span", { class: "faint" }, ` ${details.kind}`)),
+      h("span", {}, h("b", {}, breakable(details.title)), details.kind === details.title ? "" : h("span", { class: "faint" }, ` · ${details.kind}`)),
       h("button", { class: "plain", "aria-label": "Close details", onclick: () => send("select", { key: null }) }, "✕")),
     aside(details.name !== details.title && details.name), aside(details.file_name && `In the file: ${details.file_name}`), aside(details.type), aside(details.reason),
     key === undefined ? [] : h("div", { class: "actions" },
