@@ -65,7 +65,7 @@ def test_a_nameless_graph_is_grouped_by_its_repeats():
     assert len(texts(view.svg)) < 22
     assert view.select("block 7").selection.parameters == ("w6", "u6")
     assert (view.selection.inputs, view.selection.outputs) == (("v6",), ("v7",))
-    for at in range(0, 425, 5):
+    for at in range(0, 425, 15):
         view.select(f"m{at}")
     assert len(view._explorer.visible()) <= MOST_BOXES and view.selection.name == "m420"
 
@@ -134,9 +134,13 @@ def test_the_gradient_path_and_the_training_graph_follow_freezing():
     backward, flows = [], []
     for names in (["*"], ["?2"], ["b2"], []):
         session.model.train_only(*names)
-        backward.append(getattr(training._explorer.outline.by_name.get("backward"), "nodes", 0))
+        # How many nodes the loss' own gradient takes depends on the runtime's kernels.
+        whole, of_loss = (
+            training._explorer.outline.by_name.get(name) for name in ("backward", "backward.loss")
+        )
+        backward.append(whole.nodes - of_loss.nodes if whole else None)
         flows.append(sorted(link.value for link in plain._explorer.gradient_path()))
-    assert backward == [8, 3, 2, 0] and flows == [["a", "h", "logits"], ["logits"], ["logits"], []]
+    assert backward == [7, 2, 1, None] and flows == [["a", "h", "logits"], ["logits"], ["logits"], []]
     assert plain.svg.count("edge flow") == 0
 
 

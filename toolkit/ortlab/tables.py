@@ -14,7 +14,8 @@ Rows = Sequence[Sequence[str]]
 
 def shown(text: str, most: int = 200) -> str:
     """XML and terminals cannot take control characters, and a box cannot hold any length."""
-    text = "".join(each if each.isprintable() else "\N{REPLACEMENT CHARACTER}" for each in text[:1000])
+    if not (text := text[:1000]).isprintable():
+        text = "".join(each if each.isprintable() else "\N{REPLACEMENT CHARACTER}" for each in text)
     return text if len(text) <= most else f"{text[: most // 2]}…{text[-most // 2 + 1 :]}"
 
 

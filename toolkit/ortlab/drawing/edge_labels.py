@@ -16,16 +16,18 @@ def place(curves: list[list[Point]], widths: list[float], obstacles: list[Area])
     found: list[Area | None] = [None] * len(curves)
     if not any(widths):
         return found
-    taken, paths = np.array(obstacles), [_points_along(curve) for curve in curves]
-    lines = np.concatenate(paths)
+    paths = [_points_along(curve) for curve in curves]
+    taken = np.vstack([obstacles, np.tile(np.concatenate(paths), 2)])
     for at in np.flatnonzero(widths):
-        spots = _spots(paths[at], widths[at])
-        free = spots[~_overlaps(spots, taken).any(1)]
-        if len(free):
-            near = lines[(lines[:, 1] > free[:, 1].min()) & (lines[:, 1] < free[:, 3].max())]
-            clear = free[~_overlaps(free, np.tile(near, 2)).any(1)]
-            if len(clear):
-                taken, found[at] = np.vstack([taken, clear[0]]), tuple(clear[0])
+        # The first few spots nearly always do.
+        for spots in (_spots(paths[at][1:5], widths[at]), _spots(paths[at][5:40], widths[at])):
+            if not len(spots):
+                continue
+            reach = np.concatenate([spots[:, :2].min(0), spots[:, 2:].max(0)])
+            free = spots[~_overlaps(spots, taken[_overlaps(reach[None], taken)[0]]).any(1)]
+            if len(free):
+                taken, found[at] = np.vstack([taken, free[0]]), tuple(free[0])
+                break
     return found
 
 
@@ -43,7 +45,7 @@ def _spots(path: Array, width: float) -> Array:
     """Where a label could go, best first: near the source, and on the right."""
     spots = [
         (left, y - 7, left + width, y + 7)
-        for x, y in path[1:40]
+        for x, y in path.tolist()
         for gap in (7, 20)  # The wider one clears a slanted curve.
         for left in (x + gap, x - gap - width)
         if left >= 0
@@ -53,4 +55,5 @@ def _spots(path: Array, width: float) -> Array:
 
 def _overlaps(these: Array, those: Array) -> Array:
     """Each row is an area."""
-    return cast(Array, ((these[:, None, :2] < those[:, 2:]) & (those[:, :2] < these[:, None, 2:])).all(2))
+    (left, top, right, bottom), others = these.T[:, :, None], those.T
+    return cast(Array, (left < others[2]) & (others[0] < right) & (top < others[3]) & (others[1] < bottom))

@@ -1,5 +1,6 @@
 """Small parts of an SVG picture. Paths use only absolute M, L, C and Z, which `raster` can read."""
 
+import functools
 import unicodedata
 from xml.etree.ElementTree import Element
 
@@ -35,6 +36,7 @@ def tick(parent: Element, state: str, x: float, y: float) -> Element:
     return group
 
 
+@functools.lru_cache(maxsize=4096)
 def text_width(text: str, size: float) -> float:
     """On the generous side, since the reader's font is unknown."""
     return size * sum(

@@ -75,8 +75,8 @@ class Profile(Mapping[str, float]):
 
     Attributes:
         made_up: Whether the inputs were made up. Real ones may differ.
-        on_cpu: For a session on a GPU, the nodes whose tensors went to the CPU, each with the operators that ran
-            there. Arithmetic on sizes and labels does not count.
+        on_cpu: For a session on a GPU, the nodes whose tensors went to the CPU, each with the operators that
+            ran there. Arithmetic on sizes and labels does not count.
     """
 
     def __init__(
