@@ -133,14 +133,16 @@ def test_parquet_and_frames(model, tmp_path):
 
 
 def test_columns_go_to_the_inputs_of_their_name(tmp_path):
-    text = "g (float[n, 1] b_cm, float[n, 1] a) => (float[n, 2] y) { c = Concat<axis=1>(a, b_cm)  y = Mul(c, w) }"
+    text = """g (float[n, 1] b_cm, float[n, 1] a) => (float[n, 2] y) {
+        c = Concat<axis=1>(a, b_cm)  y = Mul(c, w) }"""
     (x, y), _ = read(tmp_path, "y,A,spare,b (cm)\n0,1,9,2\n1,3,9,4", ortlab.load(graph(text, w=normal(2))))
     assert {name: each.tolist() for name, each in x.items()} == {"b_cm": [[2], [4]], "a": [[1], [3]]}
     assert y.tolist() == [0, 1]
 
 
 def image_model(shape):
-    text = f"g (float[n, {shape}] x) => (float[n, 2] y) {{ f = Flatten(x)  m = ReduceMean(f, axes)  y = Mul(m, w) }}"
+    text = f"""g (float[n, {shape}] x) => (float[n, 2] y) {{
+        f = Flatten(x)  m = ReduceMean(f, axes)  y = Mul(m, w) }}"""
     return ortlab.load(graph(text, w=normal(2), axes=np.array([1])))
 
 

@@ -101,3 +101,26 @@ def test_a_report_shows_what_a_shuffling_loader_gave():
     report = session.report(iter([(x[::-1], y[::-1])]))
     (worst,) = report.worst(1)
     assert report.samples[worst].text.startswith(f"{x[::-1][worst, 0]:.4g}, ")
+
+
+def test_a_language_model_and_a_graphs_own_loss():
+    text = "g (int64[n, t] input_ids) => (float[n, t, 9] logits) { logits = Gather(table, input_ids) }"
+    session = ortlab.Session(ortlab.load(graph(text, table=normal(9, 9))), "causal_lm")
+    ids = np.random.default_rng(0).integers(9, size=(5, 6))
+    report, found = session.report((ids, ids)), session.predict(ids).argmax(2)
+    assert report.accuracy == pytest.approx(np.mean(found[:, :-1] == ids[:, 1:]))
+    alone = [session.evaluate((ids[[at]], ids[[at]]))["loss"] for at in range(5)]
+    np.testing.assert_allclose(report.losses, alone, rtol=1e-5)
+    text = "g (float[n, 4] x) => (float loss) { m = Mul(x, w)  loss = ReduceMean<keepdims=0>(m) }"
+    report = ortlab.Session(ortlab.load(graph(text, w=normal(4)))).report((normal(7, 4),))
+    np.testing.assert_allclose(report.losses, (normal(7, 4) * normal(4)).mean(1), atol=1e-6)
+    assert report.predictions is None
+
+
+def test_samples_on_the_second_axis():
+    text = "g (float[t, n, 4] x) => (float[t, n, 3] y) { y = MatMul(x, w) }"
+    session = ortlab.Session(ortlab.load(graph(text, w=normal(4, 3)), batch_axis=1), "huber")
+    x, y = normal(5, 7, 4), normal(5, 7, 3)
+    report, found = session.report((x, y), 4), (x @ normal(4, 3)).swapaxes(0, 1)
+    np.testing.assert_allclose(report.predictions, found, atol=1e-5)
+    np.testing.assert_allclose(report.losses, by_torch("huber_loss", found, y.swapaxes(0, 1)), atol=1e-5)

@@ -100,6 +100,8 @@ def test_the_shelf_keeps_no_model_alive():
     core = weakref.ref(bench.session.model.core)
     bench.close()
     del bench
+    # A timer that is cancelled holds its view until its thread has ended.
+    [timer.join() for timer in threading.enumerate() if isinstance(timer, threading.Timer)]
     gc.collect()
     assert core() is None
 
@@ -126,7 +128,8 @@ def test_a_closed_tab_measures_nothing(monkeypatch):
 def test_a_regression_is_offered_its_head_and_loss():
     session = ortlab.Session(mlp())
     bench = Workbench(session, (points()[0], normal(48)), epochs=1)
-    assert (losses := part(bench, "LossPicker")).state["offer"] == "1 number"
+    losses = part(bench, "LossPicker")
+    assert losses.state["offer"] == "1 number"
     click(losses, "head")
     train(bench)
     assert (losses.state["loss"], losses.state["misfit"], session.model.outputs["logits"][1]) == (

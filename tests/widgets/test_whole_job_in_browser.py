@@ -4,7 +4,6 @@ import re
 import subprocess
 import sys
 
-import nbformat
 import numpy as np
 import onnx
 import pytest
@@ -13,35 +12,7 @@ from playwright.sync_api import expect
 
 import ortlab
 from support import assert_same, graph, mlp_graph, normal, points, run_plain, weights
-
-
-class Bench:
-    def __init__(self, area):
-        self.area, self.find = area, area.locator
-        controls = self.find(".ortlab-controls")
-        self.status, self.error = controls.get_by_role("status"), controls.get_by_role("alert")
-
-    def button(self, name):
-        return self.area.get_by_role("button", name=name, exact=isinstance(name, str))
-
-    def field(self, name):
-        return self.area.get_by_label(name, exact=True)
-
-    def enter(self, name, text):
-        self.field(name).fill(text), self.field(name).press("Enter")
-
-    def tab(self, name):
-        self.area.get_by_role("tab", name=name).click()
-
-    def train(self, until="finished"):
-        self.button("Start").click()
-        expect(self.status).to_contain_text(until)
-
-    def download_script(self, path):
-        self.tab("Code")
-        with self.area.page.expect_download() as download:
-            self.button("Download").click()
-        download.value.save_as(path)
+from workbench_driver import Bench
 
 
 @pytest.fixture(scope="module")
@@ -60,8 +31,8 @@ def notebook(shared):
 
 
 def opened(notebook, arguments="points(), epochs=2", before="", model="mlp()"):
-    code = f"model = {model}\nsession = ortlab.Session(model)\n{before}\nbench = Workbench(session, {arguments})\nbench"
-    return Bench(notebook.run(code))
+    code = f"model = {model}\nsession = ortlab.Session(model)\n{before}\n"
+    return Bench(notebook.run(f"{code}bench = Workbench(session, {arguments})\nbench"))
 
 
 def weights_from_script(path):
@@ -135,7 +106,8 @@ def test_from_a_csv_file(notebook, lab, tmp_path):
 
 
 CONVOLUTIONS = """g (float[n, 3, 8, 8] x) => (float[n, 2] logits) {
-    c = Conv(x, conv, shift)  r = Relu(c)  p = GlobalAveragePool(r)  f = Flatten(p)  logits = Gemm(f, w, b) }"""
+    c = Conv(x, conv, shift)  r = Relu(c)  p = GlobalAveragePool(r)
+    f = Flatten(p)  logits = Gemm(f, w, b) }"""
 
 
 def convolutional():
@@ -169,7 +141,8 @@ def test_from_a_folder_of_images(notebook, lab, tmp_path):
     bench.button("Save").click()
     expect(bench.find(".ortlab-save")).to_contain_text("✓ Saved")
     pure = np.broadcast_to(np.eye(3, dtype=np.float32)[::-1, :, None, None] * 1.3 - 0.65, (3, 3, 8, 8))
-    assert run_plain(saved := lab.folder / "out/colours.onnx", x=pure.copy())[0].argmax(1).tolist() == [
+    saved = lab.folder / "out/colours.onnx"
+    assert run_plain(saved, x=pure.copy())[0].argmax(1).tolist() == [
         0,
         1,
         2,
@@ -362,70 +335,3 @@ def test_marks_typed_settings_patterns_and_a_narrow_page(notebook):
     inner, outer = bench.status.bounding_box(), bench.find(".ortlab-controls").bounding_box()
     assert inner["x"] + inner["width"] <= outer["x"] + outer["width"] <= 800
     notebook.page.set_viewport_size({"width": 1280, "height": 1800})
-
-
-SHOWN = """from support import *
-import ipywidgets
-from ortlab.widgets import *
-session = ortlab.Session(model := mlp())
-display(Workbench(session, points(), epochs=3), ipywidgets.HBox([ParameterTable(model), OptimizerPicker(session)]))"""
-LATER = "model.freeze('w1')\nsession.lr = 0.25\nsession.fit(points(), epochs=2);"
-
-
-def expect_the_last_pictures(page, steps):
-    pictures = page.locator(".ortlab-still")
-    expect(pictures.nth(0).get_by_text(f"{steps} steps")).to_be_visible()
-    expect(pictures.nth(1)).to_contain_text(re.compile(r"w1\s*frozen.*lr=0.25", re.S))
-    for at in (0, 2):
-        expect(pictures.nth(at).locator("img")).to_be_visible()
-        assert pictures.nth(at).locator("img").evaluate("image => image.naturalWidth") > 100
-
-
-def test_a_saved_notebook_shows_the_last_pictures_after_a_restart(lab):
-    with lab.notebook() as notebook:
-        bench, page = Bench(notebook.run(SHOWN)), notebook.page
-        notebook.run(LATER)
-        bench.train("5 epochs")
-        expect(page.locator(".ortlab-still").first).to_contain_text("10 steps")
-        expect(page.locator(".ortlab-still:visible")).to_have_count(0)
-        notebook.save()
-        bench.field("epochs").fill("10000000")
-        bench.train("running")
-        notebook.restart()
-        expect(bench.status).to_contain_text("no kernel")
-        expect(bench.button("Stop")).to_be_disabled()
-        page.on("dialog", lambda dialog: dialog.accept())
-        notebook.reopen()
-        expect(page.get_by_text("Error displaying widget")).to_have_count(3)
-        expect_the_last_pictures(page, 10)
-        assert "widget" not in "".join(page.locator(".jp-OutputArea").all_inner_texts())
-
-
-@pytest.mark.slow
-def test_nbconverts_page_shows_them_with_no_network(lab, tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", ":".join(sys.path))
-    cells = [nbformat.v4.new_code_cell(code) for code in (SHOWN, LATER)]
-    nbformat.write(nbformat.v4.new_notebook(cells=cells), tmp_path / "a.ipynb")
-    command = [sys.executable, "-m", "nbconvert", "--to", "html", "--execute", "a.ipynb"]
-    subprocess.run(command, cwd=tmp_path, check=True, timeout=180)
-    with lab.offline_page() as page:
-        page.goto((tmp_path / "a.html").as_uri())
-        expect_the_last_pictures(page, 4)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("package", "route"), [("notebook", "notebooks"), ("voila", "voila/render")])
-def test_other_front_ends(lab, package, route):
-    pytest.importorskip(package)
-    with lab.other_front_end(route, "import ortlab\nortlab.widgets.Workbench()") as page:
-        if package == "notebook":
-            page.get_by_text("Python 3 (ipykernel)").first.wait_for()
-            page.locator(".jp-Notebook-ExecutionIndicator[data-status=idle]").wait_for(state="attached")
-            page.locator(".jp-Cell .cm-content").press("Shift+Enter")
-        bench = Bench(page.locator(".ortlab-workbench"))
-        bench.button("Try the digits example").click()
-        bench.button("Use this data").click()
-        bench.train()
-        bench.tab("Results")
-        expect(bench.find(".scores").last).to_contain_text("accuracy 9")
-        expect(page.locator(".ortlab-still:visible")).to_have_count(0)

@@ -10,7 +10,7 @@ Rate = float | Callable[[int], float]
 
 
 class Schedule:
-    """ortlab's own schedules take `start`: the update at which they begin, holding their first rate before."""
+    """ortlab's own schedules take `start`: the update at which they leave their first rate."""
 
     def __call__(self, step: int) -> float:
         raise NotImplementedError

@@ -175,7 +175,7 @@ class DataChoice:
         view |= {
             "side": layout.height,
             "size_is_free": free,
-            "layout": f"{layout.width} by {layout.height} pixels, {'grey' if layout.channels == 1 else 'colour'}",
+            "layout": f"{layout.width} by {layout.height} pixels" + ", grey" * (layout.channels == 1),
         }
         view["summary"] = _summary(found.labels[found.kept], found.labels[found.held])
         paths = [found.paths[at] for at in chosen]

@@ -60,6 +60,7 @@ def reconnect(widget: Any) -> bool:
         return False
     _ASLEEP.remove(widget)
     for each in (widget.layout, widget):
-        each._model_id = None  # ipywidgets has no public way to open under a new id.
+        # ipywidgets has no public way to open a widget under a new id.
+        each._model_id = None  # noqa: SLF001
         each.open()
     return True

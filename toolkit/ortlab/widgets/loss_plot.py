@@ -195,6 +195,8 @@ class LossPlot(View):
 class SessionPlot(LossPlot):
     """The plot of a `fit` or a Workbench."""
 
+    _held: dict[str, Any] | None = None
+
     def lay_under(self, runs: Mapping[str, History]) -> None:
         """Show earlier runs, faintly."""
         self._faint = {name: _Run([history]) for name, history in runs.items()}
@@ -203,19 +205,15 @@ class SessionPlot(LossPlot):
     def hold(self) -> None:
         """Stay as it is now, whatever the session does next."""
         self._detach()
-        self._runs = {name: _Run([_copy(self.history)]) for name in self._runs}
-        self._sources = []
+        self._runs, self._sources = {name: _Run([self.history]) for name in self._runs}, []
         self._throttle.now()
+        self._held = self._still()
+
+    def _still(self) -> dict[str, Any]:
+        return super()._still() if self._held is None else self._held
 
     def __repr__(self) -> str:
         return "LossPlot()"
-
-
-def _copy(history: History) -> History:
-    def lists(part: Any) -> Any:
-        return {key: list(each) for key, each in part.items()} if isinstance(part, dict) else list(part)
-
-    return History(**{name: lists(part) for name, part in vars(history).items()})
 
 
 def _number(name: str, value: Any) -> float:

@@ -23,7 +23,8 @@ _ROW = ".jp-OutputArea-child:has(.ortlab-still)"
 _STYLE = (
     f"<style>{_ROW}:has(+ .jp-OutputArea-child .jp-OutputArea-output .lm-Widget), "
     ".jp-OutputArea-child:has(.ortlab-still:empty), "
-    f"{_ROW} + .jp-OutputArea-child:has(.jp-OutputArea-output.lm-Panel):not(:has(.lm-Panel.jp-OutputArea-output *))"
+    f"{_ROW} + .jp-OutputArea-child:has(.jp-OutputArea-output.lm-Panel)"
+    ":not(:has(.lm-Panel.jp-OutputArea-output *))"
     " { display: none !important; } .ortlab-still { display: flex; flex-wrap: wrap; gap: 8px; }"
     " .ortlab-still img { max-width: 100%; }</style>"
 )
