@@ -62,7 +62,8 @@ FORMS = {
         ("Attention", [r(B, S, 6), r(6, 20), r(20)], {"num_heads": H, "qkv_hidden_sizes": [8, 8, 4]}),
         1,
     ),
-    "multi-head, cross": (multi_head(r(3 * W), MASK[:, 1:4], keys=3), 1),
+    "multi-head, cross": (multi_head(r(3 * W), keys=3), 1),
+    "newer: multi-head, cross with a mask": (multi_head(r(3 * W), MASK[:, 1:4], keys=3), 1),
     "newer: multi-head, lengths and one bias": (multi_head(None, np.int32([2, 4]), r(1, H, S, S)), 1),
     "multi-head, mask and bias": (multi_head(None, MASK, r(B, H, S, S), scale=0.3), 1),
     "multi-head, causal with a cache": (

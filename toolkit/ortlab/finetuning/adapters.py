@@ -63,11 +63,11 @@ def found_in(contents: Contents) -> list[Adapter]:
     beside = {node.output[0] for node, _ in _marked(contents.without_weights, BESIDE)}
 
     def factor(name: str) -> tuple[Tensor, float]:
+        if name in makers and makers[name].op_type == "MatMul":  # The layer's input times A.
+            name = makers[name].input[1]
         if name in tensors:
             return tensors[name], 1.0
         first, second = makers[name].input
-        if makers[name].op_type == "MatMul":  # The layer's input times A.
-            return factor(second)
         return tensors[first], float(tensors[second].array)
 
     adapters = {}
