@@ -7,7 +7,7 @@ export default widget("ortlab-save", (tools) => {
   const { get, send, watch } = tools;
   const name = h("input", { type: "text", value: "tuned", spellcheck: "false", oninput: () => (get("state").existing.length && send("cancel"), showNames()) });
   const ticks = Object.fromEntries(Object.keys(KINDS).map((kind) => [kind, h("input", { type: "checkbox", checked: kind === "model" })]));
-  const names = Object.fromEntries(Object.keys(KINDS).map((kind) => [kind, h("td", { class: "wraps" })]));
+  const names = Object.fromEntries(Object.keys(KINDS).map((kind) => [kind, h("span", { class: "wraps" })]));
   const [folder, answer] = [h("span", { class: "note wraps" }), h("div", { role: "status" })];
   const save = (overwrite) => send("save", { name: name.value, kinds: Object.keys(ticks).filter((kind) => ticks[kind].checked), overwrite });
 
@@ -24,7 +24,7 @@ export default widget("ortlab-save", (tools) => {
   });
   return [
     h("header", {}, h("label", {}, "name", name), h("button", { class: "primary", onclick: once(() => save(null)) }, "Save"), folder),
-    h("table", {}, Object.entries(KINDS).map(([kind, [title, use]]) => h("tr", {}, h("td", {}, h("label", {}, ticks[kind], title)), names[kind], h("td", { class: "faint" }, use)))),
+    h("div", { class: "kinds" }, Object.entries(KINDS).map(([kind, [title, use]]) => [h("label", {}, ticks[kind], title), names[kind], h("span", { class: "faint" }, use)])),
     answer, notice(tools),
   ];
 });
