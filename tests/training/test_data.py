@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import ortlab
 from ortlab.runtime import in_place
+from ortlab.runtime.api import TRAINING_WHEEL
 from support import assert_same, graph, mlp, normal, points, weights
 
 X, Y = np.round(points(8)[0]), points(8)[1]
@@ -186,6 +187,10 @@ def normalizing(optimizer):
 )
 @pytest.mark.parametrize("fault", ["loss", "statistics", "one row", "rate"])
 def test_a_diverging_step_leaves_weights_statistics_and_optimizer_state(optimizer, fault):
+    if fault == "rate" and isinstance(optimizer, ortlab.optim.Adam) and not TRAINING_WHEEL:
+        pytest.skip(
+            "Adam moves a weight by less than the rate. Only the wheel's kernel overflows on the way."
+        )
     hurt, spared = normalizing(optimizer), normalizing(optimizer)
     hurt.step(X, X), spared.step(X, X)
     hurt.optimizer = optimizer.replace(lr=3e38) if fault == "rate" else optimizer

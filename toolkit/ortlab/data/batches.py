@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 DEFAULT_BATCH = 32
 _CACHED_TOGETHER = 16
-_LARGE = 2**27  # Elements. The checksum of more than these would keep an interrupt waiting.
+_LARGE = 2**26  # Elements. The checksum of more than these would keep an interrupt waiting.
 
 
 class Reuse(NamedTuple):

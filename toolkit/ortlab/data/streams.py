@@ -149,6 +149,7 @@ def _checksum(batch: "Batch") -> int:
     total = 0
     for array in (*batch.feeds.values(), *(part for target in batch.targets for part in target.arrays)):
         if getattr(array, "nbytes", 0) > _SMALL and array.dtype.kind in "iuf":
-            array = array.reshape(len(array), -1).view(f"u{array.itemsize}").sum(1, f"u{array.itemsize}")
+            # Sums of the bits, wide enough that changed signs do not cancel.
+            array = array.reshape(len(array), -1).view(f"u{min(array.itemsize, 4)}").sum(1, np.uint64)
         total = checksum(array, total)
     return total
