@@ -94,7 +94,7 @@ def read_data(
     def split(rows: Array) -> Split:
         taken = {name: array[rows] for name, array in inputs.items()}
         made = Split((taken if len(taken) > 1 else next(iter(taken.values())), labels[rows]))
-        made.columns, made.target = used, target  # type: ignore[assignment]
+        made.columns, made.target = used, target
         return made
 
     kept, held = _rows(labels, holdout, seed, own_rows)
@@ -207,7 +207,12 @@ def _rejoined(arrays: dict[str, Array]) -> tuple[dict[str, Array], int | None]:
         if all(b is not None and a.ndim and b.ndim and a.shape[1:] == b.shape[1:] for a, b in pairs.values()):
             if len(lengths := {len(first) for first, _ in pairs.values()}) > 1:
                 raise DataError(f"The arrays {listing(trained)} have unequal lengths.")
-            joined = {name.replace("train", "").strip("_"): np.concatenate(pairs[name]) for name in pairs}  # type: ignore[arg-type]
+            joined: dict[str, Array] = {
+                name.replace("train", "").strip("_"): np.concatenate(
+                    [first, by_lower[name.replace("train", part)]]
+                )
+                for name, (first, _) in pairs.items()
+            }
             return joined, lengths.pop()
     return arrays, None
 

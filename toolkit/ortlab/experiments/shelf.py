@@ -63,7 +63,8 @@ class Shelf:
     """
 
     def __init__(self, session: Session) -> None:
-        self.original, self.original_record = Form(session.model), None
+        self.original = Form(session.model)
+        self.original_record: Any = None
         self.runs: dict[str, Run] = {}
         self.budget = 0
         self.latest: Run | None = None  # The run that the session is at, as of its last pause or end.

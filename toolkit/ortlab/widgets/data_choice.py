@@ -18,7 +18,7 @@ from ortlab.widgets import choosing
 from ortlab.widgets.results import as_page
 
 _ROWS, _IMAGES, _MOST_COLUMNS = 5, 10, 60
-_USUAL = {
+_USUAL: dict[str, Any] = {
     "target": None,
     "holdout": 0.2,
     "columns": None,

@@ -142,7 +142,9 @@ class RunControls(View):
             self.before_run(not left)
             first = self._first_epoch if left else len(self._session.history.epochs)
             with self._showing_warnings():
-                self._session.start(**self._arguments | ({"epochs": left} if left else {}), paused=paused)
+                self._session.start(
+                    **{**self._arguments, "epochs": left or self._arguments["epochs"]}, paused=paused
+                )
             self._begun, self._first_epoch = self._session.core.control, first
         finally:
             self._is_starting = False
