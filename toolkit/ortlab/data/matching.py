@@ -130,7 +130,7 @@ def arranged(array: Array, port: Port) -> Array:
         if fits(shape):
             return array.reshape(len(array), *shape)
     if _width(port) == math.prod(given) and min(len(given), len(wanted)) <= 1:
-        return array.reshape(len(array), *wanted)  # type: ignore[arg-type]
+        return array.reshape(len(array), *wanted)
     return array
 
 

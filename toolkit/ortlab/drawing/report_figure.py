@@ -18,8 +18,8 @@ def report_figure(report: Report) -> Any:
     top, bottom = figure.subfigures(2, height_ratios=[2.6, 1])
     left, right = top.subplots(1, 2)
     if report.classes:
-        chosen = _confusion(left, report) if report.task == "classes" else _histogram(left, report)
-        _by_class(right, report, chosen or list(range(min(len(report.classes), _MOST_CLASSES))))
+        _by_class(right, report, chosen := report.busiest(_MOST_CLASSES))
+        _confusion(left, report, chosen) if report.task == "classes" else _histogram(left, report)
     else:
         _scatter(left, report) if report.task == "values" else left.set_axis_off()
         _histogram(right, report)
@@ -33,8 +33,8 @@ def _names(report: Report, chosen: list[int]) -> list[str]:
     return [shown(str((report.classes or [])[at]), 16) for at in chosen]
 
 
-def _confusion(panel: Any, report: Report) -> list[int]:
-    counts = report.among(chosen := report.busiest(_MOST_CLASSES))
+def _confusion(panel: Any, report: Report, chosen: list[int]) -> None:
+    counts = report.among(chosen)
     names, places = _names(report, chosen), range(len(chosen))
     panel.imshow(counts, cmap="Blues", vmin=0)
     for (row, column), count in np.ndenumerate(counts):
@@ -48,7 +48,6 @@ def _confusion(panel: Any, report: Report) -> list[int]:
     panel.set_yticks(places, names, parse_math=False, fontsize=8)
     part = f" (the {len(chosen)} most confused classes)" * (len(chosen) < len(report.classes or ()))
     panel.set(xlabel=f"predicted{part}", ylabel="true")
-    return chosen
 
 
 def _by_class(panel: Any, report: Report, chosen: list[int]) -> None:

@@ -28,7 +28,8 @@ class Answers(NamedTuple):
 def answers_of(engine: Engine, batch: Batch) -> Answers:
     """Predictions are those of the first loss' output. A sample's loss is what it would have alone."""
     program, count = engine.eval_program(batch), engine.forward.signature.rows(batch.feeds)
-    (loss, (head, *_)), target, output = batch.terms[0], batch.targets[0], program.run(batch)[2][0]
+    loss, head = batch.terms[0].loss, batch.terms[0].heads[0]
+    target, output = batch.targets[0], program.run(batch)[2][0]
     axis = engine.model.core.runnable().output_axes.get(head.name) or 0
     task, width, predictions, targets, losses = "loss", 0, None, None, None
     if output.ndim and target.arrays:

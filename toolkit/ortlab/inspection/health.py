@@ -124,7 +124,7 @@ class Examiner:
             if (key := (core.revision, core.trainable, batch.terms, batch.forms)) != self._key:
                 self._build(batch)
                 self._key = key
-            results = list(self._bound.run(batch.named(self._targets), 0).values())
+            results = list(self._bound.run(batch.named(self._targets)).values())
             values = batch.feeds | dict(zip(self._values, results, strict=False))
             gradients = dict(zip(self._learning, results[len(self._values) :], strict=False))
             weights = {name: core.by_any_name[name].array for name in gradients}

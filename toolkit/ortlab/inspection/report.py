@@ -170,7 +170,7 @@ def report(engine: Engine, data: Any, batch_size: int) -> Report:
         for batch, repeats in source.whole():
             part = answers_of(engine, batch)
             if repeats > 1:
-                part = Answers(*part[:2], *(None if each is None else each[:1] for each in part[2:]))  # type: ignore[arg-type,misc]
+                part = Answers(*part[:2], *(None if each is None else each[:1] for each in part[2:]))  # type: ignore[arg-type]
             gallery.add(batch, part)
             parts.append(part)
         head = batch.terms[0].heads[0]
