@@ -96,7 +96,8 @@ def test_weights_in_bodies_and_functions_learn_and_are_saved(name, tmp_path):
 
 def test_a_gradient_that_ends_at_a_zero_slope_names_the_node():
     text = """g (float[n, 3] x) => (float[n, 3] y) {
-        d = MatMul(x, durations)  [test] c = Less(d, x)  [rounds] r = Ceil(d)  k = Where(c, r, x)  y = MatMul(k, w)
+        d = MatMul(x, durations)  [test] c = Less(d, x)  [rounds] r = Ceil(d)
+        k = Where(c, r, x)  y = MatMul(k, w)
     }"""
     diagnosis = ortlab.load(graph(text, durations=normal(3, 3), w=normal(3, 3) + 1)).diagnose()
     assert diagnosis.ends == {"durations": ("rounds", "test")}

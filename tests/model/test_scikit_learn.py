@@ -22,7 +22,7 @@ from sklearn.svm import LinearSVR
 import ortlab
 from support import normal, run_plain
 
-pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning", "ignore:The y_prob")
 
 PLAIN = normal(120, 4)
 WIDE = np.float32((PLAIN + 4) * [1e4, 1, 50, 0.1])
@@ -108,6 +108,13 @@ def test_the_loss_is_scikit_learns_and_default_steps_do_no_harm(name, tmp_path):
     else:
         again = mean_squared_error(y, result.reshape(y.shape))
     assert again == pytest.approx(last["loss"], 1e-4)
+
+
+def test_a_classifier_with_one_score_takes_its_own_labels():
+    y = np.where(TARGETS["two"] == "yes", 7, 3)
+    fitted = linear.RidgeClassifier().fit(PLAIN, y)
+    session = ortlab.Session(ortlab.load(to_onnx(fitted, PLAIN[:1], target_opset=18)), "bce")
+    assert session.evaluate((PLAIN, y))["accuracy"] == pytest.approx(fitted.score(PLAIN, y))
 
 
 @pytest.mark.parametrize("norm", ["l1", "l2", "max"])

@@ -53,6 +53,7 @@ def classes_of(g: Recorder, outputs: dict[str, Value], name: str, scores: Value)
         own = choice(g, outputs[name])
         floats = sum(value.dtype in (FLOAT, 0) for value in outputs.values())
         found = own.classes if own else tables[0] if len(tables) == floats == 1 else None
-        if found and scores.shape and len(found) not in scores.shape and isinstance(scores.shape[-1], int):
+        columns = scores.shape[-1] if scores.shape else None  # One score is enough for two classes.
+        if found and isinstance(columns, int) and len(found) not in (*(scores.shape or ()), max(columns, 2)):
             return None
     return None if not found or list(found) == list(range(len(found))) else list(found)

@@ -268,7 +268,8 @@ class BCE(_Classification):
         shares = head.squash or head.logarithmic or head.classes or self.from_logits is False
         second_column = bool(shares) and shape[-1:] == (2,) and alike(array.shape, shape[:-1])
         second_column = second_column and (head.squash != "Sigmoid" or bool(head.classes))
-        array = numbers(_indices(array, head) if second_column else array, FLOAT32, "The target")
+        labelled = second_column or (shape[-1:] == (1,) and len(head.classes or ()) == 2)
+        array = numbers(_indices(array, head) if labelled else array, FLOAT32, "The target")
         array = shaped_like(array, (*shape[:-1], 1) if second_column else shape, head.name)
         if (wrong := array[(array < 0) | (array > 1)]).size:
             raise DataError(
