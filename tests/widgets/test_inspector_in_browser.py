@@ -154,6 +154,17 @@ def test_an_edge_shows_its_values_and_leads_on(page):
     expect(details).to_contain_text("ai.onnx 20")
 
 
+def test_keys_stay_in_a_workbench_after_a_click_on_a_tab(page):
+    notebook = page[0]
+    tab = notebook.run("Workbench(ortlab.Session(mlp()), points())").locator(".lm-TabBar-tab").last
+    cells = notebook.page.locator(".jp-Notebook .jp-Cell")
+    count = cells.count()
+    tab.click()
+    notebook.page.keyboard.type("xbb")
+    assert cells.count() == count
+    expect(tab).to_be_visible()
+
+
 def test_a_narrow_dark_page(page):
     notebook, view, _ = page
     notebook.page.set_viewport_size({"width": 800, "height": 700})

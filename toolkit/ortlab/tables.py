@@ -57,6 +57,7 @@ def as_html(rows: Rows, left: int, notes: Sequence[str] = ()) -> str:
     def cell(text: str, at: int, tag: str) -> str:
         indent = 0.3 + (len(text) - len(text.lstrip(" "))) / 2
         form = f"text-align: {'left' if at < left else 'right'}; padding: 0.3em 0.3em 0.3em {indent:g}em"
+        form += "; word-break: break-word; min-width: 6em" * (at == 0)
         return f'<{tag} style="{form}">{escape(shown(text.lstrip(" "), 90))}</{tag}>'
 
     def line(row: Sequence[str], tag: str) -> str:

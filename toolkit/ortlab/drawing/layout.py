@@ -173,6 +173,7 @@ def _labelled(edges: list[Edge], boxes: list[Box], frames: list[Box]) -> tuple[l
     obstacles = [(box.x, box.y, box.x + box.width, box.y + box.height) for box in boxes]
     obstacles += [(box.x, box.y - 8, box.x + box.width + TAG_ROOM, box.y + 7) for box in boxes]  # Tags.
     obstacles += [(box.x, box.y, box.x + box.width, box.y + 22) for box in frames]  # Their titles.
+    obstacles += [(box.x, box.y + box.height, box.x + box.width, box.y + box.height) for box in frames]
     solid = {at: edge for at, edge in enumerate(edges) if not is_kept(edge.links[0])}
     curves, widths = (
         [e.curve for e in solid.values()],

@@ -1,7 +1,7 @@
 """A model's layers and what they cost."""
 
 import math
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from onnx import TensorProto
@@ -119,11 +119,11 @@ class Summary:
         """The rows as a pandas DataFrame. Those of depth 0 add up to the whole."""
         return tables.as_frame(self.rows, Row._fields)
 
-    def _table(self) -> list[list[str]]:
+    def _table(self, count_text: Callable[[int], str]) -> list[list[str]]:
         rows = [["Module", "Kind", "Output", "Weights", "Trainable", "Multiply-adds"]]
         for title, row in zip(self._titles, self.rows, strict=True):
             shape = "?" if row.output_shape is None else shape_text(row.output_shape)
-            counts = [f"{row.parameters:,}", f"{row.trainable:,}"] if row.parameters else ["", ""]
+            counts = [count_text(row.parameters), count_text(row.trainable)] if row.parameters else ["", ""]
             rows.append(
                 [title, row.kind, shape, *counts, _work(row.multiply_adds) if row.multiply_adds != 0 else ""]
             )
@@ -148,11 +148,15 @@ class Summary:
 
     def __repr__(self) -> str:
         return "\n".join(
-            [tables.as_text(self._table(), left=3), "", *(tables.shown(note, 400) for note in self._notes())]
+            [
+                tables.as_text(self._table("{:,}".format), left=3),
+                "",
+                *(tables.shown(note, 400) for note in self._notes()),
+            ]
         )
 
     def _repr_html_(self) -> str:
-        header, *rows = self._table()
+        header, *rows = self._table(tables.count_text)  # Rounded, to fit a narrow page.
         merged = [[name if name.strip() == kind else f"{name} ({kind})", *rest] for name, kind, *rest in rows]
         return tables.as_html([[header[0], *header[2:]], *merged], 2, self._notes())
 

@@ -32,12 +32,28 @@ function download(name, content, type) {
 const isOwnKey = ({ key, ctrlKey, metaKey, shiftKey, altKey, defaultPrevented }) =>
   defaultPrevented || !(ctrlKey || metaKey || key === "Escape" || (key === "Enter" && (shiftKey || altKey)));
 
+const OWN_PARTS = ".ortlab, .ortlab-workbench";
+
 // JupyterLab heeds this attribute only on the focused element itself. The tabs around the views need it too.
 function shieldKeys(event) {
-  if (event.target.closest?.(".ortlab, .ortlab-workbench")) event.target.toggleAttribute("data-lm-suppress-shortcuts", isOwnKey(event));
+  if (event.target.closest?.(OWN_PARTS)) event.target.toggleAttribute("data-lm-suppress-shortcuts", isOwnKey(event));
 }
-window.removeEventListener("keydown", window.ortlabShieldKeys, true);
-window.addEventListener("keydown", (window.ortlabShieldKeys = shieldKeys), true);
+
+// A click on a tab, or between the views, would leave the focus on the cell.
+function takeFocus({ target }) {
+  const part = target.closest?.(OWN_PARTS);
+  if (!part || document.activeElement?.closest(OWN_PARTS) || !document.activeElement?.contains(part)) return;
+  const holder = target.closest(".lm-TabBar-tab") ?? part;
+  if (!holder.hasAttribute("tabindex")) holder.tabIndex = -1;
+  holder.focus({ preventScroll: true, focusVisible: false });
+}
+
+// Every widget runs this file, and one listener of each kind serves them all.
+for (const [name, listener] of Object.entries({ keydown: shieldKeys, pointerup: takeFocus })) {
+  window.ortlabListeners ??= {};
+  window.removeEventListener(name, window.ortlabListeners[name], true);
+  window.addEventListener(name, (window.ortlabListeners[name] = listener), true);
+}
 
 // When a redraw removes or disables the focused control, its successor gets the focus, or else the widget.
 // A control whose label changes names its successor by `data-focus`.

@@ -36,7 +36,7 @@ function detailsOf(details, send, exportFile) {
 
   const tensor = (word) => (each) => h("div", { class: "entry" },
     each.role ? explained(each.about, h("b", {}, each.role), h("span", { class: "faint" }, each.type)) : [],
-    pair(toTensor(each), each.role ? [] : h("span", { class: "faint" }, each.type)),
+    h("div", {}, toTensor(each)), each.role ? [] : aside(each.type),
     each.value ? h("div", { class: "wraps" }, `= ${each.value}`) : [],
     details.model ? [] : each.ends.map((box) => h("div", { class: "faint small" }, `${word} `, toBox(box))));
 
