@@ -64,7 +64,8 @@ def as_html(rows: Rows, left: int, notes: Sequence[str] = ()) -> str:
         return f"<tr>{''.join(cell(text, at, tag) for at, text in enumerate(row))}</tr>"
 
     body = "".join(line(row, "td") for row in rows[1:])
-    table = f'<table style="margin: 0"><thead>{line(rows[0], "th")}</thead><tbody>{body}</tbody></table>'
+    head = line(rows[0], "th")
+    table = f'<table style="margin: 0; font-size: 12px"><thead>{head}</thead><tbody>{body}</tbody></table>'
     foot = "<br>".join(escape(shown(note, 400)) for note in notes)
     foot = foot and f'<div style="max-width: 42em; margin: 0.4em 0.3em; font-size: 12px">{foot}</div>'
     # The class keeps MathJax from reading a name between dollar signs as a formula.
