@@ -187,7 +187,11 @@ def test_a_node_gives_roles_constants_documentation_and_links():
 
 def test_values_are_exported_as_numpy_reads_them(tmp_path):
     source, x = mlp_graph(), points()[0]
-    extra = {"words": np.array(["a", "重"], object), "sizes": np.array([[1, 2]]), "half": np.float16([0.5, 2])}
+    extra = {
+        "words": np.array(["a", "重"], object),
+        "sizes": np.array([[1, 2]]),
+        "half": np.float16([0.5, 2]),
+    }
     source.graph.initializer.extend(
         onnx.numpy_helper.from_array(array, name) for name, array in extra.items()
     )

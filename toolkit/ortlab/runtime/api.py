@@ -60,6 +60,8 @@ _NO_MEMORY = re.compile(
 def quiet_run_options() -> Any:
     settings = ort.RunOptions()
     settings.log_severity_level = _FATAL_ONLY
+    # No graph capture. Unless told so, recent runtimes raise and catch an exception in every run.
+    settings.add_run_config_entry("gpu_graph_id", "-1")
     return settings
 
 

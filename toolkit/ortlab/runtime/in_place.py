@@ -44,8 +44,7 @@ def _run_all(jobs: Sequence[Job]) -> None:
         each()
 
 
-def run_shares(shares: Sequence[Sequence[Job]]) -> None:
-    """Each share after the first gets a thread of its own."""
+def _run_together(shares: Sequence[Sequence[Job]]) -> None:
     own, helped = list(shares[0]), []
     for share in shares[1:]:
         try:
@@ -53,11 +52,20 @@ def run_shares(shares: Sequence[Sequence[Job]]) -> None:
         except RuntimeError:  # Python is shutting down.
             own += share
     try:
-        try:
-            _run_all(own)
-        finally:
-            for future in helped:
-                future.result()
+        _run_all(own)
+    finally:
+        for future in helped:
+            future.result()
+
+
+def run_shares(shares: Sequence[Sequence[Job]]) -> None:
+    """Each share after the first gets a thread of its own."""
+    try:
+        if len(shares) > 1:
+            _run_together(shares)
+        else:
+            for each in shares[0]:
+                each()
     except api.FAILURES as error:
         if api.ran_out_of_memory(error):
             raise api.out_of_memory(error) from error

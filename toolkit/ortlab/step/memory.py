@@ -34,7 +34,8 @@ class HostMemory:
 
     def prepare(self) -> None:
         """Before a run: make the buffers hold the model's current weights."""
-        self._core.catch_up()
+        if self._core.newer_elsewhere is not None:
+            self._core.catch_up()
 
     def changed(self, tensors: Sequence[Tensor]) -> None:
         """After a step that wrote these tensors' buffers."""
@@ -72,6 +73,8 @@ class HostMemory:
             [piece for (piece,) in packing.pieces(([each] for each in arrays), cut=False)]
             for arrays in (gradients, statistics)
         )
+        if len(flat) == 1 and not others:
+            return lambda: math.sqrt(sum_of_squares(flat[0]))
         return lambda: math.sqrt(sum(map(sum_of_squares, flat)) + 0 * sum(map(sum_of_squares, others)))
 
     def updater(

@@ -21,10 +21,16 @@ class ProgramCache:
         self._evaluation: dict[StepSpec, EvalProgram | None] = {}
         self._prepacks = self._on_host = memory.device.kind == "cpu"
         self._built_for: object = None
+        self._last: tuple[object, TrainingProgram] | None = None
 
     def training(self, batch: Batch, learning: frozenset[str]) -> TrainingProgram:
         """It has a feature cache if the batch allows one, and if that pays."""
         reuse = batch.reuse if self._on_host else None
+        # Most steps are like the last. Comparing with that is quicker than making a spec and hashing it.
+        asked = self._model.core.revision, batch.terms, batch.forms, learning, reuse and reuse.key
+        if self._last is not None and asked == self._last[0] and not self._last[1].prepacked.stale:
+            return self._last[1]
+        self._last = None
         spec = self._spec(batch, learning, reuse, training=True)
         program = self._training.get(spec)
         if program is not None and program.prepacked.stale:
@@ -34,7 +40,9 @@ class ProgramCache:
             return self.training(batch, learning)
         if program is None and spec not in self._training:
             program = self._build(self._training, TrainingProgram, spec, reuse)
-        return program or self.training(batch._replace(reuse=None), learning)
+        program = program or self.training(batch._replace(reuse=None), learning)
+        self._last = asked, program
+        return program
 
     def evaluation(self, batch: Batch) -> EvalProgram:
         reuse = batch.reuse if self._on_host else None
@@ -54,7 +62,7 @@ class ProgramCache:
     def _build(self, kept: dict[StepSpec, Any], kind: Any, spec: StepSpec, reuse: Reuse | None) -> Any:
         core = self._model.core
         if self._built_for != (now := (core.revision, core.trainable)):  # Free all that is stale first.
-            self._built_for = now
+            self._built_for, self._last = now, None
             self._training.clear()
             for stale in [each for each in self._evaluation if each.revision != core.revision or each.cache]:
                 del self._evaluation[stale]

@@ -20,6 +20,7 @@ from ortlab.step.losses.base import Form
 from ortlab.step.memory import HostMemory
 from ortlab.step.objective import Batch, Objective, Term
 from ortlab.step.optimizers.base import Optimizer
+from ortlab.step.optimizers.patterns import ByPattern
 from ortlab.step.program_cache import ProgramCache
 from ortlab.step.programs import EvalProgram, TrainingProgram
 from ortlab.training import divergence, marks
@@ -258,7 +259,7 @@ class Engine:
             progress.history.marks += [(progress.steps, text) for text in changes if progress.steps]
             self.used, self._used_loss = (optimizer, learning), self._loss
         progress.steps += 1
-        progress.history.add(loss, rates, isinstance(optimizer.lr, Mapping))
+        progress.history.add(loss, rates, type(optimizer.lr) is ByPattern)
 
 
 def _tensors_of(objective: Objective) -> dict[str, Tensor]:

@@ -77,7 +77,9 @@ class Updating:
         state, ready = progress.state, None
         made_for = self._made_for
         if made_for and made_for[0] is state and made_for[1] is optimizer and made_for[2] == learning:
-            ready = next((each for each in self.ready if each.gradients is gradients), None)
+            for each in self.ready:
+                if each.gradients is gradients:
+                    ready = each
         else:
             self.ready = []
         # The weights of one of its groups may have missed different updates since.

@@ -1,14 +1,18 @@
 """A convolution's two gradients: by the training wheel's kernel, or as convolutions themselves."""
 
+import itertools
+import math
+from collections.abc import Iterator
 from typing import Any
 
 from ortlab.autodiff.builder import Builder
 from ortlab.autodiff.shapes import Type
 from ortlab.autodiff.targets import CONV_GRADIENT
-from ortlab.autodiff.tensors import END, move_axis
+from ortlab.autodiff.tensors import END, concatenated, move_axis
 from ortlab.autodiff.values import FLOAT, Value
 
 Form = dict[str, Any]  # A Conv's dilations, group, pads and strides, all spelled out.
+_LEAST_CHANNELS, _MOST_TAPS = 16, 25
 
 
 def input_gradient(g: Builder, dy: Value, x: Value, weight: Value, form: Form) -> Value:
@@ -32,19 +36,51 @@ def weight_gradient(g: Builder, dy: Value, x: Value, weight: Value, form: Form) 
     if CONV_GRADIENT in g.target.kernels:
         return _by_kernel(g, dy, x, weight, form)[1]
     rank, groups = weight.rank, form["group"]
+    sizes = [size for size in weight.sizes if isinstance(size, int)]
+    if (
+        groups == 1
+        and len(sizes) == rank
+        and sizes[1] >= _LEAST_CHANNELS
+        and math.prod(sizes[2:]) <= _MOST_TAPS
+    ):
+        return _tap_by_tap(g, dy, x, sizes, form)
     swap = [1, 0, *range(2, rank)]
     if groups == 1:
         images = g.Transpose(x, perm=swap)
     else:
-        n, channels, *sizes = (g.dim(x, axis) for axis in range(rank))
-        apart = g.Reshape(x, [n, groups, channels / groups, *sizes], allowzero=1)
+        n, channels, *image = (g.dim(x, axis) for axis in range(rank))
+        apart = g.Reshape(x, [n, groups, channels / groups, *image], allowzero=1)
         turned = g.Transpose(apart, perm=[2, 1, 0, *range(3, rank + 1)])
-        images = g.Reshape(turned, [channels / groups, n * groups, *sizes], allowzero=1)
+        images = g.Reshape(turned, [channels / groups, n * groups, *image], allowzero=1)
     swapped = form | {"strides": form["dilations"], "dilations": form["strides"]}
     taps = _conv(g, images, g.Transpose(dy, perm=swap), swapped)
     if max(form["strides"]) > 1:  # A stride can leave the end of the input unread, which shows as more taps.
         taps = g.Slice(taps, [0] * (rank - 2), g.dims(weight)[2:], range(2, rank))
     return g.Transpose(taps, perm=swap)
+
+
+def _tap_by_tap(g: Builder, dy: Value, x: Value, shape: list[int], form: Form) -> Value:
+    """One matrix product for each tap, over all samples and positions. It keeps the kernel's tiles full."""
+    kernel = shape[2:]
+    axes, rows = range(1, len(shape) - 1), g.Flatten(g.Transpose(dy, perm=[1, 0, *range(2, len(shape))]))
+    image = g.Transpose(x, perm=[0, *range(2, len(shape)), 1])
+    image = g.Pad(image, form["pads"], None, axes) if any(form["pads"]) else image
+    products = [
+        g.Unsqueeze(rows @ g.Flatten(part, axis=-1), [0])
+        for part in taps_of(g, image, axes, [g.dim(dy, axis + 1) for axis in axes], kernel, form)
+    ]
+    return g.Reshape(g.Transpose(concatenated(g, products, 0), perm=[1, 2, 0]), shape)
+
+
+def taps_of(
+    g: Builder, padded: Value, axes: range, sizes: list[Value], kernel: list[int], form: Form
+) -> Iterator[Value]:
+    """For each tap of a sliding window, what it reads at each of the `sizes` positions."""
+    for tap in itertools.product(*map(range, kernel)):
+        starts = [at * step for at, step in zip(tap, form["dilations"], strict=True)]
+        spans = zip(sizes, form["strides"], starts, strict=True)
+        ends = [(size - 1) * stride + start + 1 for size, stride, start in spans]
+        yield g.Slice(padded, starts, ends, axes, form["strides"])
 
 
 def _by_kernel(g: Builder, dy: Value, x: Value, weight: Value, form: Form) -> list[Value]:

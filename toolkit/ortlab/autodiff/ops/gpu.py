@@ -1,13 +1,12 @@
 """Other forms for what WebGPU has no kernel for. Each would otherwise send a tensor to the CPU and back."""
 
-import itertools
 import math
 from typing import Any
 
 import numpy as np
 
 from ortlab.autodiff.builder import Builder
-from ortlab.autodiff.ops.convolution_gradients import input_gradient
+from ortlab.autodiff.ops.convolution_gradients import input_gradient, taps_of
 from ortlab.autodiff.rules import on_gpu
 from ortlab.autodiff.shapes import Type
 from ortlab.autodiff.tensors import concatenated, reshape_like
@@ -52,13 +51,8 @@ def max_pool(g: Builder, x: Value, window: dict[str, Any]) -> Value:
         axes, planes = range(2, x.rank), [g.dim(x, 0) * g.dim(x, 1), 1]
         padded = g.Pad(x, form["pads"], float(np.finfo(np.float32).min), axes) if any(form["pads"]) else x
         shares, left = [], dy
-        for tap in itertools.product(*map(range, kernel)):
-            starts = [at * step for at, step in zip(tap, form["dilations"], strict=True)]
-            ends = [
-                (g.dim(y, axis) - 1) * stride + start + 1
-                for axis, stride, start in zip(axes, form["strides"], starts, strict=True)
-            ]
-            share = left * g.as_float(g.Slice(padded, starts, ends, axes, form["strides"]) >= y)
+        for tap in taps_of(g, padded, axes, g.dims(y)[2:], kernel, form):
+            share = left * g.as_float(tap >= y)
             left = left - share  # The first of equal values takes all.
             shares.append(g.Reshape(share, [*planes, *g.dims(y)[2:]], allowzero=1))
         # Picking the taps is a convolution with one 1 in each filter.

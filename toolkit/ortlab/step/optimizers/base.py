@@ -125,6 +125,8 @@ class Optimizer(_Frozen):
 
     def rates_at(self, update: int) -> dict[str, float]:
         """The rate of each pattern. A single rate has the pattern "*"."""
+        if type(self.lr) is float:  # The usual case, and the quickest to tell.
+            return {"*": self.lr}
         if isinstance(self.lr, Mapping):
             return {pattern: rate_at(rate, update) for pattern, rate in self.lr.items()}
         return {"*": rate_at(self.lr, update)}
