@@ -181,7 +181,7 @@ class _Line:
             # Finer pieces pay only where the doubt could hide an error, and comes from the pieces.
             hides = rough.ok and rough.error > 2 * TOLERANCE and rough.doubt > 1.5 * differences[step].doubt
             each = self._integral(step, differences[step], 8 * _PIECES) if hides else rough
-            if each.ok and each.doubt <= TOLERANCE * each.scale:
+            if each.ok and each.measurable and each.error + each.doubt / each.scale <= 4 * TOLERANCE:
                 return each
             found += [each] if math.isfinite(each.doubt) else []
         agreeing = min(
