@@ -102,17 +102,18 @@ class Torch(GraphLoss):
                 super().__init__()
                 self.function = function
 
-            def forward(self, *tensors: Any) -> Any:
-                return self.function(tensors[0], tensors[1:]) if several else self.function(*tensors)
+            def forward(self, output: Any, targets: tuple[Any, ...]) -> Any:
+                return self.function(output, targets) if several else self.function(output, *targets)
 
         # torch takes a size of 1 for a constant, so a batch of one is doubled.
         examples = [np.zeros(shape, np.float32), *arrays]
         examples = [torch.tensor(np.repeat(a, 2, 0) if a.shape[:1] == (1,) else a) for a in examples]
         free = [dict.fromkeys(range(example.ndim), torch.export.Dim.AUTO) for example in examples]
+        given = examples[0], tuple(examples[1:])
         with running.exporting("the loss function"):
-            captured = not self.tensors() and getattr(Wrapped()(*examples), "requires_grad", False)
+            captured = not self.tensors() and getattr(Wrapped()(*given), "requires_grad", False)
             program = torch.export.export(
-                Wrapped(), tuple(examples), dynamic_shapes=(tuple(free),), strict=False
+                Wrapped(), given, dynamic_shapes=(free[0], tuple(free[1:])), strict=False
             )
             graph: ModelProto = running.to_onnx(program).model_proto
         if captured:
