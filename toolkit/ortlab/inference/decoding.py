@@ -79,7 +79,8 @@ class Decoding:
                 stacklevel=5,
             )
         chosen = {name: settings[name] for name in _FOLLOWED if settings.get(name) is not None}
-        return cls(**chosen | {"top_k": settings.get("top_k", cls.top_k)})
+        chosen["top_k"] = settings.get("top_k", cls.top_k)
+        return cls(**chosen)
 
     def __post_init__(self) -> None:
         for name in _FOLLOWED:
@@ -195,4 +196,4 @@ def _tokens(name: str, given: Any) -> list[int]:
 def _within(tokens: Any, scores: Array) -> Array:
     """A tokenizer can have ids for which the model has no score."""
     ids = np.asarray(tokens, np.int64)
-    return ids[ids < scores.shape[1]]
+    return np.asarray(ids[ids < scores.shape[1]])
