@@ -83,11 +83,8 @@ class AxisFlow:
             return size if isinstance(size, int) else self._equal[size]
         if size.factors:
             return self._symbols.product([size.coefficient, *map(self.resolve, size.factors)]) or size
-        return (
-            functools.reduce(self._symbols.join, map(self.resolve, size.broadcast_of), 1)
-            if size.broadcast_of
-            else size
-        )
+        members = [self.resolve(member) for member in size.broadcast_of]
+        return functools.reduce(self._symbols.join, members) if members else size
 
     def _walk(self, nodes: Sequence[Node], outputs: Sequence[Value]) -> None:
         for node in needed(nodes, outputs):
@@ -252,7 +249,7 @@ class AxisFlow:
     def _loop(self, node: Node) -> None:
         form, body, scans = node.attributes, node.attributes["body"], node.op == "Scan"
         skipped, scanned = (0, form["num_scan_inputs"]) if scans else (2, 0)
-        given = node.inputs[skipped:]
+        given = [value for value in node.inputs[skipped:] if value]
         carried, results = len(given) - scanned, body.outputs[0 if scans else 1 :]
         self._leak(*node.inputs)
         self._lose(*node.inputs[:skipped])
@@ -373,7 +370,7 @@ class AxisFlow:
         if node.op == "Slice":
             axes = node.inputs[3].ints("axes") if node.inputs[3:] and node.inputs[3] else range(len(mask))
         place = self.places(y).get(self._count[0])
-        if place is None or any(axes[at] % y.rank != place.axis for at in np.flatnonzero(mask)):
+        if place is None or any(axes[at] % y.rank != place.axis for at in np.flatnonzero(mask).tolist()):
             self.lost.add(self._count[0])
 
     def _lose(self, *values: Value | None) -> None:

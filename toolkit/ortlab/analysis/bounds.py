@@ -68,7 +68,7 @@ class Bounds:
     def _arithmetic(self, call: Call) -> Interval:
         op, inputs, _ = call
         if op in ("Add", "Sum", "Max", "Min"):
-            join: Callable[..., float] = {"Max": max, "Min": min}.get(op, sum)  # type: ignore[assignment]
+            join: Callable[..., float] = {"Max": max, "Min": min}.get(op, sum)
             lows, highs = zip(*map(self, inputs), strict=True)
             return join(lows), join(highs)
         if op not in ("Sub", "Neg", "Mul", "Div", "Reciprocal", "Relu", "Abs", "Clip", "Pow"):

@@ -92,7 +92,7 @@ class _Judge:
         if not uses or len(stored.shape) < 2 or not stored.size or not ops:
             return False
         if ops <= {"Conv", "ConvTranspose"} and np.prod(stored.shape[2:]) > 1:
-            return fixed_tensors.is_filter_bank(glance(stored).reshape(-1, np.prod(stored.shape[2:])))
+            return fixed_tensors.is_filter_bank(glance(stored).reshape(-1, int(np.prod(stored.shape[2:]))))
         if not ops <= {"Conv", "MatMul", "Gemm", "Einsum"} or (matrix := glance(stored).squeeze()).ndim != 2:
             return False
         return fixed_tensors.is_filter_bank(matrix) or fixed_tensors.is_filter_bank(matrix.T)

@@ -214,7 +214,7 @@ class Reader:
     def _clipped(self, call: Call) -> Probabilities | None:
         g, (op, inputs, _) = self._g, call
         if op == "Clip":
-            p, low, high = (*inputs, None, None)[:3]
+            p, (low, high) = inputs[0], (*inputs, None, None)[1:3]
         else:
             p, limit = sorted(inputs[:2], key=lambda each: each.constant is not None)
             low, high = (limit, None) if op == "Max" else (None, limit)

@@ -78,7 +78,7 @@ class _Sureness(IntEnum):
 class _Axis(NamedTuple):
     """One axis of one input, with its signs."""
 
-    index: int
+    number: int
     dim: Dim
     group: Label
     mixes: bool
@@ -124,7 +124,7 @@ def choose(ports: Sequence[Port], flow: AxisFlow, outputs: Sequence[Value], said
     lead, conflicts = choices[leader], [choices[leader].conflict]
     for name, own in choices.items():
         if name == leader or name in said:
-            found[name] = own.axis.index
+            found[name] = own.axis.number
             continue
         found[name], conflict = _beside(name, signs[name], own, lead.axis, signs[leader])
         conflicts.append(conflict)
@@ -163,7 +163,7 @@ def _own_choice(name: str, axes: list[_Axis]) -> _Choice:
         if named.is_time and not named.in_recurrent_layer:
             conflict = f"{_about(name, named)} is what a recurrent layer takes for time"
         elif named.mixes and rival and not named.in_layer:
-            conflict = f"the graph mixes {_about(name, named)}, and takes axis {rival.index} for its batch"
+            conflict = f"the graph mixes {_about(name, named)}, and takes axis {rival.number} for its batch"
         return _Choice(named, _Sureness.NAMED, conflict)
     if (
         first.in_layer
@@ -198,7 +198,7 @@ def _own_choice(name: str, axes: list[_Axis]) -> _Choice:
     if first.is_time and (rivals or first.dim != 1):
         return default._replace(conflict=f"{_about(name, first)} is what a recurrent layer takes for time")
     if rivals:
-        places = " or ".join(str(axis.index) for axis in rivals)
+        places = " or ".join(str(axis.number) for axis in rivals)
         return default._replace(
             conflict=f"the graph mixes {_about(name, first)}, and it could be axis {places}"
         )
@@ -218,8 +218,8 @@ def _beside(
     if alike:
         best = own.axis if own.axis in alike else alike[0]
         if own.sureness == _Sureness.NAMED and best is not own.axis:
-            return best.index, f"the samples line up with axis {best.index}, not {_about(name, own.axis)}"
-        return best.index, ""
+            return best.number, f"the samples line up with axis {best.number}, not {_about(name, own.axis)}"
+        return best.number, ""
     elsewhere = any(matches(own.axis, other) and other.dim != 1 for other in leader if other is not lead)
     if elsewhere and own.sureness < _Sureness.NAMED:
         return None, ""  # Such as positions, or a mask over time.
@@ -230,15 +230,15 @@ def _beside(
             if axis.free and not axis.mixes and not any(matches(axis, a) for a in leader)
         ]
         unnamed = len(free) == 1 and lead.free and not free[0].named(_TIME_NAME) and axes[0].mixes
-        return (free[0].index if unnamed else None), ""
+        return (free[0].number if unnamed else None), ""
     both_named = isinstance(own.axis.dim, str) and isinstance(lead.dim, str)
     if own.sureness == _Sureness.FREE_FIRST and own.axis.mixes and not lead.mixes and both_named:
         return None, ""  # A table with a length of its own, which every sample reads.
-    return own.axis.index, own.conflict
+    return own.axis.number, own.conflict
 
 
 def _about(name: str, axis: _Axis) -> str:
-    return f"axis {axis.index} of '{name}'" + (f" ({axis.dim})" if isinstance(axis.dim, str) else "")
+    return f"axis {axis.number} of '{name}'" + (f" ({axis.dim})" if isinstance(axis.dim, str) else "")
 
 
 def output_axis(port: Port, value: Value, flow: AxisFlow, inputs: Mapping[Port, int]) -> int | None:

@@ -70,7 +70,8 @@ class _Hoist:
             if self._model.ir_version < 4:  # Each initializer had to be an input too.
                 graph.input.append(helper.make_tensor_value_info(name, tensor.data_type, tensor.dims))
         editing.replace(graph.node, [*nodes, *graph.node])
-        return ModelProto.FromString(self._model.SerializeToString())
+        model: ModelProto = ModelProto.FromString(self._model.SerializeToString())
+        return model
 
     def _unused(self, name: str) -> str:
         wanted, count = name, 0

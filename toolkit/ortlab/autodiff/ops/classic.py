@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto, helper
+from onnx import TensorProto, numpy_helper
 
 from ortlab.autodiff.builder import Builder
 from ortlab.autodiff.rules import lowers
@@ -79,7 +79,7 @@ def linear_classifier(
     else:
         result = {"NONE": g.Identity, "LOGISTIC": g.Sigmoid, "SOFTMAX": g.Softmax}[post_transform](scores)
     if classlabels_strings:
-        texts = helper.make_tensor("", TensorProto.STRING, [classes], classlabels_strings)
+        texts = numpy_helper.from_array(np.array(classlabels_strings, object))
         (labels,) = g.emit("Constant", [], {"value": texts}, types=[Type(TensorProto.STRING, (classes,))])
     else:
         labels = g.tensor(list(classlabels_ints))
