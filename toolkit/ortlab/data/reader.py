@@ -14,6 +14,7 @@ from ortlab.arrays import as_array
 from ortlab.data import image_files, matching, table_files
 from ortlab.data.table_files import Table, folded
 from ortlab.errors import DataError, FileError, UsageError, listing, real_number, suggestion, whole_number
+from ortlab.exhaustion import guarded
 from ortlab.graph.signature import Array
 
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ class Split(tuple[Any, Array]):
     target: str | list[str] | None = None
 
 
+@guarded
 def read_data(
     path: Any,
     model: "Model",

@@ -105,6 +105,8 @@ def _runtime_gets_wrong(node: onnx.NodeProto) -> bool:
             b"SAME" in walking.attribute(node, "auto_pad", b"")
             and max(walking.attribute(node, "dilations", [1]), default=1) > 1
         )
+    if node.op_type == "MultiHeadAttention":  # The training wheel misreads several forms of mask and bias.
+        return any(node.input[4:6])
     if node.op_type == "ScatterND":
         return bool(walking.attribute(node, "reduction", b"none") != b"none")
     return node.op_type in ("ReverseSequence", "MaxUnpool", "Mish")

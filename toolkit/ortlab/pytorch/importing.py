@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from ortlab.errors import ModelError, UsageError, listing, warn
+from ortlab.exhaustion import guarded
 from ortlab.model.loading import warn_of_blockers
 from ortlab.model.model import Model
 from ortlab.pytorch import structure
@@ -13,6 +14,7 @@ from ortlab.pytorch.capture import Call, Flat, capture
 from ortlab.pytorch.probing import name_dimensions, refuse_custom_gradients
 
 
+@guarded
 def from_torch(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Model:
     """Export `module(*args, **kwargs)` in its current train or eval mode. The module is left as it was.
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ortlab import heap
 from ortlab.autodiff.values import Value
 from ortlab.graph.signature import Array
 from ortlab.runtime.bound import Seed
@@ -13,6 +14,8 @@ from ortlab.step import formulas
 from ortlab.step.compiling import StepGraph
 from ortlab.step.memory import HostMemory, Memory
 from ortlab.step.objective import Batch
+
+_LARGE = 2**24  # Bytes.
 
 
 def numbered(items: Sequence[Any]) -> dict[str, Any]:
@@ -32,6 +35,8 @@ class TrainingProgram:
         self.gradients = dict(zip([t.name for t in self.tensors], memory.zeros(self.tensors), strict=True))
         self.statistics = dict(zip(graph.statistics, memory.zeros(list(graph.statistics)), strict=True))
         self.spec, self.prepacked = graph.spec, graph.prepacked
+        # Integer weights are part of the graph, which is copied several times on its way into the runtime.
+        self._leaves_garbage = graph.model.core.contents.without_floats.ByteSize() > _LARGE
         values: list[Value] = [*graph.gradients.values(), *graph.statistics.values()]
         buffers = [*self.gradients.values(), *self.statistics.values()]
         # On a device the graph sums the squares itself, so that only those sums come back.
@@ -51,6 +56,9 @@ class TrainingProgram:
     def run(self, batch: Batch, seed: Seed = (0, 0)) -> tuple[float, list[float]]:
         """The loss and its parts."""
         self.bound.run(batch.named(self._names), seed)
+        if self._leaves_garbage:
+            self._leaves_garbage = False
+            heap.release()
         scalars = self._scalars.tolist()
         return scalars[0], scalars[1:] or scalars
 
