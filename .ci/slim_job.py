@@ -1,4 +1,4 @@
-"""The README's job, where there is only plain onnxruntime and the slim package. It writes to the working folder."""
+"""The README's job, with only plain onnxruntime and the slim package. It writes to the working folder."""
 
 import importlib.util
 

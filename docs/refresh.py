@@ -24,7 +24,8 @@ operator can stand where no gradient needs to cross it; on a gradient path it is
 
 These are locally constant, so their gradient is zero: {flat}.
 
-Rounding to integer codes passes the gradient straight through, except where it saturates. Refused: {quantizing}.
+Rounding to integer codes passes the gradient straight through, except where it saturates.
+Refused: {quantizing}.
 """
 
 

@@ -88,8 +88,8 @@ def in_runtime(model):
 def disagreement(run, feeds, name, gradient, cotangents, steps, tolerance, directions=3):
     """None if `gradient` gives the slope of sum(output * cotangent) along random directions.
 
-    The tolerance is relative to the gradient's own size. Beyond it, only rounding is allowed for: the oracle's,
-    over the step, and float32's on the cotangents.
+    The tolerance is relative to the gradient's own size. Beyond it, only rounding is allowed for: the
+    oracle's over the step, and float32's on the cotangents.
     """
 
     def total(direction, step):

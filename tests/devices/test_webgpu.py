@@ -1,4 +1,4 @@
-"""WebGPU beside the CPU. Set ORTLAB_TEST_WEBGPU=1 where the provider runs; .ci/run does, on software Vulkan."""
+"""WebGPU beside the CPU. Set ORTLAB_TEST_WEBGPU=1 where the provider runs, as .ci/run does."""
 
 import gc
 import os

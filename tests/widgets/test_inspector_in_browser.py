@@ -12,14 +12,16 @@ SET_UP = """from support import *
 from ortlab.widgets import *
 source = graph(
     "g (float[n, 4] v0) => (float[n, 4] v5) {"
-    + "".join(f"m{n} = MatMul(v{n}, w{n})  a{n} = Add(m{n}, b{n})  v{n + 1} = Tanh(a{n})  " for n in range(5)) + "}",
+    + "".join(f"m{n} = MatMul(v{n}, w{n})  a{n} = Add(m{n}, b{n})  v{n + 1} = Tanh(a{n})  "
+              for n in range(5)) + "}",
     **{f"w{n}": normal(4, 4, seed=n) for n in range(5)}, **{f"b{n}": normal(4, seed=n) for n in range(5)},
 )
 for at, node in enumerate(source.graph.node):
     node.name = f"/layer{at // 3}/{['query/MatMul', 'query/Add', 'Tanh'][at % 3]}"
 for tensor in source.graph.initializer:
     node = source.graph.node[3 * int(tensor.name[1]) + (tensor.name[0] == "b")]
-    tensor.name = node.input[1] = f"layer{tensor.name[1]}.query.{'bias' if tensor.name[0] == 'b' else 'weight'}"
+    role = 'bias' if tensor.name[0] == 'b' else 'weight'
+    tensor.name = node.input[1] = f"layer{tensor.name[1]}.query.{role}"
 model = ortlab.load(source)
 view = GraphView(model, inputs=normal(6, 4))
 view"""

@@ -56,7 +56,7 @@ class Rows:
         if self._sparse or isinstance(rows, slice):
             return as_array(array[*before, rows], self._what)
         ascending, order = np.unique(rows, return_inverse=True)  # HDF5 reads in no other order.
-        return as_array(array[*before, ascending], self._what)[*before, order]
+        return as_array(array[*before, ascending], self._what).take(order, self.axis)
 
     def pieces(self) -> Iterator[slice]:
         step = max(PIECE * self.count // max(math.prod(self.shape), 1), 1)

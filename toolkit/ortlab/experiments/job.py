@@ -132,15 +132,16 @@ def run_trial(job: Job, setting: Setting) -> Outcome:
         model = Model(contents, setting.trainable)
         model.core.schema.restore(job.schema)
         given = job.session["loss"]  # One with parameters of its own must not share them between trials.
-        losses = [loss.detached() for loss in as_losses(given)] if _has_parameters(given) else given
+        losses: Any = [loss.detached() for loss in as_losses(given)] if _has_parameters(given) else given
         session = Session(
-            model, optimizer=setting.optimizer, seed=setting.seed, **job.session | {"loss": losses}
+            model, optimizer=setting.optimizer, seed=setting.seed, **dict(job.session, loss=losses)
         )
-        history, callbacks = session.history, as_callbacks(copy.deepcopy(job.fit["callbacks"]))
+        history = session.history
+        callbacks: Any = as_callbacks(copy.deepcopy(job.fit["callbacks"]))
         for callback in callbacks:
             if isinstance(callback, FolderCallback):
                 callback.folder /= f"trial-{setting.number}"
-        session.fit(**job.fit | {"callbacks": callbacks}, progress=False)
+        session.fit(**dict(job.fit, callbacks=callbacks), progress=False)
         if job.returns_weights and history.epochs:
             # Early stopping puts an earlier epoch's weights back.
             restored = [

@@ -237,7 +237,7 @@ def _arrays(path: Path) -> dict[str, Array]:
         raise FileError(f"'{path.with_suffix('.bin')}' is a pickle. Save it again with PEFT, as safetensors.")
     with files.reading(path) as file:
         try:
-            entries = safetensors.deserialize(file.read())
+            entries = safetensors.deserialize(file.read())  # type: ignore[no-untyped-call]
         except safetensors.SafetensorError as error:
             raise FileError(f"'{path}' is not a safetensors file, or was cut short: {error}") from error
     arrays = {}

@@ -96,7 +96,7 @@ class Forward:
                 if isinstance(symbol, dims.Symbol)
             }
             sizes = [
-                [dims.evaluate(size, given) for size in shape]
+                [None if size is None else dims.evaluate(size, given) for size in shape]
                 for shape in types.values()
                 if shape is not None
             ]
@@ -141,6 +141,5 @@ class Forward:
             first = next(iter(self.signature.by_name(self._inputs_of(item, 1)).values()), None)
         except DataError:
             return False
-        return (
-            hasattr(first, "shape") and ports[0].shape is not None and len(first.shape) == len(ports[0].shape)
-        )
+        shape = getattr(first, "shape", None)
+        return shape is not None and ports[0].shape is not None and len(shape) == len(ports[0].shape)

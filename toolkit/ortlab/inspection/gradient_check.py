@@ -120,7 +120,7 @@ def check(engine: Engine, batch: Batch) -> GradientReport:
 
     def gradient_now(name: str) -> Array:
         program.run(batch)
-        return program.gradients.get(name, np.zeros(()))
+        return np.asarray(program.gradients.get(name, np.zeros(())))
 
     for name in model.trainable:
         weight = model.parameters[name].tensor.array

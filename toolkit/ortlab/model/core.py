@@ -68,8 +68,8 @@ class ModelCore:
     def catch_up(self) -> None:
         if self.newer_elsewhere is not None:
             with self.step_lock, Uninterrupted():
-                if fetch := self.newer_elsewhere:
-                    fetch()
+                if self.newer_elsewhere is not None:  # Another thread may have been first.
+                    self.newer_elsewhere()
                 self.newer_elsewhere = None
 
     def copy(self) -> "ModelCore":

@@ -93,10 +93,14 @@ def decoded(encoding: Encoding, read: Callable[[str], Array]) -> Array:
 
 
 def _decoded(encoding: Encoding, read: Callable[[str], Array]) -> Array:
-    codes, scale = read(encoding.codes), np.float32(1)
+    codes, scale = read(encoding.codes), np.ones((), np.float32)
     for name in encoding.scales:
         scale = scale * read(name).astype(np.float32)
-    zero = read(encoding.zero) if encoding.zero else np.float32(encoding.bits and 2 ** (encoding.bits - 1))
+    zero = (
+        read(encoding.zero)
+        if encoding.zero
+        else np.array(encoding.bits and 2 ** (encoding.bits - 1), np.float32)
+    )
     if encoding.matrix:
         inputs, outputs = encoding.matrix
         codes, scale = codes.reshape(outputs, -1), np.reshape(scale, (outputs, -1))

@@ -26,9 +26,9 @@ from ortlab.step.prepacking import Prepacked
 class StepSpec(NamedTuple):
     """All that a compiled step depends on, and so the key under which it is cached.
 
-    `learning` names the weights and inputs that need a gradient. `training` switches Dropout and BatchNorm on.
-    `tuned` gives frozen layers the faster forms too, and `prepack` builds large frozen matrices into the graph.
-    `cache` tells feature caches apart.
+    `learning` names the weights and inputs that need a gradient. `training` switches Dropout and BatchNorm
+    on. `tuned` gives frozen layers the faster forms too, and `prepack` builds large frozen matrices into the
+    graph. `cache` tells feature caches apart.
     """
 
     revision: int

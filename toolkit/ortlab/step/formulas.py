@@ -115,10 +115,10 @@ def _calling(rule: Optimizer, method: str, *arguments: Any) -> Any:
 
 
 class Formula(NamedTuple):
-    """One weight's update as a graph: `lr`, `step`, `gradient` and `old0`, `old1`, ... give `new0`, `new1`, ...
+    """One weight's update as a graph, from `lr`, `step`, `gradient` and each `oldN` to each `newN`.
 
-    Number 0 is the weight, and the others are its state. A `flat` graph works element by element, on vectors of
-    any length. `in_place` says which results may be written over what they replace.
+    Number 0 is the weight, and the others are its state. A `flat` graph works element by element, on vectors
+    of any length. `in_place` says which results may be written over what they replace.
     """
 
     graph: bytes

@@ -68,7 +68,7 @@ class HostMemory:
         return [math.sqrt(min(sum_of_squares(each), 1e300)) for each in buffers]
 
     def measure(self, gradients: list[Buffer], statistics: list[Buffer]) -> Callable[[], float] | None:
-        """What gives the gradients' joint norm, or NaN for a bad statistic. None if the graph must do that."""
+        """What gives the gradients' joint norm, or NaN for a bad statistic. None if the graph must."""
         flat, others = (
             [piece for (piece,) in packing.pieces(([each] for each in arrays), cut=False)]
             for arrays in (gradients, statistics)

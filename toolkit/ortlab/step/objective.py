@@ -44,7 +44,8 @@ class Term(NamedTuple):
     loss: Loss
     heads: list[Head]
 
-    __hash__ = object.__hash__
+    def __hash__(self) -> int:
+        return id(self)
 
     def __eq__(self, other: object) -> bool:
         return self is other

@@ -73,10 +73,10 @@ def _load(make: type["Session"], folder: Path, given: dict[str, Any]) -> "Sessio
         slots = {}
         for tensor in trainable:
             if len(moments := checkpoint.moments.get(tensor.initializer, [])) == len(graphs.MOMENTS):
-                shaped = [to_float32(moment).reshape(tensor.shape) for moment in moments]
+                first, second = (to_float32(moment).reshape(tensor.shape) for moment in moments)
                 recipe = optimizer.recipe()
                 scale = recipe.attributes.get("epsilon", 1) if isinstance(recipe, graphs.Recipe) else 1
-                slots[tensor.name] = kernel_moments.as_slot(optimizer.state_kind(), *shaped, scale)
+                slots[tensor.name] = kernel_moments.as_slot(optimizer.state_kind(), first, second, scale)
         state = State(optimizer.state_kind(), checkpoint.step, slots, dict.fromkeys(slots, 0))
         session.core.engine.progress.state = state
     for name, tensor in session.core.engine.tensors().items():  # A loss may have parameters of its own.

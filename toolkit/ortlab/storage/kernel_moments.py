@@ -1,4 +1,4 @@
-"""Reads optimizer state in the form of the training wheel's AdamW node, as checkpoints and format 1 hold it."""
+"""Reads moments as the training wheel's AdamW node holds them: in checkpoints, and in format 1."""
 
 from typing import Any
 

@@ -178,7 +178,8 @@ def _finished(traced: Traced, named: Mapping[Value, str], outputs: Mapping[str, 
         if node.domain not in ("", "ai.onnx.ml") or not onnx.defs.has(node.op_type, domain=node.domain):
             raise ModelError(
                 f"The node '{node.name.rpartition('#')[0]}' needs {node.op_type} of the domain "
-                f"'{node.domain or 'ai.onnx'}' in its {node.doc_string} pass, which has no form in standard operators."
+                f"'{node.domain or 'ai.onnx'}' in its {node.doc_string} pass, which has no "
+                "form in standard operators."
             )
     return model
 
@@ -186,8 +187,8 @@ def _finished(traced: Traced, named: Mapping[Value, str], outputs: Mapping[str, 
 def _readme(model: ModelProto, rate: float) -> str:
     ports = [Port.of(entry) for entry in model.graph.input if not entry.name.startswith("state/")]
     lines = [
-        f"    {tables.shown(port.name)}: {TensorProto.DataType.Name(port.dtype).lower()} {shape_text(port.shape)}"
-        for port in ports
+        f"    {tables.shown(name)}: {TensorProto.DataType.Name(dtype).lower()} {shape_text(shape)}"
+        for name, dtype, shape in ports
     ]
     template = string.Template(_STATIC.joinpath("README.md").read_text("utf-8"))
     return template.substitute(inputs="\n".join(lines), rate=f"{rate:g}")

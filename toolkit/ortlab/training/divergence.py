@@ -115,7 +115,7 @@ class _Search:
         """Empty where no axis is known to hold the samples, as in a weight's gradient."""
         signature, batch = self._engine.forward.signature, self._batch
         count, inputs = signature.rows(batch.feeds), self._graph.inputs
-        sizes = {shape[axis] for name, axis in signature.axes.items() if (shape := inputs[name].shape)}
+        sizes = {own[axis] for name, axis in signature.axes.items() if (own := inputs[name].shape)}
         shape: Sequence[Any] = value.shape or [None] * made.ndim
         axes = [at for at, size in enumerate(shape) if size in sizes]
         if not axes and made.shape[:1] == (count,) and not isinstance(shape[0], int):

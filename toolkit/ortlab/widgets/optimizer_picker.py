@@ -11,7 +11,7 @@ from ortlab.errors import Error, UsageError
 from ortlab.step.optimizers import base
 from ortlab.step.schedules import Schedule, rate_at
 from ortlab.training.session import Session
-from ortlab.training.source_code import code_of
+from ortlab.training.source_code import SCHEDULES, code_of
 from ortlab.widgets import optimizer_form as forms
 from ortlab.widgets.throttle import Throttle
 from ortlab.widgets.view import View, expect, script
@@ -120,7 +120,7 @@ class OptimizerPicker(View):
         self.faults = {}
 
     def _on_schedule(self, schedule: str) -> None:
-        fitted = schedule in forms.SCHEDULES
+        fitted = schedule in SCHEDULES
         place = self._place() if fitted else ()
         self._assign(forms.with_schedule(self._session.optimizer, schedule, *place), fitted)
         self.faults = {}

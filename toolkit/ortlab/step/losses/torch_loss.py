@@ -118,8 +118,8 @@ class Torch(GraphLoss):
             graph: ModelProto = running.to_onnx(program).model_proto
         if captured:
             warnings.warn(
-                "The loss function uses a parameter from outside, which will not learn. To train it, make the "
-                "loss a torch.nn.Module that holds it.",
+                "The loss function uses a parameter from outside, which will not learn. To train it, make "
+                "the loss a torch.nn.Module that holds it.",
                 stacklevel=2,
             )
         return graph

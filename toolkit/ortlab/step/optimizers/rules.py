@@ -307,7 +307,7 @@ class Lion(_BuiltIn):
 
 
 class Muon(_BuiltIn):
-    """Momentum, made nearly orthogonal, for matrices. Every other weight gets AdamW at the same rate and decay.
+    """Momentum, made nearly orthogonal, for matrices. Other weights get AdamW at the same rate and decay.
 
     torch orthogonalizes in bfloat16, and this in float32, so the two differ by that rounding.
 
