@@ -1,5 +1,6 @@
 """WebGPU beside the CPU. Set ORTLAB_TEST_WEBGPU=1 where the provider runs, as .ci/run does."""
 
+import dataclasses
 import gc
 import os
 
@@ -9,12 +10,14 @@ from networks import NETWORKS, network
 
 import ortlab
 from ortlab import optim
+from ortlab.autodiff import rules
 from ortlab.runtime.devices import Device
 from support import assert_close, assert_same, mlp, points, weights
 
-pytestmark = pytest.mark.skipif(
-    not os.environ.get("ORTLAB_TEST_WEBGPU"), reason="ORTLAB_TEST_WEBGPU is not set"
-)
+pytestmark = [
+    pytest.mark.skipif(not os.environ.get("ORTLAB_TEST_WEBGPU"), reason="ORTLAB_TEST_WEBGPU is not set"),
+    pytest.mark.filterwarnings("error:This step differs"),
+]
 X, Y = points(16)
 
 
@@ -82,6 +85,13 @@ def test_toggles_assignments_accumulation_and_reset():
         for session in sessions:
             change(session)
         assert_alike(gpu, cpu)
+
+
+def test_a_kernel_that_is_wrong_on_the_gpu_gets_a_warning(monkeypatch):
+    wrong = dataclasses.replace(rules.ON_GPU["LogSoftmax"], function=lambda g, x, axis: 1.1 * x)
+    monkeypatch.setitem(rules.ON_GPU, "LogSoftmax", wrong)
+    with pytest.warns(UserWarning, match="differs between the GPU and the CPU.*'w1'"):
+        both()[0].step(X, Y)
 
 
 def test_the_views_norms():

@@ -10,6 +10,7 @@ from ortlab import heap
 from ortlab.autodiff.values import Value
 from ortlab.graph.signature import Array
 from ortlab.runtime.bound import Seed
+from ortlab.runtime.devices import CPU
 from ortlab.step import formulas
 from ortlab.step.compiling import StepGraph
 from ortlab.step.memory import HostMemory, Memory
@@ -35,6 +36,7 @@ class TrainingProgram:
         self.gradients = dict(zip([t.name for t in self.tensors], memory.zeros(self.tensors), strict=True))
         self.statistics = dict(zip(graph.statistics, memory.zeros(list(graph.statistics)), strict=True))
         self.spec, self.prepacked = graph.spec, graph.prepacked
+        self.needs_cross_check = memory.device != CPU
         # Integer weights are part of the graph, which is copied several times on its way into the runtime.
         self._leaves_garbage = graph.model.core.contents.without_floats.ByteSize() > _LARGE
         values: list[Value] = [*graph.gradients.values(), *graph.statistics.values()]
@@ -61,6 +63,10 @@ class TrainingProgram:
             heap.release()
         scalars = self._scalars.tolist()
         return scalars[0], scalars[1:] or scalars
+
+    def reported_norms(self) -> dict[str, float]:
+        """On a device: each gradient's norm in the last run."""
+        return dict(zip(self.gradients, map(math.sqrt, self._squares.tolist()), strict=False))
 
     def norm(self) -> float:
         """Of all gradients together. It is NaN or infinite if any gradient or statistic is."""

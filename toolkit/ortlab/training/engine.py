@@ -15,6 +15,7 @@ from ortlab.model.model import Model
 from ortlab.model.snapshot import Snapshot
 from ortlab.model.tensor import Tensor
 from ortlab.runtime.devices import CPU, Device
+from ortlab.step.cross_check import cross_check
 from ortlab.step.device_memory import DeviceMemory
 from ortlab.step.losses.base import Form
 from ortlab.step.memory import HostMemory
@@ -221,9 +222,13 @@ class Engine:
         for target in batch.targets:
             if not target.weight:
                 raise DataError("Every label in the target is ignored, so the batch has no loss.")
-        loss, parts = program.run(batch, (self.seed, self.progress.steps + self.progress.steps_elsewhere))
+        seed = self.seed, self.progress.steps + self.progress.steps_elsewhere
+        loss, parts = program.run(batch, seed)
         if not math.isfinite(loss + (norm := program.norm())):
             raise divergence.diverged(self, program, batch, loss)
+        if program.needs_cross_check:
+            program.needs_cross_check = False
+            cross_check(self.model, program, loss, batch, seed)
         return loss, parts, norm
 
     def _learn(
