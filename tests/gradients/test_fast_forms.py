@@ -192,6 +192,7 @@ def test_a_sum_of_squares_misses_no_number(size, place, bad):
 @pytest.mark.skipif(sys.platform != "linux", reason="Counts threads in /proc.")
 def test_a_step_starts_no_threads_of_numpy():
     script = """import os, numpy as np, ortlab
+ortlab.Session(ortlab.toys.mlp([2, 2]), threads=1).step([[0, 1]], [0])  # Starts the listener for interrupts.
 session, x = ortlab.Session(ortlab.toys.mlp([800, 500, 4]), threads=1), np.ones((64, 800), np.float32)
 for _ in range(3):
     print(len(os.listdir("/proc/self/task")))
