@@ -5,10 +5,10 @@ import pytest
 import torch
 from skl2onnx import to_onnx
 from sklearn.ensemble import RandomForestClassifier
-from sklearn.linear_model import LogisticRegression
 from sklearn.neural_network import MLPClassifier, MLPRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
+from sklearn.svm import SVC
 
 import ortlab
 from support import normal, points, run_plain
@@ -61,7 +61,7 @@ def test_scikit_learn_regressor(dtype):
 
 @pytest.mark.parametrize(
     ("estimator", "words"),
-    [(RandomForestClassifier(3), "tree model"), (LogisticRegression(), "in attributes")],
+    [(RandomForestClassifier(3), "tree model"), (SVC(), "in attributes")],
 )
 def test_models_without_weights_are_explained(estimator, words):
     x, y = points()
