@@ -21,7 +21,7 @@ PROMPTS = {
 }
 
 
-@pytest.fixture(scope="module", params=PROMPTS)
+@pytest.fixture(scope="module", params=[pytest.param(name, marks=pytest.mark.slow) for name in PROMPTS])
 def real(request, tmp_path_factory):
     causal, folder = "gpt2" in request.param, tmp_path_factory.mktemp("generator")
     model = (hf.AutoModelForCausalLM if causal else hf.AutoModelForSeq2SeqLM).from_pretrained(request.param)

@@ -45,6 +45,7 @@ def test_any_name_gives_a_well_formed_picture(name):
         assert tags == {"svg", "style", "g", "title", "rect", "text", "path"}
 
 
+@pytest.mark.slow
 def test_the_graphs_of_onnxs_own_suite_can_be_inspected():
     for case in collected()[::7]:
         with warnings.catch_warnings(action="ignore"):

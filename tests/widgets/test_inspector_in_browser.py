@@ -85,6 +85,8 @@ def test_keys_stay_in_the_widgets_and_the_focus_outlasts_a_redraw(page):
     keyboard.press("Escape")
     keyboard.press("b")  # Escape has handed the keys back.
     expect(cells).to_have_count(count + 1)
+    notebook.command("notebook:delete-cell")  # The other tests find the table by its cell's place.
+    expect(cells).to_have_count(count)
 
 
 @pytest.mark.parametrize("slowly", [False, True])

@@ -1,6 +1,7 @@
 import re
 
 import onnx
+import pytest
 from playwright.sync_api import expect
 
 
@@ -14,9 +15,11 @@ def test_the_playground_separates_the_spiral(lab):
             "import ortlab\nplayground = ortlab.widgets.Playground(hide=['seed'], speed=1000)\nplayground"
         )
         shown.get_by_label("data", exact=True).select_option("spiral")
-        for name, value in (("layers", "3"), ("width", "8")):
+        expect(shown.locator(".neuron")).to_have_count(2 + 2 * 6)
+        for name, value, neurons in (("layers", "3", 3 * 6), ("width", "8", 3 * 8)):
+            notebook.value("1")  # Each change builds the page anew. The kernel answers when that is done.
             enter(shown.get_by_label(name, exact=True), value)
-        expect(shown.locator(".neuron")).to_have_count(2 + 3 * 8)
+            expect(shown.locator(".neuron")).to_have_count(2 + neurons)
         expect(shown.get_by_label("seed")).to_have_count(0)
         surface = shown.locator(".surface canvas")
         before = surface.evaluate("canvas => canvas.toDataURL()")
@@ -72,6 +75,7 @@ plot.add(ortlab.History([2.0] * 100_000), "<b>other</b>")"""
         assert not notebook.errors
 
 
+@pytest.mark.slow
 def test_running_a_cell_again_leaks_nothing(lab):
     counts = (
         "len(session.core.events._listeners), len(session.model.core.events._listeners), "
