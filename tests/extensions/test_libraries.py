@@ -88,8 +88,8 @@ def test_each_bad_library_is_named_and_earlier_ones_stay(build_library, tmp_path
         ("json", "gives no op library"),
         (tmp_path / "notes.so", "not a shared library"),
         (build_library("plain", "ENTRY=other"), "no RegisterCustomOps"),
-        (build_library("newer", "API=23"), "newer runtime"),
-        (build_library("newer_op", "OP_API=23", 'DOMAIN="other"'), "newer runtime"),
+        (build_library("newer", "API=999"), "newer runtime"),
+        (build_library("newer_op", "OP_API=999", 'DOMAIN="other"'), "newer runtime"),
         (build_library("crashing", "CRASH"), "crashed"),
         (build_library("twin"), "'libtwin.so' and 'libcube.so' both define the domain 'ortlab.test'"),
     ]:

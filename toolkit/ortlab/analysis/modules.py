@@ -12,7 +12,7 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 from ortlab.analysis import naming
 from ortlab.analysis.items import Item, Path
 from ortlab.analysis.kinds import LAYER_SLOTS
-from ortlab.analysis.spelling import CALL, Spellings, common, dotted_home
+from ortlab.analysis.module_paths import CALL, PathCorrections, common, dotted_home
 from ortlab.graph import walking
 
 _ROLE = re.compile(r"w|b|weights?|bias(es)?|kernel|scale|offset|gamma|beta|mean|var(iance)?", re.IGNORECASE)
@@ -28,12 +28,12 @@ class Modules:
 
     Attributes:
         homes: The module of each weight whose own name gives it.
-        spellings: The true path for each one that the nodes' names spell otherwise.
+        corrections: The true path for each one that the nodes' names spell otherwise.
     """
 
     def __init__(self, items: Sequence[Item], file_names: Mapping[str, str]) -> None:
         self.homes: dict[str, Path] = {}
-        self.spellings: dict[Path, Path] = {}
+        self.corrections: dict[Path, Path] = {}
         given = {
             item: path for item in items if item.node and (path := naming.path_of(item.node)) is not None
         }
@@ -47,16 +47,16 @@ class Modules:
     def _from_nodes(
         self, items: Sequence[Item], given: dict[Item, Path], file_names: Mapping[str, str]
     ) -> dict[Item, Path]:
-        spellings = Spellings(
+        corrections = PathCorrections(
             (given.get(item, ()), name)
             for item in items
             for name in item.weights
             if not naming.is_generated(file_names[name])
         )
-        meanings, self.homes = spellings.meanings, spellings.homes
-        self.spellings = {path: min(found) for path, found in meanings.items() if path not in found}
+        meanings, self.homes = corrections.meanings, corrections.homes
+        self.corrections = {path: min(found) for path, found in meanings.items() if path not in found}
         calls = _repeated_calls(given, meanings)
-        true = {path: spellings.true_path(calls.get(path, path)) for path in set(given.values())}
+        true = {path: corrections.true_path(calls.get(path, path)) for path in set(given.values())}
         paths, spelled = {}, {item: true[path] for item, path in given.items()}
         at_home = {
             name for item in given for name in item.weights if self.homes.get(name, "") == spelled[item]

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from onnx import NodeProto
 
 from ortlab.analysis.kinds import STATISTICS, slot_name
-from ortlab.analysis.spelling import Spellings, common
+from ortlab.analysis.module_paths import PathCorrections, common
 from ortlab.analysis.uses import Use, Uses
 from ortlab.graph.walking import MAX_NESTING
 
@@ -72,7 +72,7 @@ def readable_names(learned: Iterable[str], taken: Iterable[str], uses: Uses) -> 
     used, repeats, names = set(taken), Counter[str](), {}
     numbers: dict[str, dict[tuple[str, ...], int]] = {}
     readers = {name: uses.of(name) for name in learned}
-    spellings = Spellings(
+    corrections = PathCorrections(
         (path_of(use.node.outer) or (), name)
         for name, found in readers.items()
         for use in found[:1]
@@ -82,7 +82,7 @@ def readable_names(learned: Iterable[str], taken: Iterable[str], uses: Uses) -> 
         if not is_generated(name) or not found:
             continue
         use = next((use for use in found if slot_name(use)), found[0])
-        path = _bias_path(use, uses) or _owner([use] if slot_name(use) else found, spellings)
+        path = _bias_path(use, uses) or _owner([use] if slot_name(use) else found, corrections)
         if not path:
             seen = numbers.setdefault(use.node.op, {})
             path = f"{use.node.op.lower()}_{seen.setdefault(tuple(use.node.outputs), len(seen))}"
@@ -95,10 +95,10 @@ def readable_names(learned: Iterable[str], taken: Iterable[str], uses: Uses) -> 
     return names
 
 
-def _owner(found: list[Use], spellings: Spellings) -> str:
+def _owner(found: list[Use], corrections: PathCorrections) -> str:
     """The innermost module that holds all these uses; or if that is the model itself, the first use's."""
     spelled = [path_of(use.node.outer) or () for use in found]
-    paths = [spellings.true_path(path) or path for path in spelled]
+    paths = [corrections.true_path(path) or path for path in spelled]
     return ".".join(functools.reduce(common, paths) or paths[0])
 
 

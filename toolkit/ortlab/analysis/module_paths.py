@@ -14,7 +14,7 @@ from ortlab.graph.walking import MAX_NESTING
 CALL = re.compile(r"_\d+$")  # What TorchScript appends for a module's further calls.
 
 
-class Spellings:
+class PathCorrections:
     """Learns from pairs of a node's path and the name of a weight that it reads.
 
     Attributes:
