@@ -21,13 +21,13 @@ class Outline:
 
     Attributes:
         lists: Lists of modules that have a name, but no box, because their entries take turns with others.
-        spellings: The true path of each module that the file's nodes spell otherwise.
+        corrections: The true path of each module that the file's nodes spell otherwise.
         homes: The modules that hold each weight. A tied one has several.
     """
 
     def __init__(self, root: Item, ports: Iterable[Item], lists: Sequence[Item] = ()) -> None:
         self.root, self.lists = root, lists
-        self.spellings: dict[str, str] = {}
+        self.corrections: dict[str, str] = {}
         self.homes: dict[str, list[Path]] = {}
         root.children += ports
         self.by_name: dict[str, Item] = {}
@@ -70,14 +70,14 @@ class Outline:
             ports.append(Item(entry.name, entry.name, "output", nodes=0))
             _connect(ports[-1], [entry.name], sources, "")
         outline = cls(root, ports, reader.nesting.lists)
-        outline.spellings, outline.homes = reader.spellings, reader.homes
+        outline.corrections, outline.homes = reader.corrections, reader.homes
         return outline
 
     @cached_property
     def modules(self) -> dict[str, Item]:
         """The item that is the whole of each module, by its dotted path."""
         found = {path: item for item in (*self.lists, *reversed(self.items)) for path in item.paths}
-        return {spelled: found[true] for spelled, true in self.spellings.items() if true in found} | found
+        return {spelled: found[true] for spelled, true in self.corrections.items() if true in found} | found
 
     @cached_property
     def aliases(self) -> dict[str, Item]:
@@ -156,7 +156,7 @@ def _connect(item: Item, names: Iterable[str], sources: Sources, prefix: str) ->
 
 class _Reader:
     def __init__(self, model: ModelProto, everything: bool, file_names: Mapping[str, str]) -> None:
-        self.nesting, self.spellings, self.homes = Nesting(), dict[str, str](), dict[str, list[Path]]()
+        self.nesting, self.corrections, self.homes = Nesting(), dict[str, str](), dict[str, list[Path]]()
         self._file_names = file_names
         self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         self._everything = everything
@@ -175,7 +175,9 @@ class _Reader:
             elif weights := tuple(dict.fromkeys(weight for each in read for weight in each.weights)):
                 sources.update(dict.fromkeys(node.output, _Source(None, weights)))
         modules = Modules(items, self._file_names)
-        self.spellings |= {".".join(spelled): ".".join(true) for spelled, true in modules.spellings.items()}
+        self.corrections |= {
+            ".".join(spelled): ".".join(true) for spelled, true in modules.corrections.items()
+        }
         if not scope.name:
             items = _with_lenders(items, modules.homes, self._file_names)
         for item in items:

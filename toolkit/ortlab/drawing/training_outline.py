@@ -100,7 +100,7 @@ class TrainingOutline(Outline):
         ]
         root = Item("", role="scope", children=[top for top in tops if top.children])
         super().__init__(root, self._ports, [each for each in lists if each.children])
-        self.spellings = own.spellings
+        self.corrections = own.corrections
 
     def node_of(self, item: Item) -> NodeProto | None:
         if (node := self._steps.get(item)) is None:
