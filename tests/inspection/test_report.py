@@ -36,7 +36,7 @@ def test_a_classifiers_report_agrees_with_scikit_learn(classes, rows, batch_size
     np.testing.assert_allclose(report.losses, losses, atol=1e-5)
     assert report.accuracy == metrics.accuracy_score(y, found)
     assert report.worst(3).tolist() == np.argsort(-losses)[:3].tolist() and set(report.worst(3)) <= set(
-        report.samples
+        report._samples
     )
     assert report.in_cell(0, 1).tolist() == np.flatnonzero((y == 0) & (found == 1)).tolist()
 
@@ -100,7 +100,7 @@ def test_a_report_shows_what_a_shuffling_loader_gave():
     session, (x, y) = ortlab.Session(mlp()), points(20)
     report = session.report(iter([(x[::-1], y[::-1])]))
     (worst,) = report.worst(1)
-    assert report.samples[worst].text.startswith(f"{x[::-1][worst, 0]:.4g}, ")
+    assert report._samples[worst].text.startswith(f"{x[::-1][worst, 0]:.4g}, ")
 
 
 def test_a_language_model_and_a_graphs_own_loss():

@@ -73,11 +73,11 @@ def numbers(
 
 def renumber(error: DataError, rows: slice | Array, axis: int = 0) -> None:
     """Makes an error about the piece `rows` of an array name the row of the whole array."""
-    if len(error.place) > axis:
-        at = error.place[axis]
+    if len(error._place) > axis:
+        at = error._place[axis]
         row = (rows.start or 0) + at if isinstance(rows, slice) else rows[at]
-        error.args = (str(error).replace(f" in row {error.place[0]}", f" in row {row}", 1),)
-        error.place = ()
+        error.args = (str(error).replace(f" in row {error._place[0]}", f" in row {row}", 1),)
+        error._place = ()
 
 
 def sum_of_squares(array: Array) -> float:
@@ -137,5 +137,5 @@ def _refusal(fault: str, where: Array | tuple[int, ...], why: str = "") -> DataE
     """`where` is the index of the bad value, or a mask of all of them."""
     place = where if isinstance(where, tuple) else np.unravel_index(np.argmax(where), where.shape)
     error = DataError(fault + (f" in row {place[0]}" if place else "") + f"{why}.")
-    error.place = tuple(map(int, place))
+    error._place = tuple(map(int, place))
     return error

@@ -1,5 +1,7 @@
 """The errors that ortlab raises on purpose."""
 
+from __future__ import annotations
+
 import difflib
 import inspect
 import math
@@ -9,19 +11,27 @@ from numbers import Real
 
 
 class Error(Exception):
-    """Base of every error that ortlab raises on purpose."""
+    """The base of every error that ortlab raises on purpose. Its message names the cause and the way out.
+
+    Example:
+        >>> try:
+        ...     ortlab.load("missing.onnx")
+        ... except ortlab.Error as error:
+        ...     print(type(error).__name__)
+        FileError
+    """
 
 
 class InstallationError(Error, ImportError):
-    """The training runtime, or another package that the call needs, is missing or damaged."""
+    """ONNX Runtime, or another package that the call needs, is missing or damaged. See `ortlab.doctor`."""
 
 
 class FileError(Error):
-    """A file cannot be read or written."""
+    """A file cannot be read or written, or the disk is full."""
 
 
 class ModelError(Error):
-    """The graph cannot do what was asked of it."""
+    """The graph is invalid, or cannot do what was asked of it."""
 
 
 class NothingToTrainError(ModelError):
@@ -29,7 +39,7 @@ class NothingToTrainError(ModelError):
 
 
 class OutOfMemoryError(Error, MemoryError):
-    """A call needed more memory than there is."""
+    """A batch or a model needs more memory than there is. It is also a `MemoryError`."""
 
 
 class ExtensionError(Error):
@@ -37,9 +47,9 @@ class ExtensionError(Error):
 
 
 class DataError(Error, ValueError):
-    """Inputs or targets do not fit the model."""
+    """Inputs or targets do not fit the model: a wrong shape, NaN, a label out of range, and the like."""
 
-    place: tuple[int, ...] = ()  # The index of the value at fault, where the message names its row.
+    _place: tuple[int, ...] = ()  # The index of the value at fault, where the message names its row.
 
 
 class UsageError(Error, ValueError):
@@ -53,7 +63,7 @@ class UnknownNameError(UsageError, KeyError):
 
 
 class DivergedError(Error):
-    """A step produced NaN or infinity, and was not applied."""
+    """A step produced NaN or infinity, and was not applied. The message names the node that made it."""
 
 
 class LoneSampleError(DivergedError):

@@ -1,5 +1,7 @@
 """Tells which ONNX Runtime is in place, and how to mend one that does not load."""
 
+from __future__ import annotations
+
 import importlib.metadata
 import platform
 import subprocess
@@ -36,22 +38,36 @@ print(onnxruntime.__version__)
 
 
 @dataclass(frozen=True, repr=False)
-class Report:
-    """What `doctor` found. `problems` holds one piece of advice for each fault."""
+class InstallationReport:
+    """What `ortlab.doctor` found. It shows as text.
+
+    Attributes:
+        problems: For each fault, what is wrong and the commands that mend it.
+        facts: The versions of Python and of the packages, and the runtime in use.
+    """
 
     problems: tuple[str, ...]
     facts: tuple[str, ...]
 
     @property
     def ok(self) -> bool:
+        """Whether no fault was found."""
         return not self.problems
 
     def __repr__(self) -> str:
         return "\n".join([*self.facts, "", "\n\n".join(self.problems) or "Ready to train."])
 
 
-def doctor() -> Report:
-    """Check the installation. The report names the runtime in use, and each fault with its remedy."""
+def doctor() -> InstallationReport:
+    """Check the installation. This works even when ONNX Runtime does not import.
+
+    Returns:
+        An `InstallationReport`. It names the runtime in use, and each fault with its remedy.
+
+    Example:
+        >>> ortlab.doctor().ok
+        True
+    """
     facts = [f"Python {platform.python_version()} on {platform.system()} {platform.machine()}"]
     for package in (*TRAINING_WHEELS, *PLAIN_WHEELS, "onnx", "numpy", *_OPTIONAL):
         if version := _version(package):
@@ -60,11 +76,13 @@ def doctor() -> Report:
     # may hold a runtime that was loaded before the files changed.
     probe = subprocess.run([sys.executable, "-P", "-c", _PROBE], capture_output=True, text=True)
     if probe.returncode:
-        return Report((advice((probe.stderr.strip().splitlines() or ["it crashed"])[-1]),), tuple(facts))
+        return InstallationReport(
+            (advice((probe.stderr.strip().splitlines() or ["it crashed"])[-1]),), tuple(facts)
+        )
     facts.append(f"In use: {' '.join(probe.stdout.splitlines()[-2:])}")
     if len(_wheels()) > 1:
         facts.append("Several runtimes share one folder. Removing any of them breaks the one in use.")
-    return Report((), tuple(facts))
+    return InstallationReport((), tuple(facts))
 
 
 def advice(cause: object) -> str:

@@ -99,6 +99,9 @@ CallbackLike: TypeAlias = "Callback | Callable[[Session], object]"
 Callbacks: TypeAlias = "CallbackLike | Sequence[CallbackLike]"
 """One `CallbackLike`, or a list of them."""
 
+Backward: TypeAlias = Callable[..., ArrayLike | tuple[ArrayLike | None, ...]]
+"""A function `(grad, *inputs)` that returns the input's gradient, or a tuple with one for each input."""
+
 Setting: TypeAlias = Any
 """The value of a keyword argument. The call's description says what each keyword takes."""
 

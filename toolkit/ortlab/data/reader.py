@@ -1,5 +1,7 @@
 """`ortlab.read_data`."""
 
+from __future__ import annotations
+
 import unicodedata
 import zipfile
 import zlib
@@ -15,9 +17,13 @@ from ortlab.data import image_files, matching, table_files
 from ortlab.data.table_files import Table, folded
 from ortlab.errors import DataError, FileError, UsageError, listing, real_number, suggestion, whole_number
 from ortlab.exhaustion import guarded
+from ortlab.files import PathLike
 from ortlab.graph.signature import Array
+from ortlab.typing import ArrayLike
 
 if TYPE_CHECKING:
+    from pandas import DataFrame
+
     from ortlab.model.model import Model
 
 TABLES, PARQUET = (".csv", ".tsv", ".txt", ".data"), (".parquet", ".pq")
@@ -27,7 +33,12 @@ _HELD_OUT = ("val", "valid", "validation", "dev", "test")
 
 
 class Split(tuple[Any, Array]):
-    """`(inputs, target)`. From a table, `columns` names the inputs' columns, and `target` the target's."""
+    """A pair `(inputs, target)` from `ortlab.read_data`, ready for `fit`.
+
+    Attributes:
+        columns: For a table, the names of the columns in `inputs`.
+        target: The name of the column or array that is the target, or a list of several.
+    """
 
     columns: list[str] | None = None
     target: str | list[str] | None = None
@@ -35,8 +46,8 @@ class Split(tuple[Any, Array]):
 
 @guarded
 def read_data(
-    path: Any,
-    model: "Model",
+    path: PathLike | DataFrame | tuple[ArrayLike, ArrayLike] | Mapping[str, ArrayLike],
+    model: Model,
     target: str | Sequence[str] | None = None,
     holdout: float = 0.2,
     seed: int = 0,
@@ -47,28 +58,37 @@ def read_data(
     normalize: str = "0..1",
     size: int | None = None,
 ) -> tuple[Split, Split | None]:
-    """Read data in the form that `model` takes. Returns `(train, validation)`, each fit for `fit`.
+    """Read a table, arrays or images in the form that a model takes, and hold out a part for validation.
 
     Args:
-        path: A CSV, Parquet or `.npz` file, or a folder with a folder of images for each class. A data
-            frame, a pair `(inputs, target)` or a dict of arrays serves too.
+        path: A CSV, Parquet or `.npz` file, or a folder with a folder of images for each class. A DataFrame,
+            a pair `(inputs, target)` or a dict of arrays serves too.
         model: Its inputs decide the shapes, and its output whether whole numbers are classes.
-        target: The column or array to predict, or a list of columns. By default one named `target`,
-            `label`, `class` or `y`, or else the last.
-        holdout: The share of each class that is held out. With 0, `validation` is None. Data with a split
-            of its own, such as `train/` and `val/`, or `x_train` and `x_test`, keeps that one.
+        target: The column or array to predict, or a list of columns. By default the one named `target`,
+            `label`, `class` or `y`; or else a table's only text column or its last, or the smallest array.
+        holdout: The share of each class that is held out. Data with a split of its own, such as `train/` and
+            `val/`, or `x_train` and `x_test`, keeps that one.
         seed: Decides which samples are held out.
-        columns: The columns that are inputs, in order. By default all others, without a row index.
+        columns: The columns that are inputs, in order. By default all others; if those are too many for the
+            model, an index column and text columns are left out.
         decimal: "." or ",", for a CSV file whose numbers could be read in two ways.
         resize: "crop" scales an image and keeps its middle. "stretch" keeps all of it.
         normalize: The pixels' range, "0..1", "-1..1" or "0..255"; or "imagenet" for that mean and deviation.
-        size: The side of the images, if the model leaves it free.
+        size: The side of the images, if the model leaves it free. By default the first image's shorter side,
+            up to 224.
+
+    Returns:
+        `(train, validation)`, each a `Split` that `fit` takes. With `holdout=0`, `validation` is None.
 
     Example:
-        >>> model = ortlab.toys.mlp([2, 8, 2])
-        >>> train, validation = ortlab.read_data(ortlab.toys.points("moons"), model, holdout=0.25)
-        >>> len(train[1]), len(validation[1])
-        (300, 100)
+        >>> with open("leaves.csv", "w") as file:
+        ...     for row in ["length,width,species", "5,1,elm", "6,2,elm", "1,4,oak", "2,5,oak"]:
+        ...         print(row, file=file)
+        >>> model = ortlab.toys.mlp([2, 2])
+        >>> train, validation = ortlab.read_data("leaves.csv", model, target="species", holdout=0.5)
+        >>> history = ortlab.Session(model).fit(train, validation)
+        >>> train.columns, model.classes
+        (['length', 'width'], ['elm', 'oak'])
     """
     if not hasattr(model, "core") or not hasattr(model, "parameters"):
         raise UsageError(f"read_data takes the result of ortlab.load, not {type(model).__name__}.")
@@ -141,7 +161,7 @@ def _read_npz(path: Path) -> dict[str, Any]:
 
 
 def _from_table(
-    table: Table, model: "Model", target: Any, columns: Sequence[str] | None
+    table: Table, model: Model, target: Any, columns: Sequence[str] | None
 ) -> tuple[dict[str, Array], Array, list[str], Any]:
     several = isinstance(target, list | tuple) and len(target) > 0
     given = target if several else [matching.usual_target(table, model) if target is None else target]
@@ -168,7 +188,7 @@ def _from_table(
 
 
 def _from_arrays(
-    given: dict[str, Any], model: "Model", target: Any
+    given: dict[str, Any], model: Model, target: Any
 ) -> tuple[dict[str, Array], Array, int | None, str]:
     """Also returns how many of the rows are for training, if the arrays come split."""
     ports = matching.input_ports(model)
@@ -229,7 +249,7 @@ class Images(NamedTuple):
     held: Array
 
 
-def images_in(folder: Path, model: "Model", holdout: float, seed: int, size: int | None) -> Images:
+def images_in(folder: Path, model: Model, holdout: float, seed: int, size: int | None) -> Images:
     ports, parts = matching.input_ports(model), {e.name.lower(): e for e in image_files.subfolders(folder)}
     if len(ports) != 1:
         raise DataError(f"Images fill one input, but the model takes {listing(model.inputs)}.")

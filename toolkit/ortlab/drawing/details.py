@@ -13,7 +13,7 @@ from ortlab.analysis.items import Item
 from ortlab.drawing.documentation import Documentation
 from ortlab.drawing.marks import causes_of, marks_of
 from ortlab.drawing.properties import properties_of
-from ortlab.drawing.selection import Selection
+from ortlab.drawing.selection import Selection, selection_of
 from ortlab.drawing.statistics import statistics
 from ortlab.drawing.tensor_details import Tensors, link_to
 from ortlab.errors import Error
@@ -28,7 +28,7 @@ _FIRST_LISTED, _MOST_HISTOGRAMS, _MOST_INLINE, _MOST_TENSORS, _MOST_MARKS = 12, 
 def details_of(tensors: Tensors, item: Item, notes: Mapping[str, str], all_weights: bool) -> dict[str, Any]:
     explorer = tensors.explorer
     node = explorer.outline.node_of(item)
-    selection, opsets = Selection.of(item, node), walking.opsets(explorer.model.core.contents.without_weights)
+    selection, opsets = selection_of(item, node), walking.opsets(explorer.model.core.contents.without_weights)
     words = Documentation(node, opsets if item.node else {"": RUNTIME_OPSET})
     ops = Counter(leaf.op for leaf in item.leaves() if leaf.op) if item.children else Counter()
     boxless = item in explorer.outline.lists

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ortlab.drawing.figures import new_figure
-from ortlab.inspection.report import Report
+from ortlab.inspection.report import Report, caption
 from ortlab.tables import shown
 
 _MOST_CLASSES, _WORST = 20, 8
@@ -18,7 +18,7 @@ def report_figure(report: Report) -> Any:
     top, bottom = figure.subfigures(2, height_ratios=[2.6, 1])
     left, right = top.subplots(1, 2)
     if report.classes:
-        _by_class(right, report, chosen := report.busiest(_MOST_CLASSES))
+        _by_class(right, report, chosen := report._tally.busiest(_MOST_CLASSES))
         _confusion(left, report, chosen) if report.task == "classes" else _histogram(left, report)
     else:
         _scatter(left, report) if report.task == "values" else left.set_axis_off()
@@ -34,7 +34,7 @@ def _names(report: Report, chosen: list[int]) -> list[str]:
 
 
 def _confusion(panel: Any, report: Report, chosen: list[int]) -> None:
-    counts = report.among(chosen)
+    counts = report._tally.among(chosen)
     names, places = _names(report, chosen), range(len(chosen))
     panel.imshow(counts, cmap="Blues", vmin=0)
     for (row, column), count in np.ndenumerate(counts):
@@ -60,7 +60,7 @@ def _by_class(panel: Any, report: Report, chosen: list[int]) -> None:
 
 
 def _scatter(panel: Any, report: Report) -> None:
-    points = report.points()
+    points = report._tally.points()
     panel.scatter(*points.T, s=8, alpha=0.6, linewidths=0)
     panel.axline((points[0, 0],) * 2, slope=1, color="gray", linewidth=1, linestyle="--")
     panel.set(xlabel="true", ylabel="predicted")
@@ -74,13 +74,13 @@ def _histogram(panel: Any, report: Report) -> None:
 def _worst(figure: Any, report: Report) -> None:
     figure.suptitle("The worst samples (true → predicted)", fontsize=10)
     worst = report.worst(_WORST).tolist()
-    if report.samples[worst[0]].pixels is None:
-        lines = (f"{at}: {report.caption(at)}   {report.samples[at].text}" for at in worst)
+    if report._samples[worst[0]].pixels is None:
+        lines = (f"{at}: {caption(report, at)}   {report._samples[at].text}" for at in worst)
         text = "\n".join(textwrap.shorten(line, 130, placeholder=" …") for line in lines)
         figure.text(0.03, 0.8, text, va="top", fontsize=8, parse_math=False)
         return
     for place, at in enumerate(worst, 1):
-        if (pixels := report.samples[at].pixels) is not None:
+        if (pixels := report._samples[at].pixels) is not None:
             panel = figure.add_subplot(1, _WORST, place, xticks=[], yticks=[])
             panel.imshow(pixels)
-            panel.set_xlabel(shown(report.caption(at), 22), fontsize=8, parse_math=False)
+            panel.set_xlabel(shown(caption(report, at), 22), fontsize=8, parse_math=False)

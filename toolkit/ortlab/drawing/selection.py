@@ -1,5 +1,7 @@
 """What is selected in a graph, as Python sees it."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,9 +14,15 @@ from ortlab.analysis.items import Item
 
 @dataclass(frozen=True)
 class Selection:
-    """A node, a scope, a port or a tensor.
+    """What is selected in a `GraphView`: a node, a module, an input, an output or a tensor.
 
-    `parameters` can go to `freeze`, and `outputs` to `intermediates`.
+    Attributes:
+        name: Its name.
+        op: A node's operator, or nothing.
+        attributes: A node's attributes, by name.
+        inputs: The names of the tensors that it reads.
+        outputs: Those of the tensors that it makes, which `model.intermediates` takes.
+        parameters: Those of its weights, which `model.freeze` takes.
     """
 
     name: str
@@ -24,15 +32,15 @@ class Selection:
     outputs: tuple[str, ...]
     parameters: tuple[str, ...]
 
-    @classmethod
-    def of(cls, item: Item, node: NodeProto | None) -> "Selection":
-        if node is not None:
-            inputs, outputs = list(node.input), list(node.output)
-        else:
-            inputs = [link.value for link in item.crossing(inwards=True)]
-            outputs = item.outputs or [link.value for link in item.crossing(inwards=False)]
-        names = (tuple(dict.fromkeys(filter(None, each))) for each in (inputs, outputs, item.weights))
-        return cls(item.name, item.op, attributes_of(node) if node else {}, *names)
+
+def selection_of(item: Item, node: NodeProto | None) -> Selection:
+    if node is not None:
+        inputs, outputs = list(node.input), list(node.output)
+    else:
+        inputs = [link.value for link in item.crossing(inwards=True)]
+        outputs = item.outputs or [link.value for link in item.crossing(inwards=False)]
+    names = (tuple(dict.fromkeys(filter(None, each))) for each in (inputs, outputs, item.weights))
+    return Selection(item.name, item.op, attributes_of(node) if node else {}, *names)
 
 
 def attributes_of(node: NodeProto) -> dict[str, Any]:

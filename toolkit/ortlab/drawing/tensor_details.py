@@ -16,6 +16,7 @@ from ortlab.graph.signature import Array
 from ortlab.model.contents import Contents
 from ortlab.model.graph_info import Described
 from ortlab.tables import shown
+from ortlab.typing import Inputs, Targets
 
 _MOST_LINKS, _MOST_PRINTED = 50, 400
 
@@ -25,8 +26,8 @@ class Tensors:
 
     def __init__(self, explorer: Explorer) -> None:
         self.explorer = explorer
-        self.inputs: Any = None
-        self.target: Any = None
+        self.inputs: Inputs | None = None
+        self.target: Targets | None = None
         self._last: tuple[object, Array] | None = None
         self._constants: tuple[Contents, dict[str, TensorProto | NodeProto]] | None = None
 
@@ -50,7 +51,7 @@ class Tensors:
         """A weight or a constant, not copied. It takes no lock, so that a click does not wait for a step."""
         model, outline = self.explorer.model, self.explorer.outline
         if name in model.parameters:
-            tensor = model.parameters[name].tensor
+            tensor = model.core.by_any_name[name]
             unread = tensor.unread
             array = unread.glance() if unread else tensor.array
             return array.T if tensor.copies.get(name) else array

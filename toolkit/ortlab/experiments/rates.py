@@ -1,9 +1,11 @@
 """Finds a learning rate by raising it until training breaks."""
 
+from __future__ import annotations
+
 import contextlib
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -13,24 +15,45 @@ from ortlab.errors import DataError, DivergedError, UsageError, real_number, who
 from ortlab.exhaustion import guarded
 from ortlab.training.engine import Engine
 from ortlab.training.session import Session
+from ortlab.typing import Data
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _KEEP = 0.8  # Of the smoothed loss, at each step.
 
 
 @dataclass(frozen=True, repr=False)
 class RateSearch:
-    """`suggestion` is a fifth of the rate at which the loss had made 90% of its fall, or else None."""
+    """What `ortlab.find_lr` found. In a notebook it shows as a plot.
+
+    Attributes:
+        rates: The learning rate of each update.
+        losses: The loss at each.
+        smoothed: A running mean of those losses.
+        suggestion: A rate to try: a fifth of the one at which `smoothed` had made 90% of its fall. It is None
+            if no fall stood out from the noise.
+    """
 
     rates: list[float]
     losses: list[float]
     smoothed: list[float]
     suggestion: float | None
 
-    def plot(self) -> Any:
-        return display.presenter().rate_figure(self)
+    def plot(self) -> Figure:
+        """Draw the loss against the learning rate, with the suggestion marked.
+
+        Returns:
+            A matplotlib figure.
+
+        Example:
+            >>> session = ortlab.Session(ortlab.toys.mlp([2, 2]))
+            >>> ortlab.find_lr(session, ortlab.toys.points("blobs")).plot().savefig("rates.png")
+        """
+        return cast("Figure", display.presenter().rate_figure(self))
 
     def _repr_png_(self) -> Any:
-        return self.plot()._repr_png_()
+        return display.presenter().png_of(self.plot())
 
     def __repr__(self) -> str:
         found = "the loss never fell" if self.suggestion is None else f"try lr={self.suggestion:.1g}"
@@ -40,15 +63,28 @@ class RateSearch:
 @guarded
 def find_lr(
     session: Session,
-    data: Any,
+    data: Data,
     start: float = 1e-6,
     end: float = 10.0,
     steps: int = 100,
     batch_size: int = 32,
 ) -> RateSearch:
-    """Train a copy for up to `steps` updates, at a rate that grows from `start` to `end`.
+    """Look for a good learning rate: train a copy of the model at a growing rate, until the loss breaks.
 
-    The copy has the session's loss and kind of optimizer. The session and its model stay as they are.
+    Args:
+        session: Gives the model, the loss and the kind of optimizer. It stays as it is.
+        data: A pair `(inputs, target)`, a data set or a loader, as for `fit`.
+        start: The first rate.
+        end: The last rate.
+        steps: How many updates lead from the one to the other.
+        batch_size: The number of samples in a step, unless `data` gives its own batches.
+
+    Returns:
+        A `RateSearch`, with the curve and a `suggestion`.
+
+    Example:
+        >>> session = ortlab.Session(ortlab.toys.mlp([2, 2]))
+        >>> session.lr = ortlab.find_lr(session, ortlab.toys.points("blobs")).suggestion
     """
     if not isinstance(session, Session):
         raise UsageError(f"find_lr takes an ortlab.Session, not {type(session).__name__}.")

@@ -39,7 +39,7 @@ def add_lora(model: "Model", patterns: tuple[str, ...], rank: int, alpha: float 
     scale = 1.0 if alpha is None else real_number("alpha", alpha, below=MOST_ALPHA, positive=True) / rank
     with _operating(model):
         chosen = {each for pattern in patterns or [None] for each in adapters.matching(model, pattern)}
-        in_order = (each.tensor for each in model.parameters.values() if each.tensor in chosen)
+        in_order = (each for name in model.parameters if (each := model.core.by_any_name[name]) in chosen)
         call = _call("add_lora", *patterns, rank=rank, alpha=alpha, seed=seed)
         _adapt(model, [adapters.Request(tensor, rank, scale) for tensor in in_order], seed, call)
 

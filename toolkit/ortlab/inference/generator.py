@@ -1,5 +1,7 @@
 """Text generation on ONNX files in Optimum's naming, or on a model that is being trained."""
 
+from __future__ import annotations
+
 import contextlib
 import sys
 import warnings
@@ -12,6 +14,7 @@ from ortlab import files
 from ortlab.arrays import numbers
 from ortlab.errors import DataError, ModelError, UsageError, whole_number
 from ortlab.exhaustion import guarded
+from ortlab.files import PathLike
 from ortlab.graph.signature import Array
 from ortlab.inference import model_folder
 from ortlab.inference.decoding import Decoding
@@ -20,28 +23,37 @@ from ortlab.model import origin
 from ortlab.model.model import Model
 from ortlab.runtime import api
 from ortlab.runtime.devices import Device
+from ortlab.typing import ArrayLike, Outputs, Setting, Streamer
 
 _INT64 = np.dtype(np.int64)
 
 
 @guarded
 class Generator:
-    """Generates with a decoder-only or an encoder-decoder model. Safe from several threads.
+    """Generates tokens with a decoder-only or an encoder-decoder language model.
+
+    It is safe to call from several threads.
 
     Args:
-        folder: A folder in Optimum's layout, or one of its graphs, such as `onnx/model_q4.onnx`. Or a
-            `Model`, whose current weights each call then uses.
+        folder: A folder that `ortlab.export_generator` or Optimum wrote, or one graph in it, such as
+            `onnx/model_q4.onnx`. Or a `Model`, whose current weights each call then uses.
         io_binding: Whether the attention cache stays in the runtime's own buffers from token to token.
-        device: "cpu", "webgpu", "cuda" or "cuda:N".
-        threads: For the runtime. By default, one for each core.
+        device: Where it runs: "cpu", "webgpu", "cuda" or "cuda:N".
+        threads: How many threads the runtime uses. By default it chooses.
 
     Example:
-        >>> ortlab.Generator("distilgpt2/").generate([[464, 1266]], max_new_tokens=5)  # doctest: +SKIP
+        >>> import onnx.parser
+        >>> graph = onnx.parser.parse_model('''<ir_version: 10, opset_import: ["": 21]>
+        ...     counter (int64[N, T] input_ids) => (float[N, T, 3] logits)
+        ...     <float[3, 3] next = {0, 9, 0, 0, 0, 9, 9, 0, 0}> { logits = Gather(next, input_ids) }''')
+        >>> generator = ortlab.Generator(ortlab.load(graph))  # This model counts 0, 1, 2, 0 and so on.
+        >>> generator.generate([[0]], max_new_tokens=4, eos_token_id=None).tolist()
+        [[0, 1, 2, 0, 1]]
     """
 
     def __init__(
         self,
-        folder: files.PathLike | Model,
+        folder: PathLike | Model,
         io_binding: bool = True,
         device: str = "cpu",
         *,
@@ -71,24 +83,40 @@ class Generator:
 
     def generate(
         self,
-        input_ids: Any,
-        attention_mask: Any = None,
+        input_ids: ArrayLike,
+        attention_mask: ArrayLike | None = None,
         *,
         seed: int | None = None,
-        streamer: Any = None,
-        **settings: Any,
-    ) -> Any:
-        """The token ids, as `transformers` returns them, and as a torch tensor if `input_ids` is one.
+        streamer: Streamer | None = None,
+        **settings: Setting,
+    ) -> Outputs:
+        """Continue prompts, by greedy search or by sampling. There is no beam search.
+
+        The usual call is `generate(**tokenizer(texts, return_tensors="np"), max_new_tokens=20)`.
 
         Args:
-            input_ids: [batch, length]. For a decoder-only model, any padding is on the left.
-            attention_mask: 0 for padding, and 1 for a token.
+            input_ids: The prompts' tokens, as [batch, length]. For a decoder-only model, pad on the left.
+            attention_mask: 1 for a token, and 0 for padding.
             seed: Makes sampling repeatable.
             streamer: Its `put` gets the first tokens and then each new one, and its `end` is called last.
-            settings: Those of `transformers` for greedy search and sampling, such as `max_new_tokens`.
+            settings: These have `transformers`' meanings, and default to the model's stored ones, which None
+                switches off. Length: `max_new_tokens`, `max_length`, `min_new_tokens`, `min_length`.
+                Sampling: `do_sample`, `temperature`, `top_k`, `top_p`, `min_p`. Restrictions:
+                `repetition_penalty`, `no_repeat_ngram_size`, `bad_words_ids`, `suppress_tokens`,
+                `begin_suppress_tokens`, `forced_bos_token_id`, `forced_eos_token_id`. Special tokens:
+                `eos_token_id`, `pad_token_id`, `bos_token_id`, `decoder_start_token_id`.
+
+        Returns:
+            Token ids as [batch, length], which for a decoder-only model begin with the prompt. They are a
+            torch tensor if `input_ids` is one, and otherwise a NumPy array.
 
         Example:
-            >>> generator.generate(**tokenizer(["Hello"]), do_sample=True, seed=0)  # doctest: +SKIP
+            >>> import onnx.parser
+            >>> graph = onnx.parser.parse_model('''<ir_version: 10, opset_import: ["": 21]>
+            ...     counter (int64[N, T] input_ids) => (float[N, T, 3] logits)
+            ...     <float[3, 3] next = {0, 9, 0, 0, 0, 9, 9, 0, 0}> { logits = Gather(next, input_ids) }''')
+            >>> ortlab.Generator(ortlab.load(graph)).generate([[0]], eos_token_id=2).tolist()
+            [[0, 1, 2]]
         """
         settings.pop("token_type_ids", None)
         columns = []

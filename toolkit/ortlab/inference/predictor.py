@@ -1,5 +1,7 @@
 """Inference on any ONNX model, without needless copies."""
 
+from __future__ import annotations
+
 import sys
 from collections.abc import Mapping
 from typing import Any, NoReturn
@@ -18,27 +20,31 @@ from ortlab.model.contents import Contents
 from ortlab.model.model import Model
 from ortlab.runtime import api
 from ortlab.runtime.devices import Device
+from ortlab.typing import Inputs, ModelSource, Outputs
 
 
 @guarded
 class Predictor:
-    """Runs a `Model`, whose training it follows, or a path, bytes or `ModelProto`. Safe from several threads.
+    """Runs any ONNX model for inference, without needless copies. Call it like a function.
+
+    It is safe to call from several threads.
 
     Args:
-        model: What to run.
-        io_binding: Read inputs where they lie, and let outputs go straight into your buffers.
-        device: Where to run it.
-        threads: For one run. By default, the runtime chooses.
+        model: A path, bytes or a `ModelProto`. Or a `Model`, whose training the predictor then follows;
+            that is slower, since the runtime cannot rearrange the weights.
+        io_binding: Whether the runtime reads inputs and writes outputs in place. The results are the same.
+        device: Where it runs: "cpu", "webgpu", "cuda" or "cuda:N".
+        threads: How many threads one call uses. By default the runtime chooses.
 
     Example:
-        >>> import ortlab
-        >>> ortlab.Predictor(ortlab.toys.mlp([2, 4, 3]))([[0.5, 1.0]]).shape
+        >>> ortlab.toys.mlp([2, 4, 3]).save("mlp.onnx")
+        >>> ortlab.Predictor("mlp.onnx")([[0.5, 1.0]]).shape
         (1, 3)
     """
 
     def __init__(
         self,
-        model: Model | reading.Source,
+        model: Model | ModelSource,
         io_binding: bool = True,
         device: str = "cpu",
         *,
@@ -58,10 +64,25 @@ class Predictor:
                 self._model = Model(Contents.of(reading.read(model)), ())
         self._refresh()
 
-    def __call__(self, inputs: Any = None, /, *, out: Any = None, **named: Any) -> Any:
-        """One array, or a dict for several outputs: torch tensors if any input is one, and else NumPy arrays.
+    def __call__(
+        self, inputs: Inputs | None = None, /, *, out: Outputs | None = None, **named: Inputs
+    ) -> Outputs:
+        """Run the model on one batch.
 
-        `out` is a buffer to write the output into, or a dict of them by name.
+        Args:
+            inputs: An array, a DataFrame, a tuple in the graph's order, a dict by input name, or a
+                tokenizer's output.
+            out: An array to write the output into, or a dict of them by output name.
+            named: The inputs as keywords, in place of `inputs`.
+
+        Returns:
+            One array, or a dict for several outputs. They are torch tensors if any input is one.
+
+        Example:
+            >>> predictor = ortlab.Predictor(ortlab.toys.mlp([2, 4, 3]))
+            >>> scores = predictor(x=[[0.5, 1.0]])
+            >>> predictor([[1.0, 2.0]], out=scores) is scores
+            True
         """
         if named:
             if inputs is not None:
@@ -104,8 +125,8 @@ class Predictor:
                 return None
         return inputs
 
-    def takes_buffers(self) -> bool:
-        """For ortlab's own layers: whether a call's results can serve as the next call's `out`."""
+    def _takes_buffers(self) -> bool:
+        """Whether a call's results can serve as the next call's `out`."""
         return self._served.server.binds and not self._output_types
 
     def _convert_and_predict(self, inputs: Any, out: Any) -> Any:

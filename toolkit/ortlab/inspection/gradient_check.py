@@ -1,5 +1,7 @@
 """Compares gradients with finite differences."""
 
+from __future__ import annotations
+
 import functools
 import itertools
 import math
@@ -28,7 +30,14 @@ _PIECES = 8
 
 
 class Comparison(NamedTuple):
-    """One slope of the loss, by the gradient and by differences. `doubt` bounds the latter's error."""
+    """The loss's slope along one direction of a weight, found in two ways.
+
+    Attributes:
+        analytic: The slope by the gradient.
+        numeric: The slope by finite differences.
+        doubt: A bound on the error of `numeric`.
+        scale: The size against which their difference is judged.
+    """
 
     analytic: float
     numeric: float
@@ -37,10 +46,12 @@ class Comparison(NamedTuple):
 
     @property
     def error(self) -> float:
+        """The difference of the two slopes, as a share of `scale`."""
         return abs(self.analytic - self.numeric) / self.scale if self.scale else 0.0
 
     @property
     def ok(self) -> bool:
+        """Whether they agree to 1% of `scale`, give or take `doubt`."""
         return not abs(self.analytic - self.numeric) > TOLERANCE * self.scale + self.doubt
 
     @property
@@ -51,8 +62,15 @@ class Comparison(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class GradientReport:
-    """`tensors` has each parameter's worst comparison. `forward_error` is how far the graph that
-    trains strays from the user's own, relative to the size of the outputs."""
+    """What `session.check_gradients` found. It shows as text.
+
+    Attributes:
+        tensors: Each trainable weight's worst `Comparison`, by name.
+        forward_error: How far the outputs of the graph that trains lie from those of your own graph, as a
+            share of their size.
+        stops_gradients: Whether the graph stops or reroutes gradients on purpose, as `detach` does. The
+            weights before such a place are bound to differ.
+    """
 
     tensors: dict[str, Comparison]
     forward_error: float
@@ -123,7 +141,7 @@ def check(engine: Engine, batch: Batch) -> GradientReport:
         return np.asarray(program.gradients.get(name, np.zeros(())))
 
     for name in model.trainable:
-        weight = model.parameters[name].tensor.array
+        weight = model.core.by_any_name[name].array
         gradient = gradients.pop(name, np.zeros_like(weight)).astype(np.float64)
         if not np.isfinite(gradient).all():
             raise DivergedError(

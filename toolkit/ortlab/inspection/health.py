@@ -1,8 +1,10 @@
 """`session.health`: how large each layer's activations, gradients and updates are, and what is wrong."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -17,6 +19,9 @@ from ortlab.step.objective import Batch
 from ortlab.step.programs import numbered
 from ortlab.training.engine import Engine
 
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
 _NEARLY_ALL = 0.9  # Of a layer's units or values.
 _ENOUGH = 16  # Values of a unit, below which it may be 0 in all by chance.
 _GAIN, _LARGE = 25, 1e3
@@ -29,9 +34,11 @@ _FLAT_BEYOND = {
 
 
 class Layer(NamedTuple):
-    """Sizes are root mean squares. What a layer does not have is None.
+    """One layer in a `Health`. Sizes are root mean squares, and what a layer does not have is None.
 
     Attributes:
+        node: The node's name.
+        op: Its operator.
         activation: The size of its output.
         dead: The share of an activation function's units that are 0 for every sample.
         saturated: The share of its values that lie where the function is flat.
@@ -49,7 +56,13 @@ class Layer(NamedTuple):
 
 
 class Problem(NamedTuple):
-    """`text` names the node, and says what is wrong and what may help."""
+    """One thing that `session.health` found wrong.
+
+    Attributes:
+        node: The node's name.
+        kind: "dead", "saturated" or "exploding".
+        text: What is wrong and what may help, in words.
+    """
 
     node: str
     kind: Literal["dead", "saturated", "exploding"]
@@ -60,11 +73,13 @@ class Problem(NamedTuple):
 
 
 class Health:
-    """Made by `session.health`. `health[node]` is one of `layers`.
+    """How each layer fares on one batch. Made by `session.health`, and shows as a table.
+
+    `health[node]` looks up one of `layers` by name.
 
     Attributes:
-        layers: The nodes that have weights or are activation functions, in order.
-        problems: The dead, saturated and exploding ones among them.
+        layers: A `Layer` for each node that has weights or is an activation function, in order.
+        problems: A `Problem` for each of those that is dead, saturated or exploding.
         step: How many steps the session had taken.
     """
 
@@ -77,8 +92,17 @@ class Health:
             raise UnknownNameError(f"There is no layer {node!r}. {suggestion(str(node), by_node)}")
         return by_node[node]
 
-    def to_frame(self) -> Any:
-        """`layers` as a pandas DataFrame."""
+    def to_frame(self) -> DataFrame:
+        """Make a table of `layers`. It needs pandas.
+
+        Returns:
+            A DataFrame with a row for each layer.
+
+        Example:
+            >>> session = ortlab.Session(ortlab.toys.mlp([2, 4, 2]))
+            >>> session.health(*ortlab.toys.points("xor")).to_frame().op.tolist()
+            ['Gemm', 'Tanh', 'Gemm']
+        """
         return tables.as_frame(self.layers, Layer._fields)
 
     def _table(self) -> tuple[list[list[str]], list[str]]:

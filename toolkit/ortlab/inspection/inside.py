@@ -1,5 +1,7 @@
 """Looks inside a run of the user's own graph."""
 
+from __future__ import annotations
+
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -16,14 +18,16 @@ from ortlab.model import runnable, trials
 from ortlab.runtime.profiling import Timed
 
 if TYPE_CHECKING:
+    from pandas import DataFrame
+
     from ortlab.model.model import Model
 
 
-def _feeds(model: "Model", inputs: Any) -> Feeds:
+def _feeds(model: Model, inputs: Any) -> Feeds:
     return Signature.of(model.core).clean(inputs)
 
 
-def intermediates(model: "Model", inputs: Any, names: tuple[str, ...]) -> dict[str, Any]:
+def intermediates(model: Model, inputs: Any, names: tuple[str, ...]) -> dict[str, Any]:
     wanted = {key: tensor for name in names or ["*"] for key, tensor in _tensors(model, name).items()}
     feeds, skeleton = _feeds(model, inputs), modes.for_inference(model.core.runnable().skeleton)
     graph = skeleton.graph
@@ -39,7 +43,7 @@ def intermediates(model: "Model", inputs: Any, names: tuple[str, ...]) -> dict[s
     return {key: results[tensor] for key, tensor in wanted.items() if tensor in results}
 
 
-def _tensors(model: "Model", name: str) -> dict[str, str]:
+def _tensors(model: Model, name: str) -> dict[str, str]:
     """The tensors that a name or a glob stands for, each by the name that found it."""
     if not isinstance(name, str):
         raise UsageError(f"A name is a string, not {name!r:.60}. Unpack a list with *.")
@@ -71,17 +75,17 @@ def _tensors(model: "Model", name: str) -> dict[str, str]:
 
 
 class Profile(Mapping[str, float]):
-    """The median milliseconds of each of the user's nodes, by name, slowest first.
+    """A read-only dict of each node's median milliseconds, slowest first. It shows as a table.
+
+    Made by `model.profile` and `session.profile`. `GraphView` takes it as an overlay.
 
     Attributes:
-        made_up: Whether the inputs were made up. Real ones may differ.
-        on_cpu: For a session on a GPU, the nodes whose tensors went to the CPU, each with the operators that
-            ran there. Arithmetic on sizes and labels does not count.
+        made_up: Whether the inputs were made up. Real ones may take another time.
+        on_cpu: For a session on a GPU, the nodes that fell back to the CPU, each with the operators that ran
+            there. Arithmetic on sizes and labels does not count.
     """
 
-    def __init__(
-        self, model: "Model", timed: list[Timed], made_up: bool = False, on_gpu: bool = False
-    ) -> None:
+    def __init__(self, model: Model, timed: list[Timed], made_up: bool = False, on_gpu: bool = False) -> None:
         self.made_up = made_up
         self._ops = {
             walking.label(node): node.op_type for node in model.core.contents.without_weights.graph.node
@@ -105,10 +109,31 @@ class Profile(Mapping[str, float]):
         return len(self._totals)
 
     def of_phase(self, phase: str) -> dict[str, float]:
-        """The milliseconds of each node in the "forward" or the "backward" pass."""
+        """Pick out the times of one pass.
+
+        Args:
+            phase: "forward" or "backward".
+
+        Returns:
+            Milliseconds by node.
+
+        Example:
+            >>> profile = ortlab.Session(ortlab.toys.mlp([2, 2])).profile([[0, 1]], [1])
+            >>> "/head/Gemm" in profile.of_phase("forward")
+            True
+        """
         return {name: parts[phase] for name, parts in self._phases.items() if parts.get(phase)}
 
-    def to_frame(self) -> Any:
+    def to_frame(self) -> DataFrame:
+        """Make a table of all nodes. It needs pandas.
+
+        Returns:
+            A DataFrame with a row for each node, slowest first.
+
+        Example:
+            >>> list(ortlab.toys.mlp([2, 4, 2]).profile().to_frame().columns)
+            ['node', 'operator', 'forward_ms', 'backward_ms', 'total_ms']
+        """
         return tables.as_frame(self._rows(), ["node", "operator", "forward_ms", "backward_ms", "total_ms"])
 
     def _rows(self) -> list[tuple[str, str, float, float, float]]:
@@ -146,7 +171,7 @@ class Profile(Mapping[str, float]):
         return tables.as_html(table, 2, [note])
 
 
-def profile(model: "Model", inputs: Any, runs: int) -> Profile:
+def profile(model: Model, inputs: Any, runs: int) -> Profile:
     """It takes no lock, since a time does not depend on the weights' values."""
     runs, skeleton = whole_number("runs", runs, most=1000), model.core.runnable().skeleton
     if inputs is None and runnable.has_unchecked_kernels(skeleton):

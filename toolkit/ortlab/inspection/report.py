@@ -1,10 +1,12 @@
 """`session.report`: what a model answers for each sample, and how well."""
 
+from __future__ import annotations
+
 import heapq
 from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -14,8 +16,12 @@ from ortlab.errors import UsageError, whole_number
 from ortlab.graph.signature import Array
 from ortlab.inspection.answers import IGNORED, Answers, answers_of
 from ortlab.inspection.samples import Sample, depict
+from ortlab.inspection.tally import Tally
 from ortlab.step.objective import Batch
 from ortlab.training.engine import Engine
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 MOST_CLASSES = 5000  # In a confusion matrix, which then takes 200 MB.
 SHOWN = 24  # Samples that are kept to be looked at: the worst, and the first of each cell.
@@ -23,29 +29,31 @@ _MOST_KEPT = 4000
 
 
 class Report:
-    """Made by `session.report`. What does not apply to the task is None.
+    """What a model predicts for each sample. Made by `session.report`, and shows as a picture.
+
+    What does not apply to the task is None. With several losses, the predictions are the first one's.
 
     Attributes:
-        task: "classes", "labels" (several for each sample), "values", or "loss" for a graph's own loss.
-        predictions: For each sample its class, as the target names it, or else the model's output.
-        targets: The true ones, in the same form. A label that is ignored is -1, or None among names.
+        task: "classes", "labels" (several for each sample), "values" (a regression), or "loss" for a loss
+            inside the graph.
+        predictions: For each sample its class, named as the target names it; or else the model's output.
+        targets: The right answers, in the same form. An ignored label is -1, or None among names.
         losses: The loss that each sample would have alone.
         classes: The names of the rows and columns of `confusion`.
-        samples: By index, something to look at for the worst samples and the first of each cell.
     """
 
     def __init__(self, parts: list[Answers], names: Sequence[Any] | None, samples: dict[int, Sample]) -> None:
-        self.task, self._width, self.samples = parts[0].task, max(part.width for part in parts), samples
+        self.task, self._width, self._samples = parts[0].task, max(part.width for part in parts), samples
         self.losses = np.concatenate([part.losses for part in parts])
         found, true = [part.predictions for part in parts], [part.targets for part in parts]
         self.predictions, self.targets = _joined(found), _joined(true)
-        self._found, self._true = (_flat(each) for each in (found, true))
+        self._tally = tally = Tally(self.task, self._width, _flat(true), _flat(found))
         self.classes: list[Any] | None = None
         if self.task in ("classes", "labels"):
             self.classes = [*(names or ()), *range(len(names or ()), self._width)][: self._width]
         if self.task == "classes":
-            counted = self._true != IGNORED
-            self._found, self._true = self._found[counted], self._true[counted]
+            counted = tally.true != IGNORED
+            tally.found, tally.true = tally.found[counted], tally.true[counted]
             self._cells = self.targets, self.predictions
             if names and self.predictions.dtype != object:
                 named = np.array([*(self.classes or ()), None], object)
@@ -54,12 +62,39 @@ class Report:
                 )
 
     def worst(self, n: int = 10) -> Array:
-        """The indices of the `n` samples with the highest loss, highest first."""
+        """Find the samples that the model does worst on.
+
+        Args:
+            n: How many to find.
+
+        Returns:
+            Their indices in the data, from the highest loss down.
+
+        Example:
+            >>> x, y = ortlab.toys.points("blobs")
+            >>> report = ortlab.Session(ortlab.toys.mlp([2, 2])).report((x, y))
+            >>> x[report.worst(5)].shape
+            (5, 2)
+        """
         keys = np.where(np.isnan(self.losses), np.inf, self.losses)
         return np.argsort(-keys, kind="stable")[: whole_number("n", n, least=0)]
 
     def in_cell(self, true: int, predicted: int) -> Array:
-        """The indices of the samples that count in `confusion[true, predicted]`."""
+        """Find the samples behind one count of the confusion matrix.
+
+        Args:
+            true: The row: the right class's place in `classes`.
+            predicted: The column: the predicted class's place.
+
+        Returns:
+            Their indices in the data.
+
+        Example:
+            >>> x, y = ortlab.toys.points("blobs")
+            >>> report = ortlab.Session(ortlab.toys.mlp([2, 2])).report((x, y))
+            >>> len(report.in_cell(0, 1)) == int(report.confusion[0, 1])
+            True
+        """
         if self.task != "classes":
             raise UsageError("Only a classifier's report has a confusion matrix.")
         if self._cells[0].ndim == 1 and self._cells[0].dtype != object:
@@ -70,82 +105,89 @@ class Report:
 
     @cached_property
     def confusion(self) -> Array | None:
-        """Counts, with the true classes in rows and the predicted ones in columns."""
+        """Counts with the true classes in rows, and the predicted in columns; for up to 5,000 classes."""
         if self.task != "classes":
             return None
         if self._width > MOST_CLASSES:
             raise UsageError(f"A confusion matrix has at most {MOST_CLASSES} classes, not {self._width}.")
-        cells = np.bincount(self._true * self._width + self._found, minlength=self._width**2)
+        cells = np.bincount(self._tally.true * self._width + self._tally.found, minlength=self._width**2)
         return cells.reshape(self._width, self._width)
 
     @property
     def accuracy(self) -> float | None:
-        return float(np.mean(self._found == self._true)) if self.classes and self._true.size else None
+        """The share of the predictions that are right. With a label for each token, tokens are counted."""
+        return (
+            float(np.mean(self._tally.found == self._tally.true))
+            if self.classes and self._tally.true.size
+            else None
+        )
 
     @property
     def support(self) -> Array | None:
         """How many samples truly have each class."""
-        return self._counts[1] if self.classes else None
+        return self._tally.counts[1] if self.classes else None
 
     @property
     def precision(self) -> Array | None:
         """For each class, the share of its predictions that are right; 0 if there are none."""
-        return self._counts[0] / np.maximum(self._counts[2], 1) if self.classes else None
+        return self._tally.counts[0] / np.maximum(self._tally.counts[2], 1) if self.classes else None
 
     @property
     def recall(self) -> Array | None:
         """For each class, the share of its samples that are found; 0 if there are none."""
-        return self._counts[0] / np.maximum(self._counts[1], 1) if self.classes else None
+        return self._tally.counts[0] / np.maximum(self._tally.counts[1], 1) if self.classes else None
 
     @property
     def mean_absolute_error(self) -> float | None:
-        return float(np.abs(self._found - self._true).mean(dtype=float)) if self.task == "values" else None
+        """For a regression, how far a prediction lies from its target on average."""
+        return (
+            float(np.abs(self._tally.found - self._tally.true).mean(dtype=float))
+            if self.task == "values"
+            else None
+        )
 
     @property
     def r2(self) -> float | None:
-        """The share of the targets' variance that is explained, as a mean over the outputs."""
+        """For a regression, the share of the targets' variance that is explained, averaged over outputs."""
         if self.task != "values":
             return None
         columns = -1 if self.predictions.dtype != object else 1
         rows = len(self.losses) if columns == -1 else -1
-        found, true = (each.astype(float).reshape(rows, columns) for each in (self._found, self._true))
+        found, true = (
+            each.astype(float).reshape(rows, columns) for each in (self._tally.found, self._tally.true)
+        )
         missed, spread = ((found - true) ** 2).sum(0), ((true - true.mean(0)) ** 2).sum(0)
         return float(np.mean(1 - np.divide(missed, spread, out=(missed > 0).astype(float), where=spread > 0)))
 
-    def points(self, most: int = 1000) -> Array:
-        """For a regression, up to `most` rows of a true value and its prediction."""
-        every = -(-len(self._true) // most) or 1
-        return np.column_stack([self._true[::every], self._found[::every]])
-
-    def busiest(self, most: int) -> list[int]:
-        """Up to `most` classes, those with the most mistakes."""
-        right, true, found = self._counts
-        return np.sort(np.lexsort((-true, 2 * right - true - found))[:most]).tolist()  # type: ignore[no-any-return]
-
-    def among(self, chosen: list[int]) -> Array:
-        """The rows and columns of `confusion` for these classes, however many others there are."""
-        place, side = np.full(self._width, len(chosen)), len(chosen) + 1
-        place[chosen] = np.arange(len(chosen))
-        cells = np.bincount(place[self._true] * side + place[self._found], minlength=side**2)
-        return cells.reshape(side, side)[:-1, :-1]
-
-    def caption(self, index: int) -> str:
-        """A sample's truth and prediction in a few words."""
-        if self.task == "loss" or np.size(self.predictions[index]) > 1:
-            return f"loss {self.losses[index]:.3g}"
-        true, found = (np.asarray(each[index]).item() for each in (self.targets, self.predictions))
-        return tables.shown(f"{true:.4g} → {found:.4g}" if self.task == "values" else f"{true} → {found}", 60)
-
     def scores(self) -> dict[str, float]:
-        """The mean of `losses`, and the measures that apply."""
+        """Gather the overall results.
+
+        Returns:
+            The mean `loss`, and `accuracy` for a classifier, or `mean absolute error` and `R²`.
+
+        Example:
+            >>> x, y = ortlab.toys.points("blobs")
+            >>> report = ortlab.Session(ortlab.toys.mlp([2, 2])).report((x, y))
+            >>> list(report.scores())
+            ['loss', 'accuracy']
+        """
         found = {"accuracy": self.accuracy, "mean absolute error": self.mean_absolute_error, "R²": self.r2}
         return {"loss": float(self.losses.mean())} | {
             key: each for key, each in found.items() if each is not None
         }
 
-    def plot(self) -> Any:
-        """The report as a matplotlib figure."""
-        return display.presenter().report_figure(self)
+    def plot(self) -> Figure:
+        """Draw the confusion matrix, or predictions against targets, and the worst samples.
+
+        Returns:
+            A matplotlib figure.
+
+        Example:
+            >>> x, y = ortlab.toys.points("blobs")
+            >>> report = ortlab.Session(ortlab.toys.mlp([2, 2])).report((x, y))
+            >>> report.plot().savefig("report.png")
+        """
+        return cast("Figure", display.presenter().report_figure(self))
 
     def _repr_png_(self) -> Any:
         return display.presenter().png_of(self.plot())
@@ -154,13 +196,13 @@ class Report:
         scores = "".join(f", {name} {value:.3g}" for name, value in self.scores().items())
         return f"Report({len(self.losses):,} samples{scores})"
 
-    @cached_property
-    def _counts(self) -> list[Array]:
-        """For each class, how often it is found rightly, is true, and is predicted."""
-        found, true = self._found, self._true
-        if self.task == "labels":
-            return [each.reshape(-1, self._width).sum(0) for each in (found & true, true, found)]
-        return [np.bincount(each, minlength=self._width) for each in (true[found == true], true, found)]
+
+def caption(report: Report, index: int) -> str:
+    """A sample's truth and prediction in a few words."""
+    if report.task == "loss" or np.size(report.predictions[index]) > 1:
+        return f"loss {report.losses[index]:.3g}"
+    true, found = (np.asarray(each[index]).item() for each in (report.targets, report.predictions))
+    return tables.shown(f"{true:.4g} → {found:.4g}" if report.task == "values" else f"{true} → {found}", 60)
 
 
 def report(engine: Engine, data: Any, batch_size: int) -> Report:

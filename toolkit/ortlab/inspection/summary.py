@@ -1,5 +1,7 @@
 """A model's layers and what they cost."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Container, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -17,6 +19,8 @@ from ortlab.model.quantized import quantized_tensors
 from ortlab.model.tensor import Tensor
 
 if TYPE_CHECKING:
+    from pandas import DataFrame
+
     from ortlab.model.model import Model
 
 _MOST_ROWS = 32
@@ -25,7 +29,17 @@ _IMAGE_SIDE, _LENGTH = 224, 128
 
 
 class Row(NamedTuple):
-    """A weight that several modules share counts at the first. None stands for what is unknown."""
+    """One module in a `Summary`. None stands for what is unknown.
+
+    Attributes:
+        module: Its path, such as `encoder.layer.0`.
+        depth: How many modules it lies in.
+        kind: Its operator, or how many nodes it holds.
+        output_shape: The shape of what it computes.
+        parameters: How many weights it has. One that several modules share counts at the first.
+        trainable: How many of those learn.
+        multiply_adds: The work of its matrix products, convolutions and recurrent layers.
+    """
 
     module: str
     depth: int
@@ -37,10 +51,21 @@ class Row(NamedTuple):
 
 
 class Summary:
-    """`memory` gives the bytes that training with AdamW needs, by purpose, for inputs of `shapes`."""
+    """A model's modules, and what they cost. Made by `model.summary`, and shows as a table.
+
+    Attributes:
+        rows: A `Row` for each module.
+        shapes: The shapes of the inputs that the figures are for.
+        parameters: The number of weights. A tied weight counts once.
+        trainable: How many of them learn.
+        frozen: How many do not, quantized ones included.
+        multiply_adds: The work of one forward pass, or None if a size is unknown.
+        memory: The bytes that training with AdamW needs, by purpose. `activations` is what the backward pass
+            reads, without working space.
+    """
 
     @gc_pause.paused()
-    def __init__(self, model: "Model", inputs: Any, depth: int | None) -> None:
+    def __init__(self, model: Model, inputs: Any, depth: int | None) -> None:
         info, trainable = model.core.graph_info(), model.core.trainable
         outline, tensors = info.outline, info.contents.tensors
         feeds = None if inputs is None else _example(model, inputs)
@@ -115,8 +140,17 @@ class Summary:
                 else 'A "?" is no tensor, or lies inside a branch or a loop.'
             )
 
-    def to_frame(self) -> Any:
-        """The rows as a pandas DataFrame. Those of depth 0 add up to the whole."""
+    def to_frame(self) -> DataFrame:
+        """Make a table of `rows`. It needs pandas.
+
+        Returns:
+            A DataFrame. Its rows of depth 0 add up to the whole model.
+
+        Example:
+            >>> frame = ortlab.toys.mlp([2, 4, 2]).summary().to_frame()
+            >>> int(frame[frame.depth == 0].parameters.sum())
+            22
+        """
         return tables.as_frame(self.rows, Row._fields)
 
     def _table(self, count_text: Callable[[int], str]) -> list[list[str]]:
@@ -165,7 +199,7 @@ def _work(count: int | None) -> str:
     return "?" if count is None else tables.count_text(count)
 
 
-def _stored_bytes(model: "Model", quantized: Iterable[Tensor]) -> int:
+def _stored_bytes(model: Model, quantized: Iterable[Tensor]) -> int:
     names = {tensor.initializer for tensor in quantized}
     stored = (t for t in model.core.contents.without_weights.graph.initializer if t.name in names)
     return sum(
@@ -174,11 +208,11 @@ def _stored_bytes(model: "Model", quantized: Iterable[Tensor]) -> int:
     )
 
 
-def _ports(model: "Model") -> list[Port]:
+def _ports(model: Model) -> list[Port]:
     return [Port.of(entry) for entry in inputs_of(model.core.contents.without_weights.graph)]
 
 
-def _example(model: "Model", inputs: Any) -> Feeds:
+def _example(model: Model, inputs: Any) -> Feeds:
     free = [port._replace(shape=(None, *port.shape[1:])) if port.shape else port for port in _ports(model)]
     roles = Roles.of(model.core.contents.uses, model.inputs)
     return Signature(free, None, schema=model.core.schema, roles=roles).clean(inputs)
@@ -188,7 +222,7 @@ def _shapes_of(feeds: Feeds) -> Shapes:
     return {name: array.shape for name, array in feeds.items() if hasattr(array, "shape")}
 
 
-def _usual_shapes(model: "Model") -> Shapes:
+def _usual_shapes(model: Model) -> Shapes:
     """One sample, with usual sizes for what the file leaves free."""
     return {
         port.name: tuple(

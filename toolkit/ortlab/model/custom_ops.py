@@ -1,5 +1,7 @@
 """Registering libraries and Python ops, and the rules that bring the latter into graphs."""
 
+from __future__ import annotations
+
 import functools
 import importlib
 import importlib.util
@@ -20,19 +22,34 @@ from ortlab.autodiff.tensors import Gradients
 from ortlab.autodiff.values import FLOAT, INT, Node, Unsupported, Value
 from ortlab.errors import ExtensionError, UsageError, suggestion
 from ortlab.events import Events
+from ortlab.files import PathLike
 from ortlab.graph import walking
 from ortlab.runtime import api, libraries, op_support, python_ops
 from ortlab.runtime.libraries import REGISTERED, Library
 from ortlab.runtime.python_ops import BACKWARDS, DOMAIN, FORWARDS, PACKAGE
+from ortlab.typing import ArrayLike, Backward
 
 EVENTS = Events()
 _EDITING = threading.RLock()
 _EVER_DEFINED: set[tuple[str, str]] = set()  # Operators that have, or had, a gradient in Python.
 
 
-def register(library: files.PathLike) -> Library:
-    """Make a library's operators available to every model: a shared library's path, or the name of an
-    installed package that has `get_library_path`, such as "onnxruntime_extensions"."""
+def register(library: PathLike) -> Library:
+    """Make a library's custom operators available to every model in this process.
+
+    A library is native code, and runs with your rights. Registering it again is harmless.
+
+    Args:
+        library: A shared library's path, or the name of an installed package that has `get_library_path`.
+
+    Returns:
+        The `Library`, with its operators.
+
+    Example:
+        >>> library = ortlab.extensions.register("onnxruntime_extensions")
+        >>> "GPT2Tokenizer" in library.operators["ai.onnx.contrib"]
+        True
+    """
     name, path = _locate(library)
     with _EDITING:
         if str(path) in REGISTERED:
@@ -46,11 +63,31 @@ def register(library: files.PathLike) -> Library:
 
 
 def registered() -> list[Library]:
+    """List the op libraries that are registered.
+
+    Returns:
+        A `Library` for each, in the order of registration.
+
+    Example:
+        >>> library = ortlab.extensions.register("onnxruntime_extensions")
+        >>> library in ortlab.extensions.registered()
+        True
+    """
     return list(REGISTERED.values())
 
 
-def remove(name: files.PathLike | Library) -> None:
-    """Take away a library, by its name or path, or what `define` or `define_gradient` gave an operator."""
+def remove(name: PathLike | Library) -> None:
+    """Take away an op library, a Python op, or a gradient from `define_gradient`.
+
+    Args:
+        name: A library, its name or its path; or the name of the operator.
+
+    Example:
+        >>> library = ortlab.extensions.register("onnxruntime_extensions")
+        >>> ortlab.extensions.remove("onnxruntime_extensions")
+        >>> library in ortlab.extensions.registered()
+        False
+    """
     wanted = name.path if isinstance(name, Library) else os.fspath(name)
     with _EDITING:
         paths = [
@@ -72,11 +109,25 @@ def remove(name: files.PathLike | Library) -> None:
     EVENTS.emit("extensions")
 
 
-def define(name: str, forward: Callable[..., Any], backward: Callable[..., Any] | None = None) -> None:
-    """Make, or replace, the Python op `name` in the domain ai.onnx.contrib.
+def define(name: str, forward: Callable[..., ArrayLike], backward: Backward | None = None) -> None:
+    """Make or replace an operator that is written in Python. It needs onnxruntime-extensions.
 
-    `forward(*inputs)` returns one array. `backward(grad, *inputs)` returns the gradient of the input, or
-    a tuple with one for each. Both get NumPy arrays, and the node's attributes as keywords.
+    Both functions get NumPy arrays, and the node's attributes as keywords.
+
+    Args:
+        name: The operator's name. Graphs find it in the domain `ai.onnx.contrib`.
+        forward: `forward(*inputs)` takes 1 to 8 numeric arrays and returns one, which becomes float32.
+        backward: `backward(grad, *inputs)` gets the output's gradient first. It returns the input's gradient,
+            or a tuple with one for each input. Without it, the weights before the operator cannot learn.
+
+    Example:
+        >>> import onnx.parser
+        >>> ortlab.extensions.define("Cube", lambda x: x**3, lambda grad, x: 3 * x**2 * grad)
+        >>> graph = onnx.parser.parse_model('''
+        ...     <ir_version: 10, opset_import: ["": 21, "ai.onnx.contrib": 1]>
+        ...     cube (float[N] x) => (float[N] y) { y = ai.onnx.contrib.Cube(x) }''')
+        >>> ortlab.Predictor(ortlab.load(graph))([2.0]).tolist()
+        [8.0]
     """
     if (
         not isinstance(name, str)
@@ -100,18 +151,18 @@ def define(name: str, forward: Callable[..., Any], backward: Callable[..., Any] 
     EVENTS.emit("extensions")
 
 
-def define_gradient(name: str, backward: Callable[..., Any], *, domain: str = "") -> None:
-    """Give an operator a gradient: a library's, or one of the runtime's own that has no rule.
+def define_gradient(name: str, backward: Backward, *, domain: str = "") -> None:
+    """Give a gradient to an operator that has none. It needs onnxruntime-extensions.
 
     Args:
-        name: The operator.
-        backward: `backward(grad, *inputs)`, as for `define`.
+        name: The operator: a library's, or one of the runtime's own whose gradient is missing or zero.
+        backward: `backward(grad, *inputs)` gets the output's gradient and the inputs as NumPy arrays. It
+            returns the input's gradient, or a tuple with one for each input.
         domain: The operator's domain. By default ONNX's own.
 
     Example:
-        Let the gradient pass straight through rounding:
-
-        >>> ortlab.extensions.define_gradient("Round", lambda grad, x: grad)  # doctest: +SKIP
+        >>> ortlab.extensions.define_gradient("Round", lambda grad, x: grad)  # Straight through.
+        >>> ortlab.extensions.remove("Round")
     """
     domain = "" if domain == "ai.onnx" else domain
     provided = [op for each in registered() for op in each.operators.get(domain, ())]
@@ -145,7 +196,7 @@ def _rule_name(domain: str, op: str) -> str:
     return f"{domain}::{op}" if domain else op
 
 
-def _locate(library: files.PathLike) -> tuple[str, Path]:
+def _locate(library: PathLike) -> tuple[str, Path]:
     path = files.as_path(library)
     package = library.replace("-", "_") if isinstance(library, str) and not os.path.isfile(path) else ""
     if package.isidentifier() and importlib.util.find_spec(package):

@@ -1,5 +1,7 @@
 """What blocks training, and which weights can learn all the same."""
 
+from __future__ import annotations
+
 import functools
 import operator
 import re
@@ -27,7 +29,14 @@ _STOP = "Identity"  # The operator of a node that stops gradients on purpose.
 
 
 class Blocker(NamedTuple):
-    """A node that no gradient can cross, and the weights before it."""
+    """A node that no gradient can cross.
+
+    Attributes:
+        node: Its name.
+        op: Its operator.
+        reason: Why no gradient crosses it.
+        weights: The weights before it, which it cuts off.
+    """
 
     node: str
     op: str
@@ -36,6 +45,7 @@ class Blocker(NamedTuple):
 
     @property
     def way_out(self) -> str:
+        """What can be done about it, in a sentence."""
         if self.reason.endswith("without a backward") or re.match(
             r"(?!com\.microsoft::|ai\.onnx\.ml)\S+::", self.reason
         ):
@@ -51,8 +61,16 @@ class Blocker(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Diagnosis:
-    """`learnable` names the weights that can learn. `stuck` gives each of the others with its reason, and
-    `ends` with the nodes at which its gradient ends, the most telling first."""
+    """Which weights can learn, and why the others cannot. Made by `model.diagnose`, and shows as text.
+
+    Attributes:
+        blockers: Each node that no gradient can cross, as a `Blocker`.
+        learnable: The names of the weights that can learn.
+        stuck: For each other weight, the reason.
+        notes: Remarks on the whole model, such as that it is quantized.
+        missing: The operators that need an extension, each with its `domain`, `op` and `advice`.
+        ends: For each stuck weight, the nodes at which its gradient ends, the likeliest cause first.
+    """
 
     blockers: tuple[Blocker, ...]
     learnable: tuple[str, ...]
@@ -63,6 +81,7 @@ class Diagnosis:
 
     @property
     def ok(self) -> bool:
+        """Whether some weight can learn, no node blocks a gradient, and no operator is missing."""
         return bool(self.learnable) and not self.blockers and not self.missing
 
     def __repr__(self) -> str:

@@ -1,5 +1,7 @@
 """`ortlab.load`."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 
 from ortlab import gc_pause
@@ -12,28 +14,29 @@ from ortlab.model import origin, quantized
 from ortlab.model.contents import Contents
 from ortlab.model.diagnosis import UNREACHED
 from ortlab.model.model import Model
+from ortlab.typing import ModelSource
 
 
 @guarded
 def load(
-    source: reading.Source, batch_axis: int | Mapping[str, int | None] | None = None, dequantize: bool = False
-) -> "Model":
+    source: ModelSource, batch_axis: int | Mapping[str, int | None] | None = None, dequantize: bool = False
+) -> Model:
     """Open an ONNX model. Every weight that a gradient can reach starts out trainable.
 
     Args:
-        source: A path, bytes, or a `ModelProto`, which is left as it is.
-        batch_axis: The axis that holds the samples, for a file whose signs conflict or mislead. A number
-            is for every input that has such an axis. In a dict by input name, None marks an input that
-            goes to every batch whole, and inputs that are left out are worked out from the others.
-        dequantize: Decode integer weights and stop rounding activations, which gives a float model in
-            which everything can learn.
+        source: A path, bytes, or a `ModelProto`. It is never changed.
+        batch_axis: The axis that holds the samples. By default it is read from the graph, so give it only if
+            that fails. A number applies to every input that has such an axis. In a dict by input name, None
+            marks an input that goes to every batch whole; inputs that are left out follow from the others.
+        dequantize: Turn a quantized file into a float model, in which every weight can learn.
+
+    Returns:
+        A `Model`.
 
     Example:
-        >>> import ortlab, pathlib, tempfile
-        >>> with tempfile.TemporaryDirectory() as folder:
-        ...     ortlab.toys.mlp([2, 4, 2]).save(path := pathlib.Path(folder, "mlp.onnx"))
-        ...     len(ortlab.load(path, batch_axis=0).trainable)
-        4
+        >>> ortlab.toys.mlp([2, 4, 2]).save("mlp.onnx")
+        >>> ortlab.load("mlp.onnx").trainable
+        ['hidden1.weight', 'hidden1.bias', 'head.weight', 'head.bias']
     """
     with gc_pause.paused():
         opened = reading.read(source)
@@ -45,7 +48,7 @@ def load(
     return model
 
 
-def warn_of_blockers(model: "Model") -> None:
+def warn_of_blockers(model: Model) -> None:
     diagnosis = model.diagnose()
     if blocked := [
         name

@@ -1,48 +1,63 @@
 """An ONNX graph with the weights that it owns."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 from typing import Any
 
-from ortlab import display, files, tables
+from ortlab import display, tables
 from ortlab.exhaustion import guarded
+from ortlab.files import PathLike
 from ortlab.finetuning import adapters, peft_files, surgery
 from ortlab.graph import modes, writing
 from ortlab.graph.signature import Port, inputs_of, shape_text
 from ortlab.inspection import inside
+from ortlab.inspection.inside import Profile
 from ortlab.inspection.summary import Summary
 from ortlab.model import pickling, presets
 from ortlab.model.contents import Contents
 from ortlab.model.core import ModelCore
 from ortlab.model.diagnosis import Diagnosis
 from ortlab.model.parameter import Parameters
+from ortlab.typing import Array, Inputs
 
 
 @guarded
 class Model:
-    """Made by `ortlab.load` or `ortlab.from_torch`. A `Session` trains it in place.
+    """An ONNX graph with its weights. Get one from `ortlab.load` or `ortlab.from_torch`.
 
-    `core` is for ortlab's own layers, and may change in any release.
+    A `Session` trains it in place. It shows as its summary, and in a notebook also as its graph.
+
+    Args:
+        contents: The graph and tensors that ortlab has read. `load` supplies it.
+        trainable: The names of the weights that learn. By default, all that can.
+
+    Example:
+        >>> model = ortlab.toys.mlp([2, 4, 3])
+        >>> model.inputs, model.outputs
+        ({'x': ('batch', 2)}, {'logits': ('batch', 3)})
     """
 
     def __init__(self, contents: Contents | ModelCore, trainable: Iterable[str] | None = None) -> None:
         self.core = contents if isinstance(contents, ModelCore) else ModelCore(contents, trainable)
-        self._parameters = Parameters(self.core)
+        self._parameters, self._listed = Parameters(self.core), self.core.contents
 
     @property
     def parameters(self) -> Parameters:
-        if self._parameters.contents is not self.core.contents:
-            self._parameters = Parameters(self.core)
+        """Each weight, buffer and constant as a `Parameter`, by name, in layer order."""
+        if self._listed is not self.core.contents:  # A new head or adapters have replaced the graph.
+            self._parameters, self._listed = Parameters(self.core), self.core.contents
         return self._parameters
 
     @property
     def trainable(self) -> list[str]:
-        """The names of the parameters that will learn."""
+        """The names of the weights that will learn in the next step."""
         trainable = self.core.trainable
         return [name for name in self.parameters if name in trainable]
 
     @property
     def inputs(self) -> dict[str, tuple[int | str | None, ...] | None]:
-        """Each input's name and declared shape."""
+        """Each input's name and declared shape. A free size is a name, or None."""
         return {
             port.name: port.shape
             for port in map(Port.of, inputs_of(self.core.contents.without_weights.graph))
@@ -50,113 +65,250 @@ class Model:
 
     @property
     def outputs(self) -> dict[str, tuple[int | str | None, ...] | None]:
-        """Each output's name and declared shape."""
+        """Each output's name and declared shape. A free size is a name, or None."""
         return {
             port.name: port.shape for port in map(Port.of, self.core.contents.without_weights.graph.output)
         }
 
     @property
     def classes(self) -> list[str] | None:
-        """The class names that text labels gave to the output's columns, in order, or None."""
+        """After training on text labels, the name of the class in each column of the output; or None."""
         return next(map(list, self.core.schema.classes.values()), None)
 
-    def freeze(self, *patterns: str) -> "Model":
-        """Stop the weights that match any glob from learning; with no pattern, all of them."""
+    def freeze(self, *patterns: str) -> Model:
+        """Stop weights from learning, from the next step on.
+
+        Args:
+            patterns: Names of weights, or globs over them such as "encoder.*". With none, all weights are
+                frozen. A pattern that matches nothing is an error, and nothing changes.
+
+        Returns:
+            The model itself.
+
+        Example:
+            >>> ortlab.toys.mlp([2, 4, 2]).freeze("hidden1.*").trainable
+            ['head.weight', 'head.bias']
+        """
         self.core.freeze(*patterns)
         return self
 
-    def unfreeze(self, *patterns: str) -> "Model":
-        """Let the weights that match any glob learn; with no pattern, all that can.
+    def unfreeze(self, *patterns: str) -> Model:
+        """Let weights learn, from the next step on.
 
-        An exact name also unfreezes a tensor that was judged a constant.
+        Args:
+            patterns: Names of weights, or globs over them. With none, all that can learn do. An exact name
+                also unfreezes a tensor that ortlab took for a constant.
+
+        Returns:
+            The model itself.
+
+        Example:
+            >>> ortlab.toys.mlp([2, 4, 2]).freeze().unfreeze("*.bias").trainable
+            ['hidden1.bias', 'head.bias']
         """
         self.core.unfreeze(*patterns)
         return self
 
-    def train_only(self, *patterns: str) -> "Model":
-        """Unfreeze these and freeze all others, at once, so that no step sees one without the other."""
+    def train_only(self, *patterns: str) -> Model:
+        """Let these weights learn, and freeze all others. A background run sees both changes at once.
+
+        Args:
+            patterns: Names of weights, or globs over them. With none, all weights are frozen.
+
+        Returns:
+            The model itself.
+
+        Example:
+            >>> ortlab.toys.mlp([2, 4, 2]).train_only("head.*").trainable
+            ['head.weight', 'head.bias']
+        """
         self.core.train_only(*patterns)
         return self
 
-    def preset(self, name: str, blocks: int = 1) -> "Model":
-        """Train only "all", "none", "head", "biases", "norms", or from the last `blocks` "blocks" on."""
+    def preset(self, name: str, blocks: int = 1) -> Model:
+        """Let a usual choice of weights learn, and freeze all others.
+
+        Args:
+            name: "all", "none", "head" (the last layer), "biases", "norms" (the normalization layers) or
+                "blocks" (the last numbered modules, such as `layer.11`, and all that follows them).
+            blocks: For "blocks", how many of them.
+
+        Returns:
+            The model itself.
+
+        Example:
+            >>> ortlab.toys.mlp([2, 4, 2]).preset("biases").trainable
+            ['hidden1.bias', 'head.bias']
+        """
         return self.train_only(*presets.chosen_by(self, name, blocks))
 
-    def summary(self, inputs: Any = None, *, depth: int | None = None) -> Summary:
-        """Shapes, weights, multiply-adds and memory by module, for an example batch or else one sample."""
+    def summary(self, inputs: Inputs | None = None, *, depth: int | None = None) -> Summary:
+        """List each module's output shape, weights and multiply-adds, and the memory that training needs.
+
+        Args:
+            inputs: An example batch. By default one sample, with 224 for an image's free sides and 128 for
+                any other free size.
+            depth: How many levels of modules to list. By default, as many as fit in about 30 rows.
+
+        Returns:
+            A `Summary`. It shows as a table.
+
+        Example:
+            >>> summary = ortlab.toys.mlp([2, 4, 2]).summary()
+            >>> summary.parameters, summary.multiply_adds
+            (22, 16)
+        """
         return Summary(self, inputs, depth)
 
-    def intermediates(self, inputs: Any, *names: str) -> dict[str, Any]:
-        """What the named tensors, nodes or modules give for a batch, as in inference. Names may be globs."""
+    def intermediates(self, inputs: Inputs, *names: str) -> dict[str, Array]:
+        """Run the model as in inference, and read values from inside it.
+
+        Args:
+            inputs: One batch: an array, a tuple in the graph's order, or a dict by input name.
+            names: Of tensors, nodes or modules, or globs over them. With none, all tensors are read. Those
+                inside a branch, a loop or a function cannot be.
+
+        Returns:
+            An array for each name that was found.
+
+        Example:
+            >>> ortlab.toys.mlp([2, 4, 2]).intermediates([[0.0, 1.0]], "hidden1")["hidden1"].shape
+            (1, 4)
+        """
         return inside.intermediates(self, inputs, names)
 
-    def profile(self, inputs: Any = None, *, runs: int = 10) -> inside.Profile:
-        """Each node's time in inference, from the runtime's profiler. Without `inputs`, on made-up ones."""
+    def profile(self, inputs: Inputs | None = None, *, runs: int = 10) -> Profile:
+        """Time each node in inference, with ONNX Runtime's profiler and without its graph fusions.
+
+        Args:
+            inputs: One batch. By default it is made up; operators from outside ONNX may need a real one.
+            runs: How many runs to take the median of.
+
+        Returns:
+            A `Profile`: milliseconds by node, slowest first. It shows as a table.
+
+        Example:
+            >>> sorted(ortlab.toys.mlp([2, 4, 2]).profile())
+            ['/head/Gemm', '/hidden1/Gemm', '/hidden1/Tanh']
+        """
         return inside.profile(self, inputs, runs)
 
     def diagnose(self) -> Diagnosis:
-        """What blocks training, node by node, and which weights can still learn."""
+        """Find out which weights can learn, and what stands in the way of the others.
+
+        Returns:
+            A `Diagnosis`. It names each node that no gradient can cross, and says what to do about it.
+
+        Example:
+            >>> ortlab.toys.mlp([2, 4, 2]).diagnose()
+            4 of 4 weights can learn.
+        """
         return self.core.diagnose()
 
-    def copy(self) -> "Model":
-        """An independent model with the same weights and the same trainable set."""
+    def copy(self) -> Model:
+        """Make an independent model, with the same weights and the same choice of what learns.
+
+        Returns:
+            The copy. Training it leaves this model as it is.
+
+        Example:
+            >>> model = ortlab.toys.mlp([2, 2])
+            >>> model.copy().freeze().trainable, model.trainable
+            ([], ['head.weight', 'head.bias'])
+        """
         return Model(self.core.copy())
 
-    def save(self, path: files.PathLike) -> None:
-        """Write the graph as it was loaded, with the current weights, and with Dropout and BatchNorm
-        set for inference. Adapters are merged into float weights, and stay beside quantized ones."""
+    def save(self, path: PathLike) -> None:
+        """Write an ordinary ONNX file for inference: your own graph, with the current weights.
+
+        Dropout and BatchNorm are set for inference. LoRA adapters are merged into float weights, and stay
+        beside quantized ones.
+
+        Args:
+            path: The file. It is replaced atomically. Past 2 GB, the weights go to a data file beside it.
+
+        Example:
+            >>> ortlab.toys.mlp([2, 4, 2]).save("tuned.onnx")
+            >>> ortlab.load("tuned.onnx").outputs
+            {'logits': ('batch', 2)}
+        """
         with self.core.lock:
             skeleton, tensors = adapters.merged(self.core.contents)
             writing.write(self.core.schema.write_into(modes.for_inference(skeleton)), tensors, path)
 
-    def replace_head(self, classes: int, *, output: str | None = None, seed: int = 0) -> "Model":
-        """Swap the last layer for a new, trainable one. An encoder that has none gets mean pooling, which
-        follows a text model's attention mask, and a layer `head` with the output `logits`."""
+    def replace_head(self, classes: int, *, output: str | None = None, seed: int = 0) -> Model:
+        """Swap the last layer for a new, trainable one, so that the model can learn other classes.
+
+        An encoder, which has no such layer, gets the mean over its tokens or positions, and then a layer
+        `head` with the output `logits`. For text, that mean leaves out the padding.
+
+        Args:
+            classes: The number of classes, or of values to predict.
+            output: The output to work on. By default `logits` or `last_hidden_state`, or else the first
+                float one.
+            seed: Decides the new layer's first weights.
+
+        Returns:
+            The model itself.
+
+        Example:
+            >>> ortlab.toys.mlp([2, 4, 2]).replace_head(7).outputs
+            {'logits': ('batch', 7)}
+        """
         surgery.replace_head(self, classes, output, seed)
         return self
 
-    def add_lora(self, *patterns: str, rank: int = 8, alpha: float | None = None, seed: int = 0) -> "Model":
-        """Give matrices a low-rank adapter each. Quantized ones stay quantized.
+    def add_lora(self, *patterns: str, rank: int = 8, alpha: float | None = None, seed: int = 0) -> Model:
+        """Add low-rank adapters (LoRA): a matrix stays frozen, and a product of two thin ones is added to it.
 
-        No output changes at first. Only adapters learn afterwards, and a head from `replace_head`.
+        No output changes at first. Afterwards only the adapters learn, and a head from `replace_head`.
+        Quantized matrices stay quantized.
 
         Args:
-            patterns: Globs over weight names. With none, all matrices but a tied embedding table.
+            patterns: Globs over the names of the matrices. With none, all but a tied embedding table.
             rank: The inner size of an adapter's two matrices.
             alpha: PEFT's `lora_alpha`: the product is scaled by `alpha / rank`. By default it is not scaled.
-            seed: For the first values.
+            seed: Decides the adapters' first values.
+
+        Returns:
+            The model itself.
 
         Example:
-            >>> len(ortlab.toys.mlp([2, 4, 2]).add_lora(rank=2, alpha=4).trainable)
-            4
+            >>> ortlab.toys.mlp([2, 4, 2]).add_lora("hidden1.weight", rank=2).trainable
+            ['hidden1.lora_A', 'hidden1.lora_B']
         """
         surgery.add_lora(self, patterns, rank, alpha, seed)
         return self
 
-    def save_adapter(self, folder: files.PathLike) -> None:
-        """Write only the adapters, and a head from `replace_head`, in PEFT's format.
+    def save_adapter(self, folder: PathLike) -> None:
+        """Write only the LoRA adapters, and a head from `replace_head`, in PEFT's format.
 
         Args:
             folder: Gets `adapter_config.json` and `adapter_model.safetensors`. It is made if need be.
 
         Example:
-            >>> model.add_lora("*.q_proj.weight").save_adapter("adapter")  # doctest: +SKIP
+            >>> ortlab.toys.mlp([2, 4, 2]).add_lora("hidden1.weight", rank=2).save_adapter("adapter")
         """
         peft_files.save(self, folder)
 
-    def load_adapter(self, folder: files.PathLike) -> "Model":
+    def load_adapter(self, folder: PathLike) -> Model:
         """Add the adapters that `save_adapter` or PEFT wrote, or refill those that the model has.
 
         Args:
             folder: Holds `adapter_config.json` and `adapter_model.safetensors`.
 
+        Returns:
+            The model itself.
+
         Example:
-            >>> ortlab.load("model.onnx").load_adapter("adapter")  # doctest: +SKIP
+            >>> ortlab.toys.mlp([2, 4, 2]).add_lora("hidden1.weight", rank=2).save_adapter("adapter")
+            >>> ortlab.toys.mlp([2, 4, 2]).load_adapter("adapter").trainable
+            ['hidden1.lora_A', 'hidden1.lora_B']
         """
         surgery.load_adapter(self, folder)
         return self
 
-    def __deepcopy__(self, memo: Any) -> "Model":
+    def __deepcopy__(self, memo: Any) -> Model:
         return self.copy()
 
     __copy__ = copy

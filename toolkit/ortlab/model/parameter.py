@@ -1,7 +1,8 @@
 """A model's tensors, as users see them."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import numpy as np
 
@@ -12,44 +13,61 @@ from ortlab.graph.signature import Array
 from ortlab.model.core import ModelCore
 from ortlab.model.quantized import QuantizedTensor, quantized_tensors
 from ortlab.model.tensor import Tensor
+from ortlab.typing import ArrayLike
 
 
 class Parameter:
-    """A weight, a buffer or a constant of a model."""
+    """A weight, a buffer or a constant of a model. Get one from `model.parameters`.
 
-    __slots__ = ("_core", "tensor")
+    Args:
+        core: The model's internal state. `model.parameters` supplies it.
+        tensor: The tensor within it.
+
+    Example:
+        >>> bias = ortlab.toys.mlp([2, 2]).parameters["head.bias"]
+        >>> bias.value, bias.trainable = [0.5, -0.5], False
+        >>> bias
+        Parameter('head.bias', [2], frozen)
+    """
+
+    __slots__ = ("_core", "_tensor")
 
     def __init__(self, core: ModelCore, tensor: Tensor) -> None:
-        self._core, self.tensor = core, tensor
+        self._core, self._tensor = core, tensor
 
     @property
     def name(self) -> str:
-        return self.tensor.name
+        """Its name. In place of a generated one such as `onnx::MatMul_276`, one from its module's path."""
+        return self._tensor.name
 
     @property
     def initializer(self) -> str:
-        """The name in the file."""
-        return self.tensor.initializer
+        """Its name in the file. Lookups and patterns take this name too."""
+        return self._tensor.initializer
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.tensor.shape
+        """Its shape as the file stores it. Exporters often store a Linear's weight transposed."""
+        return self._tensor.shape
 
     @property
     def size(self) -> int:
-        return self.tensor.size
+        """How many numbers it holds."""
+        return self._tensor.size
 
     @property
     def kind(self) -> Kind:
-        return self.tensor.kind
+        """One of "weight", "buffer" (a BatchNorm statistic) and "constant", judged from how it is used."""
+        return self._tensor.kind
 
     @property
     def reason(self) -> str:
-        """Why this does not learn by default, or nothing for an ordinary weight."""
-        return self.tensor.reason or self._core.diagnose().stuck.get(self.name, "")
+        """Why it does not learn by default. For an ordinary weight this is empty."""
+        return self._tensor.reason or self._core.diagnose().stuck.get(self.name, "")
 
     @property
     def trainable(self) -> bool:
+        """Whether it learns. Assign to freeze or unfreeze it."""
         return self.name in self._core.trainable
 
     @trainable.setter
@@ -60,20 +78,20 @@ class Parameter:
     def value(self) -> Array:
         """A float32 copy of the current value. Assign to change it."""
         with self._core.lock:
-            return self.tensor.array.copy()
+            return self._tensor.array.copy()
 
     @value.setter
-    def value(self, given: Any) -> None:
-        if isinstance(self.tensor, QuantizedTensor):
-            raise ModelError(f"'{self.name}' cannot be assigned: {self.tensor.reason}.")
+    def value(self, given: ArrayLike) -> None:
+        if isinstance(self._tensor, QuantizedTensor):
+            raise ModelError(f"'{self.name}' cannot be assigned: {self._tensor.reason}.")
         what = f"The new value of '{self.name}'"
         array = numbers(given, np.dtype(np.float32), what, finite=self.kind != "constant")
         if array.shape != self.shape:
             raise DataError(f"{what} has shape {list(array.shape)}, not {list(self.shape)}.")
-        self._core.assign({self.tensor: array})
+        self._core.assign({self._tensor: array})
 
     def __repr__(self) -> str:
-        fixed = "quantized" if isinstance(self.tensor, QuantizedTensor) else "frozen"
+        fixed = "quantized" if isinstance(self._tensor, QuantizedTensor) else "frozen"
         state = "trainable" if self.trainable else fixed if self.kind == "weight" else self.kind
         return f"Parameter({self.name!r}, {list(self.shape)}, {state})"
 
@@ -89,10 +107,9 @@ def _in_order(core: ModelCore) -> list[Tensor]:
 
 
 class Parameters(Mapping[str, Parameter]):
-    """By readable name, in layer order. A name from the file finds a parameter too."""
+    """A read-only dict of `Parameter` by name, in layer order. A name from the file works as a key too."""
 
     def __init__(self, core: ModelCore) -> None:
-        self.contents = core.contents
         self._by_name = {tensor.name: Parameter(core, tensor) for tensor in _in_order(core)}
         self._by_any_name = {alias: self._by_name[tensor.name] for alias, tensor in core.by_any_name.items()}
 

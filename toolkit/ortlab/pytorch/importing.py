@@ -1,5 +1,7 @@
 """From a torch module to a `Model`, and the trained weights back."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import numpy as np
@@ -12,15 +14,28 @@ from ortlab.model.model import Model
 from ortlab.pytorch import structure
 from ortlab.pytorch.capture import Call, Flat, capture
 from ortlab.pytorch.probing import name_dimensions, refuse_custom_gradients
+from ortlab.typing import TensorTree
 
 
 @guarded
-def from_torch(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Model:
-    """Export `module(*args, **kwargs)` in its current train or eval mode. The module is left as it was.
+def from_torch(module: torch.nn.Module, /, *args: TensorTree, **kwargs: TensorTree) -> Model:
+    """Turn a torch module into a `Model`, by exporting one call of it in its current train or eval mode.
 
-    Parameters keep their names, ties and `requires_grad`. Every input dimension that the module leaves
-    free stays free, unless torch cannot export it so: a warning then says which sizes are fixed.
-    Nested inputs are named by their path, such as `batch.image`.
+    Parameters keep their names, ties and `requires_grad`. An input dimension stays free wherever the module
+    takes another size; if torch cannot export that, a warning says which sizes are fixed.
+
+    Args:
+        module: The module. It is left as it was.
+        args: Example arguments for `module(*args, **kwargs)`. NumPy arrays serve as tensors.
+        kwargs: Example keyword arguments. A nested input is named by its path, such as `batch.image`.
+
+    Returns:
+        A `Model` with its own copy of the weights. `ortlab.to_torch` writes them back.
+
+    Example:
+        >>> import torch
+        >>> ortlab.from_torch(torch.nn.Linear(2, 3), torch.zeros(4, 2)).trainable
+        ['weight', 'bias']
     """
     if not isinstance(module, torch.nn.Module):
         raise UsageError(f"Expected a torch.nn.Module, not {type(module).__name__}.")
@@ -50,7 +65,23 @@ def from_torch(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Model:
 
 
 def to_torch(model: Model, module: torch.nn.Module) -> torch.nn.Module:
-    """Write the model's weights and buffers into the module that it came from, or one built alike."""
+    """Write a model's weights and buffers into a torch module.
+
+    Args:
+        model: The trained model.
+        module: The module that it came from, or one with the same names and shapes. If any of its tensors
+            has no match, that is an error, and nothing is written.
+
+    Returns:
+        `module` itself.
+
+    Example:
+        >>> import torch
+        >>> model = ortlab.toys.mlp([2, 2])
+        >>> model.parameters["head.bias"].value = [1, 2]
+        >>> ortlab.to_torch(model, torch.nn.ModuleDict({"head": torch.nn.Linear(2, 2)})).head.bias.tolist()
+        [1.0, 2.0]
+    """
     targets = {
         name: tensor
         for name, tensor in (*module.named_parameters(), *module.named_buffers())
@@ -68,7 +99,7 @@ def to_torch(model: Model, module: torch.nn.Module) -> torch.nn.Module:
         )
     with model.core.lock, torch.no_grad():
         for name, tensor in targets.items():
-            source = model.parameters[name].tensor
+            source = model.core.by_any_name[name]
             tensor.copy_(
                 torch.from_numpy(source.in_file_type() if tensor.dtype == torch.float64 else source.array)
             )

@@ -1,9 +1,11 @@
 """Writes a transformers language model as the files that `Generator` reads."""
 
+from __future__ import annotations
+
 import copy
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -11,8 +13,12 @@ from ortlab import files
 from ortlab.data.language import PAST, PRESENT
 from ortlab.errors import ModelError, UsageError
 from ortlab.exporter import running
+from ortlab.files import PathLike
 from ortlab.graph import reading, writing
 from ortlab.inference.model_folder import EMBEDDED
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 Tensors = dict[str, torch.Tensor]
 
@@ -28,17 +34,22 @@ class _Step(torch.nn.Module):
         return tuple(self.function(self.model, dict(zip(self.names, tensors, strict=True))).values())
 
 
-def export_generator(model: Any, folder: files.PathLike) -> None:
-    """Export a causal or sequence-to-sequence `transformers` model with its cache, in Optimum's naming.
+def export_generator(model: PreTrainedModel, folder: PathLike) -> None:
+    """Export a `transformers` language model with its attention cache, as the folder that `Generator` reads.
 
-    Weights keep the module's names. A Linear's is stored transposed, where quantizers look for it.
+    The files have Optimum's names, and `ortlab.load` opens them for training. Weights keep the module's
+    names. A Linear's is stored transposed, where quantizers look for it.
 
     Args:
-        model: It takes text, and is left as it is.
+        model: A causal or sequence-to-sequence model that reads text. It is left as it is.
         folder: Gets the graphs, `config.json` and `generation_config.json`. It is made if need be.
 
     Example:
-        >>> ortlab.export_generator(AutoModelForCausalLM.from_pretrained(name), "lm/")  # doctest: +SKIP
+        >>> from transformers import GPT2Config, GPT2LMHeadModel
+        >>> tiny = GPT2Config(vocab_size=16, n_embd=8, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
+        >>> ortlab.export_generator(GPT2LMHeadModel(tiny), "lm")
+        >>> ortlab.Generator("lm").generate([[1, 2]], min_new_tokens=3, max_new_tokens=3).shape
+        (1, 5)
     """
     if not getattr(model, "can_generate", bool)():
         raise UsageError(f"Expected a transformers model that can generate, not {type(model).__name__}.")
@@ -48,19 +59,19 @@ def export_generator(model: Any, folder: files.PathLike) -> None:
             f"export_generator exports models that read text, and {name} reads '{model.main_input_name}'. "
             "For its parts, use ortlab.from_torch."
         )
-    model = copy.deepcopy(model).float().eval()
-    for part in model.modules():  # The exporter trips over the fused attention's memory layout.
+    twin: Any = copy.deepcopy(model)
+    for part in twin.float().eval().modules():  # The exporter trips over the fused attention's memory layout.
         if hasattr(part, "set_attn_implementation"):
             part.set_attn_implementation("eager")
     # Every size differs from the others and from 1, or the exporter takes it for fixed.
     with torch.no_grad(), running.exporting(name):
-        graphs = _sequence_to_sequence(model) if model.config.is_encoder_decoder else _causal(model)
-        exported = {name: _export(model, *graph) for name, graph in graphs.items()}
+        graphs = _sequence_to_sequence(twin) if model.config.is_encoder_decoder else _causal(twin)
+        exported = {name: _export(twin, *graph) for name, graph in graphs.items()}
     files.make_folder(target)
     for name, opened in exported.items():
-        opened[0].metadata_props.add(key=EMBEDDED, value=model.generation_config.to_json_string())
+        opened[0].metadata_props.add(key=EMBEDDED, value=twin.generation_config.to_json_string())
         writing.write(*opened, target / f"{name}.onnx")
-    for name, config in (("config", model.config), ("generation_config", model.generation_config)):
+    for name, config in (("config", twin.config), ("generation_config", twin.generation_config)):
         with files.replacing(target / f"{name}.json") as file:
             file.write(config.to_json_string().encode())
 

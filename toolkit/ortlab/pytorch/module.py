@@ -1,5 +1,7 @@
 """A torch module whose forward and backward run on ONNX Runtime."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import inspect
@@ -15,6 +17,7 @@ from ortlab.model.model import Model
 from ortlab.pytorch import structure, watching
 from ortlab.pytorch.capture import Call
 from ortlab.pytorch.form import Form
+from ortlab.typing import Setting, TensorTree
 
 MOST_FORMS = 32
 _OWN = ("module", "input_names", "skip_checks")
@@ -23,16 +26,30 @@ _ROUTED = ("forward", "_call_impl")
 
 
 class ORTModule(nn.Module):
-    """Stands in for `module`, and shares its parameters. Its other attributes and methods are the module's.
+    """Wraps a torch module, so that its forward and backward pass run on ONNX Runtime in your own loop.
 
-    With `skip_checks`, changes to the module are no longer looked for, except `train()` and `eval()`.
-    With `fallback`, a call that cannot be exported runs in torch, with a warning, and does not raise.
+    It shares the module's parameters, so any torch loss and optimizer work. Its other attributes and methods
+    are the module's. It computes in float32 on the CPU, and has no second derivatives.
+
+    Args:
+        module: The module to wrap. It stays available as the attribute `module`.
+        skip_checks: Save time by no longer looking for changes to the module, except `train()` and `eval()`.
+            It can also be assigned later.
+        fallback: If a call cannot be exported, run it in torch with a warning, and do not raise.
+
+    Example:
+        >>> import torch
+        >>> module = ortlab.ORTModule(torch.nn.Linear(2, 3))
+        >>> module(torch.ones(4, 2)).sum().backward()
+        >>> module.bias.grad.tolist()
+        [4.0, 4.0, 4.0]
     """
 
     module: nn.Module
     skip_checks: bool
 
     def __init__(self, module: nn.Module, *, skip_checks: bool = False, fallback: bool = False) -> None:
+        """Wrap the module. Nothing is exported until the first call."""
         if not isinstance(module, nn.Module) or isinstance(module, ORTModule):
             raise UsageError(f"ORTModule wraps a plain torch.nn.Module, not {type(module).__name__}.")
         super().__init__()
@@ -50,10 +67,28 @@ class ORTModule(nn.Module):
 
     @property
     def input_names(self) -> list[str]:
-        """The tensors of the last call, by their paths."""
+        """The tensors that the last call got, by their paths, such as `batch.image`."""
         return list(self._ortlab.last.input_names) if self._ortlab.last else []
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: TensorTree, **kwargs: TensorTree) -> TensorTree:
+        """Run the module on ONNX Runtime. As with any torch module, call the wrapper itself instead.
+
+        The first call exports the module, which takes seconds. So does a later one if the module, or the
+        structure of its arguments, has changed.
+
+        Args:
+            args: The module's own arguments.
+            kwargs: Its keyword arguments.
+
+        Returns:
+            What the module returns, in the same structure. `backward` works on its tensors.
+
+        Example:
+            >>> import torch
+            >>> module = ortlab.ORTModule(torch.nn.Linear(2, 3))
+            >>> tuple(module(torch.ones(4, 2)).shape), module.input_names
+            ((4, 3), ['input'])
+        """
         if "_call_impl" not in vars(self.module):
             return self._ortlab.call(self.module, args, kwargs, self.skip_checks)
         with _routed(self.module, None):  # Inside one of the module's own methods.
@@ -87,18 +122,77 @@ class ORTModule(nn.Module):
         return sorted({*object.__dir__(self), *dir(self.module)})
 
     def train(self, mode: bool = True) -> Self:
+        """Put the wrapped module into training or evaluation mode.
+
+        Args:
+            mode: True for training. False is the same as `eval()`.
+
+        Returns:
+            The wrapper itself.
+
+        Example:
+            >>> import torch
+            >>> module = ortlab.ORTModule(torch.nn.Linear(2, 3))
+            >>> module.train(False).module.training
+            False
+        """
         self.module.train(mode)
         return self
 
     def apply(self, fn: Callable[[nn.Module], None]) -> Self:
+        """Call a function on the wrapped module and on each of its submodules.
+
+        Args:
+            fn: Takes one module.
+
+        Returns:
+            The wrapper itself.
+
+        Example:
+            >>> import torch
+            >>> module = ortlab.ORTModule(torch.nn.Linear(2, 3))
+            >>> module.apply(lambda layer: torch.nn.init.zeros_(layer.bias)).bias.tolist()
+            [0.0, 0.0, 0.0]
+        """
         self.module.apply(fn)
         return self
 
-    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+    def state_dict(self, *args: Setting, **kwargs: Setting) -> TensorTree:
+        """Collect the wrapped module's parameters and buffers.
+
+        Args:
+            args: As for `torch.nn.Module.state_dict`.
+            kwargs: Its keywords, such as `prefix=`.
+
+        Returns:
+            Tensors by the module's own names, so that a file of them loads without the wrapper.
+
+        Example:
+            >>> import torch
+            >>> module = ortlab.ORTModule(torch.nn.Linear(2, 3))
+            >>> list(module.state_dict())
+            ['weight', 'bias']
+        """
         return self.module.state_dict(*args, **kwargs)
 
-    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        return self.module.load_state_dict(*args, **kwargs)
+    def load_state_dict(self, *args: Setting, **kwargs: Setting) -> tuple[list[str], list[str]]:
+        """Copy parameters and buffers into the wrapped module.
+
+        Args:
+            args: As for `torch.nn.Module.load_state_dict`: first the tensors, by the module's own names.
+            kwargs: Its keywords, such as `strict=`.
+
+        Returns:
+            torch's pair of `missing_keys` and `unexpected_keys`.
+
+        Example:
+            >>> import torch
+            >>> module = ortlab.ORTModule(torch.nn.Linear(2, 3))
+            >>> module.load_state_dict(torch.nn.Linear(2, 3).state_dict())
+            <All keys matched successfully>
+        """
+        mismatched: tuple[list[str], list[str]] = self.module.load_state_dict(*args, **kwargs)
+        return mismatched
 
     def __reduce__(self) -> Any:
         """A copy wraps a copy of the module, and makes its own exports."""

@@ -14,7 +14,13 @@ PATIENCE = 60  # Seconds for a trial.
 
 
 class Library(NamedTuple):
-    """`name` is the package's or the file's. `operators` lists the operators of each domain."""
+    """An op library that `ortlab.extensions.register` has loaded.
+
+    Attributes:
+        name: The name of its package or its file.
+        path: The shared library's path.
+        operators: The names of its operators, by domain.
+    """
 
     name: str
     path: str

@@ -1,23 +1,35 @@
 """Learning rates that change. Each is a function of the number of updates made so far."""
 
+from __future__ import annotations
+
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from ortlab.errors import real_number, whole_number
-
-Rate = float | Callable[[int], float]
+from ortlab.typing import Rate
 
 
 class Schedule:
-    """ortlab's own schedules take `start`: the update at which they leave their first rate."""
+    """What ortlab's own schedules share. Each has `start`: the update at which it leaves its first rate."""
 
     def __call__(self, step: int) -> float:
+        """Look up the learning rate for an update. A session does this by itself.
+
+        Args:
+            step: How many updates have been made so far.
+
+        Returns:
+            The rate of the next update.
+
+        Example:
+            >>> ortlab.schedules.Linear(1.0, steps=4)(1)
+            0.75
+        """
         raise NotImplementedError
 
     @property
     def span(self) -> int:
-        """How many updates a preview needs to show."""
+        """How many updates a plot needs to show the schedule's whole shape."""
         return int(getattr(self, "start", 0) + getattr(self, "steps"))  # noqa: B009
 
     def _check(self, rates: str, counts: str = "steps") -> None:
@@ -38,7 +50,20 @@ def _ease(start: float, end: float, progress: float) -> float:
 
 @dataclass(frozen=True)
 class Linear(Schedule):
-    """From `lr` straight to `end` over `steps`, and then `end`."""
+    """A learning rate that goes from `lr` to `end` in a straight line, and stays there.
+
+    Args:
+        lr: The first rate.
+        steps: How many updates the change takes.
+        end: The last rate.
+        start: The update at which the schedule begins. Until then it keeps its first rate.
+
+    Example:
+        >>> schedule = ortlab.schedules.Linear(1.0, steps=4)
+        >>> [schedule(step) for step in range(6)]
+        [1.0, 0.75, 0.5, 0.25, 0.0, 0.0]
+        >>> optimizer = ortlab.optim.SGD(lr=schedule)
+    """
 
     lr: float
     steps: int
@@ -54,7 +79,21 @@ class Linear(Schedule):
 
 @dataclass(frozen=True)
 class Cosine(Linear):
-    """From `lr` to `end` along half a cosine. Unlike torch's CosineAnnealingLR it then stays there."""
+    """A learning rate that goes from `lr` to `end` along half a cosine.
+
+    Unlike torch's `CosineAnnealingLR`, it then stays at `end`.
+
+    Args:
+        lr: The first rate.
+        steps: How many updates the change takes.
+        end: The last rate.
+        start: The update at which the schedule begins. Until then it keeps its first rate.
+
+    Example:
+        >>> schedule = ortlab.schedules.Cosine(1.0, steps=4)
+        >>> [round(schedule(step), 2) for step in range(6)]
+        [1.0, 0.85, 0.5, 0.15, 0.0, 0.0]
+    """
 
     def __call__(self, step: int) -> float:
         return _ease(self.lr, self.end, max(step - self.start, 0) / self.steps)
@@ -62,7 +101,19 @@ class Cosine(Linear):
 
 @dataclass(frozen=True)
 class Step(Schedule):
-    """`lr`, times `gamma` after every `step_size` updates, as torch's StepLR."""
+    """A learning rate that drops by a factor at regular intervals, as torch's `StepLR`.
+
+    Args:
+        lr: The first rate.
+        step_size: How many updates, not epochs, lie between two drops.
+        gamma: The factor of each drop.
+        start: The update at which the schedule begins. Until then it keeps its first rate.
+
+    Example:
+        >>> schedule = ortlab.schedules.Step(1.0, step_size=2, gamma=0.5)
+        >>> [schedule(step) for step in range(6)]
+        [1.0, 1.0, 0.5, 0.5, 0.25, 0.25]
+    """
 
     lr: float
     step_size: int
@@ -85,7 +136,23 @@ class Step(Schedule):
 
 @dataclass(frozen=True)
 class OneCycle(Schedule):
-    """Up to `lr` and far down again, as torch's OneCycleLR with `cycle_momentum=False`."""
+    """A learning rate that rises to `lr` and then falls far below where it began.
+
+    It is torch's `OneCycleLR` with `cycle_momentum=False`, and stays at its last rate afterwards.
+
+    Args:
+        lr: The highest rate.
+        steps: How many updates the whole cycle takes.
+        pct_start: The share of them in which the rate rises.
+        div_factor: The first rate is `lr` divided by this.
+        final_div_factor: The last rate is the first one divided by this.
+        start: The update at which the schedule begins. Until then it keeps its first rate.
+
+    Example:
+        >>> schedule = ortlab.schedules.OneCycle(1.0, steps=10)
+        >>> [round(schedule(step), 2) for step in (0, 1, 2, 5, 9)]
+        [0.04, 0.52, 1.0, 0.61, 0.0]
+    """
 
     lr: float
     steps: int
@@ -110,7 +177,18 @@ class OneCycle(Schedule):
 
 @dataclass(frozen=True)
 class Warmup(Schedule):
-    """Rises in `steps` equal parts to `lr`, which is a number, or a schedule that starts there."""
+    """A learning rate that rises to `lr` in equal parts, to make the first updates gentle.
+
+    Args:
+        lr: The rate to reach; or a schedule, which begins when the warm-up ends.
+        steps: How many updates the rise takes.
+        start: The update at which the schedule begins. Until then it keeps its first rate.
+
+    Example:
+        >>> schedule = ortlab.schedules.Warmup(ortlab.schedules.Linear(1.0, steps=2), steps=4)
+        >>> [schedule(step) for step in range(7)]
+        [0.25, 0.5, 0.75, 1.0, 1.0, 0.5, 0.0]
+    """
 
     lr: Rate
     steps: int

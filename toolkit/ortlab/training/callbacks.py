@@ -1,11 +1,14 @@
 """Code that runs during `fit`."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from ortlab import files
 from ortlab.errors import UsageError, real_number, suggestion, whole_number
+from ortlab.files import PathLike
 from ortlab.model.snapshot import Snapshot
 
 if TYPE_CHECKING:
@@ -13,33 +16,127 @@ if TYPE_CHECKING:
 
 
 class Callback:
-    """Override any of these. They run between steps, and may change the session or call its `stop`."""
+    """The base class for code that runs during `fit`. Override any of its methods.
 
-    def on_start(self, session: "Session") -> None: ...
+    They run between steps, and may change the session or call its `stop`.
 
-    def on_step(self, session: "Session") -> None: ...
+    Example:
+        >>> class GoodEnough(ortlab.Callback):
+        ...     def on_step(self, session):
+        ...         if session.history.loss[-1] < 0.1:
+        ...             session.stop()
+        >>> session = ortlab.Session(ortlab.toys.mlp([2, 2]), optimizer=ortlab.optim.SGD(0.5))
+        >>> history = session.fit(ortlab.toys.points("blobs"), epochs=100, callbacks=[GoodEnough()])
+        >>> session.status
+        'stopped'
+    """
 
-    def on_epoch(self, session: "Session") -> None:
-        """After validation, whose results are in `session.history.epochs[-1]`."""
+    def on_start(self, session: Session) -> None:
+        """Called when a run begins, before its first step.
 
-    def on_end(self, session: "Session") -> None:
-        """After the last epoch or a `stop`, but not after an error."""
+        Args:
+            session: The session that is training.
 
-    def on_break(self, session: "Session") -> None:
-        """In place of `on_end`, when an error or an interrupt ends the run."""
+        Example:
+            >>> class Announce(ortlab.Callback):
+            ...     def on_start(self, session):
+            ...         print(session.model.trainable)
+            >>> session = ortlab.Session(ortlab.toys.mlp([2, 2]))
+            >>> history = session.fit(ortlab.toys.points("blobs"), callbacks=[Announce()])
+            ['head.weight', 'head.bias']
+        """
+
+    def on_step(self, session: Session) -> None:
+        """Called after each step.
+
+        Args:
+            session: The session that is training. The step's loss is `session.history.loss[-1]`.
+
+        Example:
+            >>> class Count(ortlab.Callback):
+            ...     def on_step(self, session):
+            ...         print("step", len(session.history.loss))
+            >>> session = ortlab.Session(ortlab.toys.mlp([2, 2]))
+            >>> history = session.fit(ortlab.toys.points("blobs", 64), callbacks=[Count()])
+            step 1
+            step 2
+        """
+
+    def on_epoch(self, session: Session) -> None:
+        """Called after each epoch and its validation.
+
+        Args:
+            session: The session that is training. The epoch's results are `session.history.epochs[-1]`.
+
+        Example:
+            >>> class Halve(ortlab.Callback):
+            ...     def on_epoch(self, session):
+            ...         session.lr /= 2
+            >>> session = ortlab.Session(ortlab.toys.mlp([2, 2]), optimizer=ortlab.optim.SGD(0.4))
+            >>> history = session.fit(ortlab.toys.points("blobs"), epochs=2, callbacks=[Halve()])
+            >>> session.lr
+            0.1
+        """
+
+    def on_end(self, session: Session) -> None:
+        """Called after the last epoch or a `stop`, but not after an error.
+
+        Args:
+            session: The session that has trained.
+
+        Example:
+            >>> class Save(ortlab.Callback):
+            ...     def on_end(self, session):
+            ...         session.model.save("tuned.onnx")
+            >>> session = ortlab.Session(ortlab.toys.mlp([2, 2]))
+            >>> history = session.fit(ortlab.toys.points("blobs"), callbacks=[Save()])
+        """
+
+    def on_break(self, session: Session) -> None:
+        """Called in place of `on_end` when an error or an interrupt ends the run.
+
+        Args:
+            session: The session, as its last complete step left it.
+
+        Example:
+            >>> class Tell(ortlab.Callback):
+            ...     def on_break(self, session):
+            ...         print("broke after step", len(session.history.loss))
+            >>> batches = [([[0, 1]], [1]), ([[0, 1]], [7])]  # There is no class 7.
+            >>> try:
+            ...     ortlab.Session(ortlab.toys.mlp([2, 2])).fit(batches, callbacks=[Tell()])
+            ... except ortlab.DataError:
+            ...     pass
+            broke after step 1
+        """
 
 
 class FolderCallback(Callback):
-    """One that writes into a folder. A sweep gives each trial a subfolder."""
+    """A callback that writes into a folder. A sweep gives each trial a subfolder."""
 
-    def __init__(self, folder: files.PathLike) -> None:
+    def __init__(self, folder: PathLike) -> None:
         self.folder = files.as_path(folder).absolute()  # A later cell may change the working folder.
 
 
 class EarlyStopping(Callback):
-    """Stops when `monitor` has not improved for `patience` epochs, and puts the best weights back.
+    """A callback that stops a run once it no longer improves, and puts the best epoch's weights back.
 
-    `mode` is "min" or "max"; by default "min" for a loss and "max" for accuracy.
+    Args:
+        patience: How many epochs in a row may pass without improvement.
+        monitor: The result to watch: a key of `history.epochs[-1]`. Those with `val_` need validation data.
+        mode: "min" or "max". By default "min" for a loss and "max" for an accuracy.
+        min_delta: A change counts as an improvement only if it is larger than this.
+
+    Attributes:
+        best_epoch: The number of the best epoch, from 1, or None before the first.
+
+    Example:
+        >>> x, y = ortlab.toys.points("blobs")
+        >>> stopping = ortlab.EarlyStopping(patience=2)
+        >>> session = ortlab.Session(ortlab.toys.mlp([2, 2]))
+        >>> history = session.fit((x, y), (x, 1 - y), epochs=50, callbacks=[stopping])  # Only gets worse.
+        >>> len(history.epochs), stopping.best_epoch
+        (3, 1)
     """
 
     def __init__(
@@ -50,11 +147,11 @@ class EarlyStopping(Callback):
         self._sign = sign_of(monitor, mode)
         self.best_epoch: int | None = None
 
-    def on_start(self, session: "Session") -> None:
+    def on_start(self, session: Session) -> None:
         self._best, self._waited = math.inf, 0
         self._weights: Snapshot | None = None
 
-    def on_epoch(self, session: "Session") -> None:
+    def on_epoch(self, session: Session) -> None:
         results = session.history.epochs[-1]
         if self.monitor not in results:
             raise UsageError(
@@ -68,7 +165,7 @@ class EarlyStopping(Callback):
         elif self._waited >= self.patience:
             session.stop()
 
-    def on_end(self, session: "Session") -> None:
+    def on_end(self, session: Session) -> None:
         if self._weights is not None:
             self._weights.restore()
             self._weights = None
@@ -83,10 +180,10 @@ def sign_of(monitor: str, mode: str | None) -> int:
 
 
 class _AfterEpoch(Callback):
-    def __init__(self, function: Callable[["Session"], object]) -> None:
+    def __init__(self, function: Callable[[Session], object]) -> None:
         self._function = function
 
-    def on_epoch(self, session: "Session") -> None:
+    def on_epoch(self, session: Session) -> None:
         self._function(session)
 
 

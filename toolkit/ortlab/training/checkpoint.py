@@ -1,5 +1,7 @@
 """Saves a session as it trains."""
 
+from __future__ import annotations
+
 import contextlib
 import re
 from pathlib import Path
@@ -7,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from ortlab import files
 from ortlab.errors import FileError, warn, whole_number
+from ortlab.files import PathLike
 from ortlab.training.callbacks import FolderCallback
 
 if TYPE_CHECKING:
@@ -17,7 +20,7 @@ _NAME = re.compile(r"checkpoint-([0-9]+)-step-([0-9]+)\.ortlab")
 
 
 class Checkpoint(FolderCallback):
-    """Saves the session after each epoch, and when the run ends or is stopped.
+    """A callback that saves the session after each epoch, and when the run ends or is stopped.
 
     `Session.load(folder)` opens the latest file. A file appears whole or not at all, and an old one is
     deleted only after that, so a run can be killed at any moment.
@@ -28,15 +31,13 @@ class Checkpoint(FolderCallback):
         every: Also save after every this many steps.
 
     Example:
-        >>> import tempfile
-        >>> folder, data = tempfile.mkdtemp(), ortlab.toys.points("blobs")
-        >>> session = ortlab.Session(ortlab.toys.mlp([2, 2]))
-        >>> _ = session.fit(data, epochs=2, callbacks=[ortlab.Checkpoint(folder)], progress=False)
-        >>> len(ortlab.Session.load(folder).history.epochs)
+        >>> session, data = ortlab.Session(ortlab.toys.mlp([2, 2])), ortlab.toys.points("blobs")
+        >>> history = session.fit(data, epochs=2, callbacks=[ortlab.Checkpoint("checkpoints")])
+        >>> len(ortlab.Session.load("checkpoints").history.epochs)
         2
     """
 
-    def __init__(self, folder: files.PathLike, keep: int | None = 3, every: int | None = None) -> None:
+    def __init__(self, folder: PathLike, keep: int | None = 3, every: int | None = None) -> None:
         super().__init__(folder)
         self.keep = None if keep is None else whole_number("keep", keep)
         self.every = None if every is None else whole_number("every", every)
@@ -47,7 +48,7 @@ class Checkpoint(FolderCallback):
         """The newest checkpoint in the folder, if there is any."""
         return next((path for _, _, path in reversed(checkpoints_in(self.folder))), None)
 
-    def on_start(self, session: "Session") -> None:
+    def on_start(self, session: Session) -> None:
         files.make_folder(self.folder)
         self._saved = _state(session)
         for _, step, _ in checkpoints_in(self.folder)[-1:]:
@@ -57,18 +58,18 @@ class Checkpoint(FolderCallback):
                     "will replace them. To go on with that run, use ortlab.Session.load(folder)."
                 )
 
-    def on_step(self, session: "Session") -> None:
+    def on_step(self, session: Session) -> None:
         if self.every and not len(session.history.loss) % self.every:
             self._save(session)
 
-    def on_epoch(self, session: "Session") -> None:
+    def on_epoch(self, session: Session) -> None:
         self._save(session)
 
-    def on_end(self, session: "Session") -> None:
+    def on_end(self, session: Session) -> None:
         if _state(session) != self._saved:
             self._save(session)
 
-    def _save(self, session: "Session") -> None:
+    def _save(self, session: Session) -> None:
         files.make_folder(self.folder)
         earlier = checkpoints_in(self.folder)
         number, step = earlier[-1][0] + 1 if earlier else 1, len(session.history.loss)
@@ -79,7 +80,7 @@ class Checkpoint(FolderCallback):
                 path.unlink()
 
 
-def _state(session: "Session") -> tuple[int, int]:
+def _state(session: Session) -> tuple[int, int]:
     return len(session.history.loss), len(session.history.epochs)
 
 
@@ -89,7 +90,7 @@ def checkpoints_in(folder: Path) -> list[tuple[int, int, Path]]:
     return sorted((int(match[1]), int(match[2]), path) for match, path in matches if match)
 
 
-def session_file_at(path: files.PathLike) -> files.PathLike:
+def session_file_at(path: PathLike) -> PathLike:
     """`path` itself, or the latest checkpoint if it is a folder."""
     if not (folder := files.as_path(path)).is_dir():
         return path

@@ -9,9 +9,9 @@ from ortlab.events import Events
 from ortlab.locking import FairLock, Uninterrupted
 from ortlab.training.control import Control
 from ortlab.training.engine import Engine
-from ortlab.training.evaluation import Metric
 from ortlab.training.explosion import ExplosionAlarm
 from ortlab.training.loop import Loop
+from ortlab.typing import Metric
 
 
 @dataclass(eq=False)

@@ -1,7 +1,7 @@
 """Losses and metrics over a whole data set."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,8 +11,7 @@ from ortlab.errors import DataError, UsageError
 from ortlab.graph.signature import Array
 from ortlab.step.objective import Batch
 from ortlab.training.engine import Engine
-
-Metric = Callable[[Array, Any], float]
+from ortlab.typing import Metric
 
 
 def as_metrics(given: Any) -> dict[str, Metric]:

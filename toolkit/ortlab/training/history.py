@@ -1,22 +1,38 @@
 """What happened in a session."""
 
+from __future__ import annotations
+
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
-from ortlab import display, files, tables
+from ortlab import display, tables
+from ortlab.files import PathLike
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+    from pandas import DataFrame
 
 
 @dataclass(repr=False)
 class History:
-    """`loss` and `lr` have a value for each step.
+    """The losses and results of a session. `fit` returns it, and it is also `session.history`.
 
-    `epochs` has a dict for each epoch: its number, the step that it ended at, its mean `loss`, and each
-    validation result as `val_loss`, `val_accuracy` and so on. `marks` has (step, what changed there).
-    With rates by pattern, `rates` has those of each pattern, or NaN where it was not in use, and
-    `lr` the last one's.
+    Attributes:
+        loss: The loss of each step.
+        lr: The learning rate of each step. With rates by pattern, that of the last pattern.
+        epochs: A dict for each epoch, with its number `epoch`, the `step` that it ended at, its mean `loss`,
+            and each validation result as `val_loss`, `val_accuracy` and so on.
+        marks: `(step, text)` for each change in mid-run, such as another optimizer or a frozen layer.
+        rates: With rates by pattern, each pattern's rate at each step, or NaN where it was not in use.
+
+    Example:
+        >>> session = ortlab.Session(ortlab.toys.mlp([2, 2]))
+        >>> history = session.fit(ortlab.toys.points("blobs", 400), epochs=2, batch_size=100)
+        >>> len(history.loss), history.epochs[-1]["step"]
+        (8, 8)
     """
 
     loss: list[float] = field(default_factory=list)
@@ -35,16 +51,41 @@ class History:
         self.lr.append(last)
         self.loss.append(loss)
 
-    def plot(self) -> Any:
-        """The curves as a matplotlib figure."""
-        return display.presenter().history_figure(self)
+    def plot(self) -> Figure:
+        """Draw the loss and each validation result.
 
-    def to_frame(self) -> Any:
-        """A pandas DataFrame with a row for each step. An epoch's results stand at its last step."""
+        Returns:
+            A matplotlib figure.
+
+        Example:
+            >>> history = ortlab.Session(ortlab.toys.mlp([2, 2])).fit(ortlab.toys.points("blobs"))
+            >>> history.plot().savefig("curves.png")
+        """
+        return cast("Figure", display.presenter().history_figure(self))
+
+    def to_frame(self) -> DataFrame:
+        """Make a table of the history. It needs pandas.
+
+        Returns:
+            A DataFrame with a row for each step. An epoch's results stand at its last step.
+
+        Example:
+            >>> history = ortlab.Session(ortlab.toys.mlp([2, 2])).fit(ortlab.toys.points("blobs"))
+            >>> list(history.to_frame().columns)
+            ['step', 'loss', 'lr', 'epoch', 'epoch_loss']
+        """
         return tables.as_frame(self._columns())
 
-    def to_csv(self, path: files.PathLike) -> None:
-        """Write the same table."""
+    def to_csv(self, path: PathLike) -> None:
+        """Write the table of `to_frame` as CSV. This needs no pandas.
+
+        Args:
+            path: The file. Text that a spreadsheet would take for a formula gets a `'` in front.
+
+        Example:
+            >>> history = ortlab.Session(ortlab.toys.mlp([2, 2])).fit(ortlab.toys.points("blobs"))
+            >>> history.to_csv("history.csv")
+        """
         tables.write_csv(self._columns(), path)
 
     def _columns(self) -> dict[str, Sequence[Any]]:

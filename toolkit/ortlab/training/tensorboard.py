@@ -1,5 +1,7 @@
 """Logs a run for TensorBoard."""
 
+from __future__ import annotations
+
 import io
 import secrets
 import time
@@ -8,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from ortlab import files
 from ortlab.errors import FileError, InstallationError
+from ortlab.files import PathLike
 from ortlab.training.callbacks import FolderCallback
 
 if TYPE_CHECKING:
@@ -17,28 +20,26 @@ _FLUSH_SECONDS = 2.0
 
 
 class TensorBoard(FolderCallback):
-    """Logs `loss` and `lr` at each step, and `epoch_loss`, `val_loss` and so on at each epoch's last step.
+    """A callback that logs a run for TensorBoard. It needs the package `tensorboard`.
 
-    It needs the package `tensorboard`, whose writer it uses. The names are those of `history.to_frame()`.
+    It logs `loss` and `lr` at each step, and `epoch_loss`, `val_loss` and so on at each epoch's last step.
     A run that goes on from an earlier step, as from a checkpoint, replaces the values from there on.
 
     Args:
         folder: Where to write. Give each run a folder of its own, and `tensorboard --logdir` their parent.
 
     Example:
-        >>> import tempfile
-        >>> logger = ortlab.TensorBoard(tempfile.mkdtemp())
         >>> session = ortlab.Session(ortlab.toys.mlp([2, 2]))
-        >>> _ = session.fit(ortlab.toys.points("blobs"), callbacks=[logger], progress=False)
+        >>> history = session.fit(ortlab.toys.points("blobs"), callbacks=[ortlab.TensorBoard("logs/first")])
     """
 
-    def __init__(self, folder: files.PathLike) -> None:
+    def __init__(self, folder: PathLike) -> None:
         super().__init__(folder)
         _tensorboard()
         self._pending: list[bytes] = []
         self._name, self._due = "", 0.0
 
-    def on_start(self, session: "Session") -> None:
+    def on_start(self, session: Session) -> None:
         events, _ = _tensorboard()
         files.make_folder(self.folder)
         # TensorBoard reads a folder's files in the order of their names.
@@ -49,19 +50,19 @@ class TensorBoard(FolderCallback):
         self._add(step=len(session.history.loss) + 1, session_log=start)
         self._flush()
 
-    def on_step(self, session: "Session") -> None:
+    def on_step(self, session: Session) -> None:
         history = session.history
         self._log(len(history.loss), {"loss": history.loss[-1], "lr": history.lr[-1]})
         if time.monotonic() >= self._due or session.status == "paused":
             self._flush()
 
-    def on_epoch(self, session: "Session") -> None:
+    def on_epoch(self, session: Session) -> None:
         results = dict(session.history.epochs[-1])
         step, results["epoch_loss"] = int(results.pop("step")), results.pop("loss")
         self._log(step, results)
         self._flush()
 
-    def on_end(self, session: "Session") -> None:
+    def on_end(self, session: Session) -> None:
         self._flush()
 
     on_break = on_end

@@ -1,5 +1,7 @@
 """The registered op libraries, and what a model still needs."""
 
+from __future__ import annotations
+
 import importlib.util
 from html import escape
 from typing import Any
@@ -13,6 +15,20 @@ from ortlab.widgets.view import View, expect, script
 
 
 class ExtensionManager(View):
+    """Lists the op libraries that are registered, and lets you add and remove them.
+
+    Args:
+        model: With a model, it also lists the operators that no library provides yet.
+
+    Attributes:
+        state: What the page shows, such as the `libraries` and the `missing` operators.
+        error: The message that the widget shows after a click has failed, or nothing.
+
+    Example:
+        >>> ortlab.widgets.ExtensionManager(ortlab.toys.mlp([2, 4, 2])).state["missing"]
+        []
+    """
+
     _esm = script("extension_manager")
     state: Any = traitlets.Dict().tag(sync=True)
 

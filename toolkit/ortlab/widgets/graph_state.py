@@ -11,7 +11,7 @@ from ortlab.analysis.items import Item
 from ortlab.drawing import graph_picture, legend, overlays
 from ortlab.drawing.details import details_of, model_details
 from ortlab.drawing.explorer import Explorer
-from ortlab.drawing.selection import Selection
+from ortlab.drawing.selection import Selection, selection_of
 from ortlab.drawing.tensor_details import Tensors
 from ortlab.errors import Error
 from ortlab.inspection.inside import Profile
@@ -119,7 +119,7 @@ class GraphState(ModelView):
                 self._watch.arm()
             if isinstance(selected, Item):
                 details = details_of(self._tensors, selected, self._picture.notes, self._all_weights)
-                selection = Selection.of(selected, self._explorer.outline.node_of(selected))
+                selection = selection_of(selected, self._explorer.outline.node_of(selected))
             elif isinstance(selected, str):
                 names, parameters = self._explorer.tensor_keys.names, self._model.parameters
                 beside = [{"tensor": key, "name": shown(names[key])} for key in self._beside]

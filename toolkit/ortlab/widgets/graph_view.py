@@ -1,5 +1,7 @@
 """A model's graph, to explore and to choose what learns."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -12,6 +14,7 @@ from ortlab.drawing.marks import causes_of
 from ortlab.drawing.properties import properties_of
 from ortlab.drawing.tensor_details import as_npy, link_to
 from ortlab.errors import Error, UsageError
+from ortlab.files import PathLike
 from ortlab.graph import walking
 from ortlab.graph.signature import Array
 from ortlab.inspection.inside import Profile
@@ -19,6 +22,7 @@ from ortlab.model import presets
 from ortlab.model.model import Model
 from ortlab.tables import bytes_text
 from ortlab.training.session import Session
+from ortlab.typing import Inputs, Targets
 from ortlab.widgets.graph_state import THE_MODEL, GraphState
 from ortlab.widgets.view import script, style
 
@@ -26,20 +30,23 @@ _MOST_FOUND, _LARGEST_DOWNLOAD = 50, 200e6
 
 
 class GraphView(GraphState):
-    """Shows a model's graph by its modules, with the details and the values of what is selected.
+    """Shows a model's graph by its modules. Open them, look at values, and tick what learns.
 
     Args:
-        model: A model, or a session, whose loss the training graph then has.
-        overlay: What to paint on the boxes. See the attribute.
-        training: Whether to show the graph of a training step.
+        model: A model; a session, whose loss the training graph then has; or an `ORTModule` that has run.
+        overlay: What to paint on the boxes: "kinds", "parameters", "gradients", "moved", "time", a profile,
+            or your own numbers by name.
+        training: Whether to show the graph of a training step, with the loss and the backward pass.
         inputs: An example batch, for the values of tensors and for times.
         target: The example's target. With a session it gives gradients, and the times of the backward pass.
 
     Attributes:
-        selection: What is selected, or None. It can be observed.
+        selection: A `Selection`, or None. To follow it, use `view.observe(function, "selection")`.
+        svg: The picture on the page, as text.
+        error: The message that the widget shows after a click has failed, or nothing.
 
     Example:
-        >>> view = ortlab.widgets.GraphView(ortlab.toys.mlp([2, 4, 2]))
+        >>> view = ortlab.widgets.GraphView(ortlab.toys.mlp([2, 4, 2]), overlay="parameters")
         >>> view.select("head").selection.parameters
         ('head.weight', 'head.bias')
     """
@@ -53,8 +60,8 @@ class GraphView(GraphState):
         *,
         overlay: str | Mapping[str, float] | None = None,
         training: bool = False,
-        inputs: Any = None,
-        target: Any = None,
+        inputs: Inputs | None = None,
+        target: Targets | None = None,
     ) -> None:
         super().__init__(model)
         self._tensors.inputs, self._tensors.target = inputs, target
@@ -64,7 +71,7 @@ class GraphView(GraphState):
 
     @property
     def overlay(self) -> str | Mapping[str, float] | None:
-        """None, "parameters", "gradients", "moved", "time", "kinds", a profile, or numbers by name."""
+        """What is painted on the boxes, or None. Assign anything that the argument `overlay` takes."""
         return self._overlay
 
     @overlay.setter
@@ -78,28 +85,28 @@ class GraphView(GraphState):
         self._paint()
 
     @property
-    def inputs(self) -> Any:
-        """The example batch, or None."""
+    def inputs(self) -> Inputs | None:
+        """The example batch, or None. Assign another at any time."""
         return self._tensors.inputs
 
     @inputs.setter
-    def inputs(self, example: Any) -> None:
+    def inputs(self, example: Inputs | None) -> None:
         self._tensors.inputs = example
         self._example_changed()
 
     @property
-    def target(self) -> Any:
-        """The example's target, or None."""
+    def target(self) -> Targets | None:
+        """The example's target, or None. Assign another at any time."""
         return self._tensors.target
 
     @target.setter
-    def target(self, example: Any) -> None:
+    def target(self, example: Targets | None) -> None:
         self._tensors.target = example
         self._example_changed()
 
     @property
     def training(self) -> bool:
-        """Whether the graph of a training step is shown: forward pass, loss and backward pass."""
+        """Whether the graph of a training step shows: forward pass, loss and backward pass. Assignable."""
         return self._explorer.training
 
     @training.setter
@@ -109,7 +116,7 @@ class GraphView(GraphState):
 
     @property
     def shape_nodes(self) -> bool:
-        """Whether shape arithmetic, and work on weights alone, are shown."""
+        """Whether the nodes that only compute shapes, or only prepare weights, show. Assignable."""
         return self._explorer.shape_nodes
 
     @shape_nodes.setter
@@ -118,7 +125,7 @@ class GraphView(GraphState):
 
     @property
     def flat(self) -> bool:
-        """Whether the nodes are shown without their scopes, as far as the limit on boxes allows."""
+        """Whether the nodes show without their modules, as far as 250 boxes allow. Assignable."""
         return self._explorer.flat
 
     @flat.setter
@@ -128,15 +135,23 @@ class GraphView(GraphState):
             self._draw()
 
     @property
-    def properties(self) -> dict[str, Any]:
+    def properties(self) -> dict[str, object]:
         """The file's producer, IR version, opsets, description and metadata, and a count of its operators."""
         return properties_of(self._model)
 
-    def expand(self, *names: str) -> "GraphView":
-        """Open scopes, and those around them.
+    def expand(self, *names: str) -> GraphView:
+        """Open modules, and those around them, to show what is inside.
 
         Args:
-            names: Of scopes. With none, all are opened, as far as the limit on boxes allows.
+            names: The modules' names. With none, all are opened, as far as 250 boxes allow.
+
+        Returns:
+            The view itself.
+
+        Example:
+            >>> view = ortlab.widgets.GraphView(ortlab.toys.mlp([2, 4, 2]))
+            >>> "Tanh" in view.expand("hidden1").svg
+            True
         """
         with self._lock:
             items = [item for name in names for item in self._explorer.counterparts(name)]
@@ -144,39 +159,72 @@ class GraphView(GraphState):
                 self._explorer.open_all()
             return self._set_open([each for item in items for each in (*self._around(item), item)], True)
 
-    def collapse(self, *names: str) -> "GraphView":
-        """Close scopes.
+    def collapse(self, *names: str) -> GraphView:
+        """Close modules, so that each is one box.
 
         Args:
-            names: Of scopes. With none, all are closed.
+            names: The modules' names. With none, all are closed.
+
+        Returns:
+            The view itself.
+
+        Example:
+            >>> view = ortlab.widgets.GraphView(ortlab.toys.mlp([2, 4, 2]))
+            >>> view.collapse().expand("hidden1")
+            GraphView()
         """
         with self._lock:
             items = [item for name in names for item in self._explorer.counterparts(name)]
             return self._set_open(items or self._explorer.outline.items[1:], False)
 
-    def select(self, name: str | None) -> "GraphView":
-        """Show and select a node or a scope.
+    def select(self, name: str | None) -> GraphView:
+        """Select a node or a module, as a click does, and show its details.
 
         Args:
-            name: Its name or title. That of a tensor or a weight finds its node. None selects nothing.
+            name: Its name or title. A tensor's or a weight's name finds its node. None selects nothing.
+
+        Returns:
+            The view itself.
+
+        Example:
+            >>> view = ortlab.widgets.GraphView(ortlab.toys.mlp([2, 4, 2]))
+            >>> view.select("/hidden1/Tanh").selection.op
+            'Tanh'
         """
         item = None if name is None else self._explorer.find(name)
         return self._select(item, self._around(item) if item else [])
 
-    def select_tensor(self, name: str) -> "GraphView":
+    def select_tensor(self, name: str) -> GraphView:
         """Select a tensor, as a click on its edge does, and show its values.
 
         Args:
-            name: Of a weight, a constant, or anything that a node makes.
+            name: The name of a weight, a constant, or anything that a node computes.
+
+        Returns:
+            The view itself.
+
+        Example:
+            >>> view = ortlab.widgets.GraphView(ortlab.toys.mlp([2, 4, 2]))
+            >>> view.select_tensor("head.weight").selection.name
+            'head.weight'
         """
         self._tensors.require(name)
         return self._select(name, [])
 
     def values(self, name: str) -> Array:
-        """A copy of a tensor's values.
+        """Read a tensor's values.
 
         Args:
-            name: Of a weight or a constant; or, given `inputs`, of anything that a node makes in inference.
+            name: The name of a weight or a constant. If the view has `inputs`, also that of anything that a
+                node computes, which is read as in inference.
+
+        Returns:
+            A copy, as a NumPy array.
+
+        Example:
+            >>> view = ortlab.widgets.GraphView(ortlab.toys.mlp([2, 4, 2]), inputs=[[0.0, 1.0]])
+            >>> view.values("hidden1.output").shape
+            (1, 4)
         """
         self._tensors.forget()  # The weights may have changed a moment ago.
         array = self._tensors.values(name)
@@ -184,18 +232,35 @@ class GraphView(GraphState):
             return np.array(array)
 
     def search(self, text: str) -> list[str]:
-        """The names of the boxes that match, best first.
+        """Find boxes, as the search field does.
 
         Args:
-            text: Words or a glob, to find in a name, an operator, a tensor or a weight.
+            text: Words or a glob, in any letter case, to find in a name, an operator, a tensor or a weight.
+
+        Returns:
+            The names of the boxes that match, best first.
+
+        Example:
+            >>> view = ortlab.widgets.GraphView(ortlab.toys.mlp([2, 4, 2]))
+            >>> view.search("tanh")
+            ['/hidden1/Tanh']
         """
         return [item.name for item in self._explorer.search(str(text))]
 
-    def mark(self, notes: Mapping[str, str]) -> "GraphView":
-        """Put a badge on some boxes, and on the closed scopes around them, in place of earlier ones.
+    def mark(self, notes: Mapping[str, str]) -> GraphView:
+        """Put badges on boxes, and on the closed modules around them. Earlier badges are removed.
 
         Args:
-            notes: Text by node, scope, tensor or weight. What precedes a colon goes on the badge.
+            notes: Text by the name of a node, module, tensor or weight. What precedes a colon goes on the
+                badge, and the details show all of it.
+
+        Returns:
+            The view itself.
+
+        Example:
+            >>> view = ortlab.widgets.GraphView(ortlab.toys.mlp([2, 4, 2]))
+            >>> "slow" in view.mark({"head": "slow: takes half of the time"}).svg
+            True
         """
         if not isinstance(notes, Mapping):
             raise UsageError(f"Marks are text by name, not {notes!r:.60}.")
@@ -208,16 +273,38 @@ class GraphView(GraphState):
             self._draw()
         return self
 
-    def save_svg(self, path: files.PathLike) -> None:
-        """Write the picture as it is now to `path`, in light colours and with a legend."""
+    def save_svg(self, path: PathLike) -> None:
+        """Write the picture as it is now, in light colours and with a legend.
+
+        Args:
+            path: The SVG file.
+
+        Example:
+            >>> ortlab.widgets.GraphView(ortlab.toys.mlp([2, 4, 2])).save_svg("graph.svg")
+        """
         _write(path, self._standalone().encode())
 
-    def save_png(self, path: files.PathLike) -> None:
-        """Write the picture of `save_svg` to `path` as pixels, two for each point."""
+    def save_png(self, path: PathLike) -> None:
+        """Write the picture of `save_svg` as pixels, at twice its size on the page.
+
+        Args:
+            path: The PNG file.
+
+        Example:
+            >>> ortlab.widgets.GraphView(ortlab.toys.mlp([2, 4, 2])).save_png("graph.png")
+        """
         _write(path, self._png())
 
-    def save_npy(self, name: str, path: files.PathLike) -> None:
-        """Write the `values` of the tensor `name` to `path`, for `numpy.load`."""
+    def save_npy(self, name: str, path: PathLike) -> None:
+        """Write a tensor's values to a file for `numpy.load`.
+
+        Args:
+            name: The tensor, as for `values`.
+            path: The `.npy` file.
+
+        Example:
+            >>> ortlab.widgets.GraphView(ortlab.toys.mlp([2, 4, 2])).save_npy("head.weight", "weight.npy")
+        """
         _write(path, as_npy(self.values(name)))
 
     def _timed(self) -> Profile:
@@ -297,6 +384,6 @@ class GraphView(GraphState):
         self.send({"file": f"{stem}.{form}", "ticket": ticket}, [content])
 
 
-def _write(path: files.PathLike, content: bytes) -> None:
+def _write(path: PathLike, content: bytes) -> None:
     with files.replacing(path) as file:
         file.write(content)

@@ -71,7 +71,7 @@ class LossPicker(View):
         except Error:  # It is on an output that went with the old head.
             return None
         for name, kind in {**NAMED, _IN_GRAPH: InGraph}.items():
-            if type(loss) is kind and loss == kind(output=getattr(loss, "output", None)):
+            if not isinstance(loss, list) and type(loss) is kind and loss == kind(output=loss.output):
                 return name
         self._own = loss
         return _OWN

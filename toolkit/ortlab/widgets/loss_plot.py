@@ -1,5 +1,7 @@
 """Training curves, live."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +16,7 @@ from ortlab.graph.signature import Array
 from ortlab.tables import shown
 from ortlab.training.history import History
 from ortlab.training.session import Session
+from ortlab.typing import ArrayLike
 from ortlab.widgets.throttle import Throttle
 from ortlab.widgets.view import View, script, style
 
@@ -40,9 +43,24 @@ class _Run:
 
 
 class LossPlot(View):
-    """Takes a session, a history, a sweep, or a dict of runs by name; or nothing, for a loop of your own.
+    """Shows training curves, live. Point at one for its values, and drag across it to zoom.
 
-    A list of histories is one run, with a band over its seeds. Each curve is sent as a few hundred points.
+    Args:
+        session: A session to follow, a history, the result of `ortlab.sweep`, or a dict of up to 30 runs by
+            name. There, a list of histories is one run, drawn as a band. Leave it out to `log` your own loop.
+
+    Attributes:
+        smoothing: How much the loss curve is smoothed, from 0 to 0.99. Assignable.
+        log_scale: Whether the loss has a logarithmic axis. Assignable.
+        data: The points that the page draws. For the full values, use `history`.
+        error: The message that the widget shows after a click has failed, or nothing.
+
+    Example:
+        >>> session = ortlab.Session(ortlab.toys.mlp([2, 2]))
+        >>> plot = ortlab.widgets.LossPlot(session)
+        >>> history = session.fit(ortlab.toys.points("blobs"), epochs=2, progress=False)
+        >>> len(plot.history.epochs)
+        2
     """
 
     _esm = script("chart", "loss_plot")
@@ -51,7 +69,10 @@ class LossPlot(View):
     smoothing = traitlets.Float(0.8, min=0, max=0.99).tag(sync=True)
     log_scale = traitlets.Bool(False).tag(sync=True)
 
-    def __init__(self, session: Session | History | Sweep | Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self,
+        session: Session | History | Sweep | Mapping[str, Session | History | list[History]] | None = None,
+    ) -> None:
         self._own = History() if session is None else None
         self._runs: dict[str, _Run] = {}
         self._faint: dict[str, _Run] = {}
@@ -67,19 +88,46 @@ class LossPlot(View):
 
     @property
     def history(self) -> History:
-        """That of the first run."""
+        """The history of the first run, or what `log` has recorded."""
         return next((history for run in self._runs.values() for history in run.histories), History())
 
-    def add(self, run: Session | History | list[History], name: str | None = None) -> "LossPlot":
-        """Lay another run over those shown."""
+    def add(self, run: Session | History | list[History], name: str | None = None) -> LossPlot:
+        """Show another run, to compare it with those in the plot.
+
+        Args:
+            run: A session, a history, or a list of histories, which is drawn as a band.
+            name: Its name in the legend. By default, a number.
+
+        Returns:
+            The plot itself.
+
+        Example:
+            >>> model, data = ortlab.toys.mlp([2, 2]), ortlab.toys.points("blobs")
+            >>> adam, sgd = (ortlab.Session(model.copy(), optimizer=name) for name in ("Adam", "SGD"))
+            >>> ortlab.widgets.LossPlot({"Adam": adam.fit(data)}).add(sgd.fit(data), "SGD")
+            LossPlot()
+        """
         self._add(run, name or f"run {len(self._runs) + 1}")
         self._detach()
         self._attach()
         self._throttle.now()
         return self
 
-    def zoom(self, first: int | None = None, last: int | None = None) -> "LossPlot":
-        """Show these steps only, in finer detail; with no arguments, all again."""
+    def zoom(self, first: int | None = None, last: int | None = None) -> LossPlot:
+        """Show only some steps, in finer detail. With no arguments, show all again.
+
+        Args:
+            first: The first step to show. By default, the run's first.
+            last: The last one. By default, the run's last.
+
+        Returns:
+            The plot itself.
+
+        Example:
+            >>> history = ortlab.Session(ortlab.toys.mlp([2, 2])).fit(ortlab.toys.points("blobs"))
+            >>> ortlab.widgets.LossPlot(history).zoom(2, 8)
+            LossPlot()
+        """
         start = whole_number("first", first or 0, least=0)
         self._window = (
             None
@@ -89,13 +137,29 @@ class LossPlot(View):
         self._throttle.now()
         return self
 
-    def log(self, loss: Any = None, *, lr: Any = None, **results: Any) -> None:
-        """For your own loop: add a step's `loss` and `lr`, or results such as `val_accuracy`."""
+    def log(
+        self, loss: ArrayLike | None = None, *, lr: ArrayLike | None = None, **results: ArrayLike
+    ) -> None:
+        """Record a step or some results of your own training loop, in a plot that has no session.
+
+        Args:
+            loss: The loss of one step: a number, or a tensor that holds one. Each counts as a step.
+            lr: That step's learning rate. It holds until the next is given.
+            results: Other numbers at this step, such as `val_loss=` or `val_accuracy=`.
+
+        Example:
+            >>> plot = ortlab.widgets.LossPlot()
+            >>> for loss in (0.9, 0.5, 0.4):
+            ...     plot.log(loss, lr=0.01)
+            >>> plot.log(val_loss=0.45)
+            >>> plot.history
+            History(3 steps, 1 epochs, val_loss=0.45)
+        """
         if (history := self._own) is None:
             raise UsageError("This plot follows a session. For a loop of your own, make one with LossPlot().")
         if results.keys() & {"step", "epoch"}:
             raise UsageError("log counts steps and epochs itself: each loss is a step.")
-        results = {name: _number(name, value) for name, value in results.items()}
+        measured = {name: _number(name, value) for name, value in results.items()}
         rate, loss = (
             None if value is None else _number(name, value) for name, value in (("lr", lr), ("loss", loss))
         )
@@ -107,8 +171,8 @@ class LossPlot(View):
             )
             if rate is not None and history.lr:
                 history.lr[-1] = rate
-        if results:
-            history.epochs.append({"epoch": len(history.epochs) + 1, "step": len(history.loss), **results})
+        if measured:
+            history.epochs.append({"epoch": len(history.epochs) + 1, "step": len(history.loss), **measured})
         self._throttle.request()
 
     def _add(self, run: Any, name: str) -> None:

@@ -1,5 +1,7 @@
 """A form for a session's optimizer."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
 from html import escape
@@ -20,10 +22,19 @@ _USUAL_UPDATES = 1000  # What a schedule spans where no run tells.
 
 
 class OptimizerPicker(View):
-    """A valid entry is assigned to `session.optimizer` at once. A bad one is flagged and changes nothing.
+    """A form for a session's optimizer and schedule, with the same choice as Python code.
+
+    A valid entry is assigned to `session.optimizer` at once. A bad one is flagged, and changes nothing.
 
     Args:
         session: Whose optimizer it shows. The kinds on offer include your subclasses of `optim.Optimizer`.
+
+    Attributes:
+        code: The Python that makes the present choice.
+        form: The fields that the page shows.
+        faults: The message for each field that holds a bad entry.
+        preview: The points of the schedule's curve.
+        error: The message that the widget shows after a click has failed, or nothing.
 
     Example:
         >>> ortlab.widgets.OptimizerPicker(ortlab.Session(ortlab.toys.mlp([2, 2]))).code

@@ -1,5 +1,7 @@
 """A widget made of views."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import ipywidgets
@@ -9,6 +11,10 @@ from ortlab.widgets.view import View
 
 
 class Panel(ipywidgets.VBox):  # type: ignore[misc]
+    def __init__(self, *arguments: Any, **traits: Any) -> None:
+        """Make the widget. It shows as a cell's last line, or through `display`."""
+        super().__init__(*arguments, **traits)
+
     def _still(self) -> dict[str, Any]:
         raise NotImplementedError
 
@@ -42,7 +48,11 @@ class Panel(ipywidgets.VBox):  # type: ignore[misc]
         return f"{type(self).__name__}()"
 
     def close(self) -> None:
-        """Stop following the session. A run goes on."""
+        """Stop following the session, and remove the widget from the page. A run goes on.
+
+        Example:
+            >>> ortlab.widgets.Workbench().close()
+        """
         for part in self._parts():
             part.close()
         if self.trait_has_value("comm"):

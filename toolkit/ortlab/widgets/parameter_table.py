@@ -1,5 +1,7 @@
 """A model's parameters as a tree, with a tick for each."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import traitlets
@@ -16,10 +18,16 @@ _MOST_STILL = 16
 class ParameterTable(ModelView):
     """Shows the weights by module, each with a tick that says whether it learns.
 
-    All and None act on the rows that the filter leaves.
+    During training it also shows the size of each gradient and of each update.
 
     Args:
         model: A model, or a session.
+
+    Attributes:
+        rows: A dict for each row, with its `name`, `shape` and `size`.
+        trainable: The names of the weights that are ticked. To change them, use the model's `freeze`.
+        totals: The line that says how many weights learn.
+        error: The message that the widget shows after a click has failed, or nothing.
 
     Example:
         >>> ortlab.widgets.ParameterTable(ortlab.toys.mlp([2, 4, 2])).totals
@@ -43,7 +51,8 @@ class ParameterTable(ModelView):
         model = self._model
         with self.hold_sync():
             if kind == "trainable":
-                listed = [each for each in model.parameters.values() if not each.tensor.embedded]
+                tensors = model.core.by_any_name
+                listed = [each for name, each in model.parameters.items() if not tensors[name].embedded]
                 homes = model.core.graph_info().outline.homes
                 self.rows = [
                     {

@@ -11,7 +11,7 @@ import traitlets
 
 from ortlab.errors import DataError
 from ortlab.experiments.shelf import untrained
-from ortlab.inspection.report import SHOWN, Report
+from ortlab.inspection.report import SHOWN, Report, caption
 from ortlab.inspection.samples import Sample
 from ortlab.tables import shown
 from ortlab.training.session import Session
@@ -49,7 +49,7 @@ class Results(MeasuringView):
                 reports = {"before": self._before} | reports
         self._reports = reports
         titles = {"before": "Before training", "now": f"After {steps:,} steps" if steps else "Now"}
-        chosen = reports["now"].busiest(_MOST_CLASSES) if reports["now"].task == "classes" else []
+        chosen = reports["now"]._tally.busiest(_MOST_CLASSES) if reports["now"].task == "classes" else []
         with self.hold_sync():
             self.state = {
                 "about": f"{len(reports['now'].losses):,} "
@@ -94,23 +94,23 @@ def _side(report: Report, chosen: list[int]) -> dict[str, Any]:
         "worst": _samples(report, report.worst(_WORST)),
     }
     if report.task == "values":
-        points = report.points(600)
+        points = report._tally.points(600)
         side["points"] = points[np.isfinite(points).all(1)].tolist()
     if report.classes:
         chosen = chosen or list(range(min(len(report.classes), _MOST_CLASSES)))
         measures = np.column_stack([report.precision, report.recall, report.support])  # type: ignore[list-item]
         side["classes"] = [[at, shown(str(report.classes[at]), 24), *measures[at].tolist()] for at in chosen]
         side["left_out"] = len(report.classes) - len(chosen)
-        side["counts"] = report.among(chosen).tolist() if report.task == "classes" else None
+        side["counts"] = report._tally.among(chosen).tolist() if report.task == "classes" else None
     return side
 
 
 def _samples(report: Report, indices: Any) -> list[dict[str, Any]]:
     return [
-        {"index": at, "caption": report.caption(at), "loss": f"{report.losses[at]:.3g}"}
-        | as_page(report.samples[at])
+        {"index": at, "caption": caption(report, at), "loss": f"{report.losses[at]:.3g}"}
+        | as_page(report._samples[at])
         for at in indices.tolist()
-        if at in report.samples
+        if at in report._samples
     ]
 
 

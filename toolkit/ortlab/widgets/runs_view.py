@@ -19,10 +19,11 @@ from ortlab.widgets.loss_plot import SessionPlot
 from ortlab.widgets.view import View, script, style
 
 _TO_A_RUN = [
-    "weights = {name: p.value for name, p in model.parameters.items() if not p.tensor.embedded}",
+    "weights = {name: p.value for name, p in model.parameters.items()}",
     "session.reset()",
     "for name, value in weights.items():",
-    "    model.parameters[name].value = value",
+    "    if model.parameters[name].value.tobytes() != value.tobytes():  # Quantized ones cannot be assigned.",
+    "        model.parameters[name].value = value",
 ]
 
 

@@ -1,7 +1,9 @@
 """All the views of a session in one place."""
 
+from __future__ import annotations
+
 from html import escape
-from typing import Any
+from typing import Any, cast
 
 import ipywidgets
 
@@ -11,8 +13,10 @@ from ortlab.errors import DataError, UsageError, real_number, whole_number
 from ortlab.experiments import fitting
 from ortlab.experiments.script import Opening
 from ortlab.experiments.shelf import Shelf
+from ortlab.files import PathLike
 from ortlab.training.history import History
 from ortlab.training.session import Session
+from ortlab.typing import Callbacks, Data
 from ortlab.widgets import stills
 from ortlab.widgets.code_view import ScriptView
 from ortlab.widgets.extension_manager import ExtensionManager
@@ -36,34 +40,41 @@ _INHERITED = "The last run diverged and left these weights. Reset goes back to t
 
 
 class Workbench(Panel):
-    """Choose what learns and how, press Start, look at the results, and save them.
+    """The whole job by clicks: choose what learns and how, press Start, look at the results, and save them.
 
     Args:
-        session: Without one, the Workbench asks for a model.
-        data: As for `session.start`. Without it, the Workbench asks for data.
-        validation: As for `session.start`. Results are measured on it.
-        epochs: The length of a run.
-        batch_size: For whole arrays and data sets.
-        shuffle: Whether each epoch has its own order.
-        callbacks: As for `session.start`.
-        keep_mb: The memory for the weights of earlier runs. The oldest give way.
+        session: The session to train. Without one, the Workbench asks for a model.
+        data: A pair `(inputs, target)`, a data set or a loader, as for `fit`. Without it, the Workbench asks.
+        validation: Data of the same kinds that is not trained on. The results are measured on it.
+        epochs: How many passes over `data` a run makes.
+        batch_size: The number of samples in a step, unless `data` gives its own batches.
+        shuffle: Whether each epoch takes the samples in a new order.
+        callbacks: `ortlab.Callback` objects, or functions to call with the session after each epoch.
+        keep_mb: The megabytes for the weights of earlier runs. The oldest give way.
+
+    Attributes:
+        graph: Its `GraphView`. This and the next four exist once there is data.
+        table: Its `ParameterTable`.
+        picker: Its `OptimizerPicker`.
+        plot: Its `LossPlot`.
+        extensions: Its `ExtensionManager`.
 
     Example:
         >>> session = ortlab.Session(ortlab.toys.mlp([2, 8, 2]))
-        >>> ortlab.widgets.Workbench(session, ortlab.toys.points("moons"))
+        >>> ortlab.widgets.Workbench(session, ortlab.toys.points("moons"), epochs=30)
         Workbench()
     """
 
     def __init__(
         self,
         session: Session | None = None,
-        data: Any = None,
-        validation: Any = None,
+        data: Data | None = None,
+        validation: Data | None = None,
         epochs: int = 10,
         batch_size: int = 32,
         shuffle: bool = True,
         *,
-        callbacks: Any = None,
+        callbacks: Callbacks | None = None,
         keep_mb: float = 512,
     ) -> None:
         if session is not None or data is not None or validation is not None:
@@ -71,7 +82,7 @@ class Workbench(Panel):
         if data is None and validation is not None:
             raise UsageError("validation comes with data. Pass both, or neither.")
         self._session, self._budget = session, int(real_number("keep_mb", keep_mb) * 2**20)
-        self._arguments = {"data": data, "validation": validation, "callbacks": callbacks}
+        self._arguments: dict[str, Any] = {"data": data, "validation": validation, "callbacks": callbacks}
         self._arguments |= {
             "epochs": whole_number("epochs", epochs),
             "batch_size": batch_size,
@@ -90,18 +101,18 @@ class Workbench(Panel):
 
     @property
     def session(self) -> Session | None:
-        """None until a model is chosen."""
+        """The session that it trains, or None until a model is chosen."""
         return self._session
 
     @property
-    def data(self) -> Any:
+    def data(self) -> Data | None:
         """The training data, or None until it is chosen."""
-        return self._arguments["data"]
+        return cast("Data | None", self._arguments["data"])
 
     @property
-    def validation(self) -> Any:
+    def validation(self) -> Data | None:
         """The data that is held out, if any."""
-        return self._arguments["validation"]
+        return cast("Data | None", self._arguments["validation"])
 
     @property
     def code(self) -> str:
@@ -110,28 +121,55 @@ class Workbench(Panel):
 
     @property
     def runs(self) -> dict[str, History]:
-        """The earlier runs of this model, by name."""
+        """The history of each earlier run of this model, by the run's name."""
         return (
             {name: run.history for name, run in Shelf.of(self._session).runs.items()} if self._session else {}
         )
 
     def reset(self) -> None:
-        """As the Reset button: keep the run among `runs`, and call `session.reset()`."""
+        """Do what the Reset button does: keep the run among `runs`, and call `session.reset()`.
+
+        Example:
+            >>> session, data = ortlab.Session(ortlab.toys.mlp([2, 2])), ortlab.toys.points("blobs")
+            >>> bench = ortlab.widgets.Workbench(session, data)
+            >>> history = session.fit(data)
+            >>> bench.reset()
+            >>> len(bench.runs), session.history.loss
+            (1, [])
+        """
         self._working()[0].reset()
 
     def restore(self, run: str | None = None) -> None:
-        """Keep the present run among `runs`, and go back to an earlier graph and weights.
+        """Keep the present run among `runs`, and go back to an earlier graph and its weights.
+
+        The optimizer's state and the history start afresh.
 
         Args:
-            run: One of `runs`. With none, the model becomes what it was when a Workbench first saw it.
+            run: A name in `runs`. With none, the model becomes what it was when a Workbench first saw it.
+
+        Example:
+            >>> session, data = ortlab.Session(ortlab.toys.mlp([2, 2])), ortlab.toys.points("blobs")
+            >>> bench = ortlab.widgets.Workbench(session, data)
+            >>> history = session.fit(data)
+            >>> trained = session.evaluate(data)
+            >>> bench.reset()
+            >>> bench.restore(list(bench.runs)[0])
+            >>> session.evaluate(data) == trained
+            True
         """
         self._working()[0].restore(run)
 
-    def save_script(self, path: files.PathLike) -> None:
-        """Write the script of the tab Code, which repeats the training in a new process.
+    def save_script(self, path: PathLike) -> None:
+        """Write the script from the Code tab, which repeats the training in a new process.
 
         Args:
             path: The Python file. A model or arrays that no file holds are copied to a folder that it names.
+
+        Example:
+            >>> session, data = ortlab.Session(ortlab.toys.mlp([2, 2])), ortlab.toys.points("blobs")
+            >>> bench = ortlab.widgets.Workbench(session, data)
+            >>> history = session.fit(data)
+            >>> bench.save_script("train.py")
         """
         text = self._working()[1].script(keep=True)
         with files.replacing(path) as file:

@@ -1,5 +1,7 @@
 """What every loss has in common."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,6 +16,7 @@ from ortlab.graph.signature import Array
 from ortlab.model.tensor import Tensor
 from ortlab.model.traced import Traced
 from ortlab.step.losses.heads import Head
+from ortlab.typing import ArrayLike
 
 FLOAT32, INT64 = np.dtype(np.float32), np.dtype(np.int64)
 Sizes = tuple[int, ...]
@@ -39,15 +42,12 @@ class Target(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Loss:
-    """`output` names an output or an inner tensor. `scale` weighs this loss in a sum of several.
-
-    `reduction` is "mean" or "sum". `weight` is torch's, for the losses in which it has a meaning.
-    """
+    """The base class of the losses in `ortlab.losses`. Each has `output`, `scale` and `reduction`."""
 
     output: str | None = None
     scale: float = 1.0
     reduction: str = "mean"
-    weight: Any = None
+    weight: ArrayLike | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "scale", real_number("scale", self.scale))
@@ -61,7 +61,7 @@ class Loss:
         """The loss's own parameters, which learn with the model's."""
         return ()
 
-    def detached(self) -> "Loss":
+    def detached(self) -> Loss:
         """The same loss, with copies of any parameters, for a run that must leave this one alone."""
         return self
 

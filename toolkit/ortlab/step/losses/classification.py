@@ -1,5 +1,7 @@
 """Cross-entropy and binary cross-entropy, with torch's arguments and means."""
 
+from __future__ import annotations
+
 import functools
 import math
 from dataclasses import dataclass
@@ -29,6 +31,7 @@ from ortlab.step.losses.base import (
     shaped_like,
 )
 from ortlab.step.losses.heads import Head, probabilities_of
+from ortlab.typing import ArrayLike
 
 
 def _indices(given: Array, head: Head) -> Array:
@@ -69,23 +72,32 @@ class _Classification(Loss):
 
 @dataclass(frozen=True, kw_only=True)
 class CrossEntropy(_Classification):
-    """torch's CrossEntropyLoss. The target holds class indices, or probabilities in the output's shape.
+    """The loss for choosing one of several classes. Its name is "cross_entropy".
 
-    An output that the graph proves to be probabilities, or their logarithms, gives -log p.
+        loss = mean(-log(softmax(output)[target]))
+
+    The target holds class indices or text labels, or probabilities in the output's shape. It matches
+    `torch.nn.CrossEntropyLoss`, with two differences. An output that already holds probabilities, or their
+    logarithms, gets no second softmax. And the classes may lie along the last axis, as well as along axis 1.
 
     Args:
-        weight: A factor for each class.
-        ignore_index: The label of a sample that does not count.
-        label_smoothing: The share of each label that is spread over all classes.
-        class_axis: Settles a doubt. The classes lie along axis 1 or the last, whichever fits the target.
-        from_logits: True if the output holds logits, and False for probabilities. By default, the graph says.
+        output: The output, or tensor inside the graph, that the loss is on. By default the only float output,
+            or the one called `logits`.
+        scale: The factor of this loss in a sum of several.
         reduction: "mean" or "sum".
-        output: The output or inner tensor that the loss is on.
-        scale: Its factor in a sum of losses.
+        weight: A factor for each class. With class indices, the mean divides by the sum of their factors.
+        from_logits: True if the output holds raw scores (logits), and False if it holds probabilities. By
+            default this is read from the graph.
+        ignore_index: The label of a sample that does not count.
+        label_smoothing: The share of each label that is spread evenly over all classes.
+        class_axis: The axis of the classes. It is needed only if both axis 1 and the last fit the target.
 
     Example:
-        >>> CrossEntropy(weight=[1, 3]).weight
-        (1.0, 3.0)
+        >>> model = ortlab.toys.mlp([1, 4])
+        >>> model.parameters["head.bias"].value = [0, 0, 0, 0]  # For x = 0, each class gets 1/4.
+        >>> session = ortlab.Session(model, ortlab.losses.CrossEntropy(label_smoothing=0.1))
+        >>> round(session.step([[0]], [2]), 3)  # -log(1/4)
+        1.386
     """
 
     ignore_index: int | None = -100
@@ -127,7 +139,7 @@ class CrossEntropy(_Classification):
         if not (plain := in_range(labels) and (self.ignore_index is None or self.ignore_index < 0)):
             counted = labels[labels != self.ignore_index]
             self._check_range(counted, shape[axis], head)
-        weight = counted.size if self.weight is None else float(np.take(self.weight, counted).sum())
+        weight = counted.size if self.weight is None else float(np.asarray(self.weight)[counted].sum())
         form = Form((len(shape),), (("labels", INT64, labels.ndim),), axis)
         return Target(
             (labels,), form, weight, in_range if plain and self.weight is None and not head.classes else None
@@ -149,7 +161,7 @@ class CrossEntropy(_Classification):
             )
         if self.weight is not None and np.shape(self.weight) != (shape[axes[0]],):
             raise DataError(
-                f"There are {np.size(self.weight)} class weights, but the output '{head.name}' has "
+                f"There are {np.asarray(self.weight).size} class weights, but the output '{head.name}' has "
                 f"{shape[axes[0]]} classes."
             )
         return axes[0]
@@ -242,22 +254,33 @@ class CrossEntropy(_Classification):
 
 @dataclass(frozen=True, kw_only=True)
 class BCE(_Classification):
-    """torch's BCEWithLogitsLoss; or its BCELoss, on an output that the graph proves to be probabilities.
+    """Binary cross-entropy: the loss for yes-or-no answers, one or several a sample. Its name is "bce".
+
+        p = sigmoid(output)
+        loss = mean(-weight * (pos_weight * target * log(p) + (1 - target) * log(1 - p)))
+
+    The target holds values from 0 to 1, in the output's shape. It matches `torch.nn.BCEWithLogitsLoss`,
+    except that an output that already holds probabilities gets no second sigmoid, as in `torch.nn.BCELoss`.
 
     Args:
-        weight: A factor for each element, broadcast against the output.
-        pos_weight: The same, for the positive part of the loss alone.
-        from_logits: True if the output holds logits, and False for probabilities. By default, the graph says.
+        output: The output, or tensor inside the graph, that the loss is on. By default the only float output,
+            or the one called `logits`.
+        scale: The factor of this loss in a sum of several.
         reduction: "mean" or "sum".
-        output: The output or inner tensor that the loss is on.
-        scale: Its factor in a sum of losses.
+        weight: A factor for each element, broadcast against the output.
+        from_logits: True if the output holds raw scores (logits), and False if it holds probabilities. By
+            default this is read from the graph.
+        pos_weight: The same, for the yes answers alone. Above 1, it makes up for their being rare.
 
     Example:
-        >>> BCE(pos_weight=3).pos_weight
-        3.0
+        >>> model = ortlab.toys.mlp([1, 1])
+        >>> model.parameters["head.bias"].value = [0]  # For x = 0, p is 1/2.
+        >>> session = ortlab.Session(model, ortlab.losses.BCE(pos_weight=3))
+        >>> round(session.step([[0]], [[1]]), 3)  # -3 * log(1/2)
+        2.079
     """
 
-    pos_weight: Any = None
+    pos_weight: ArrayLike | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()

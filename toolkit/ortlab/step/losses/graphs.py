@@ -1,4 +1,6 @@
-"""Losses that come as a graph: the model's own, or an onnxblock's,."""
+"""Losses that come as a graph: the model's own, or an onnxblock's."""
+
+from __future__ import annotations
 
 import inspect
 from collections.abc import Mapping
@@ -26,6 +28,7 @@ from ortlab.step.losses.base import (
 )
 from ortlab.step.losses.classification import CrossEntropy
 from ortlab.step.losses.heads import Head
+from ortlab.typing import OnnxBlock
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,26 @@ class GraphLoss(Loss):
 
 @dataclass(frozen=True)
 class InGraph(GraphLoss):
-    """The mean of an output that is a loss already. Labels are among the inputs, so there is no target."""
+    """Uses an output of the model that is a loss already, as a torch model that takes `labels` returns.
+
+        loss = mean(output)
+
+    Any labels are among the model's inputs, so `step` and `fit` get no target.
+
+    Args:
+        output: The output's name. By default, the graph's scalar output.
+        scale: The factor of this loss in a sum of several.
+        reduction: "mean" or "sum".
+        weight: Not supported: weigh the terms inside the loss itself.
+
+    Example:
+        >>> import onnx.parser
+        >>> graph = onnx.parser.parse_model('''<ir_version: 10, opset_import: ["": 21]>
+        ...     square (float[N, 2] x) => (float[N, 1] cost) <float[2, 1] w = {1, 2}>
+        ...     { y = MatMul(x, w)  cost = Mul(y, y) }''')
+        >>> ortlab.Session(ortlab.load(graph), ortlab.losses.InGraph("cost")).step([[1, 1]])
+        9.0
+    """
 
     output: str | None = None
 
@@ -76,12 +98,33 @@ class InGraph(GraphLoss):
 
 @dataclass(frozen=True)
 class Block(GraphLoss):
-    """An `onnxblock` loss, or a graph whose inputs are `reads` outputs and then its targets.
+    """A loss that is an ONNX graph, or a block from ONNX Runtime's `onnxblock`.
 
-    A block whose `build` takes several outputs gets them in the model's order.
+        loss = mean(block(output, target))
+
+    The formula is the block's own, which may differ from torch's loss of the same name. For several targets,
+    pass a tuple.
+
+    Args:
+        block: An `onnxblock` loss; or a graph whose inputs are the model's outputs and then the targets.
+        reads: How many of the model's outputs it takes, in the model's order. A block's `build` tells this.
+        output: The output, or tensor inside the graph, that the loss is on. By default the only float output,
+            or the one called `logits`.
+        scale: The factor of this loss in a sum of several.
+        reduction: "mean" or "sum".
+        weight: Not supported: weigh the terms inside the loss itself.
+
+    Example:
+        >>> import onnx.parser
+        >>> graph = onnx.parser.parse_model('''<ir_version: 10, opset_import: ["": 21]>
+        ...     log_cosh (float[N, 1] y, float[N, 1] target) => (float[N, 1] loss)
+        ...     { error = Sub(y, target)  cosh = Cosh(error)  loss = Log(cosh) }''')
+        >>> session = ortlab.Session(ortlab.toys.mlp([1, 1]), ortlab.losses.Block(graph))
+        >>> session.step([[1]], [[5]]) > session.step([[1]], [[5]])
+        True
     """
 
-    block: Any
+    block: OnnxBlock | ModelProto
     reads: int = 1
     _graphs: dict[tuple[int, ...], ModelProto] = field(
         default_factory=dict, init=False, repr=False, compare=False
@@ -101,7 +144,7 @@ class Block(GraphLoss):
         elif not isinstance(self.block, ModelProto):
             raise UsageError(f"Expected an onnxblock.Block, not {self.block!r:.60}.")
 
-    def as_graph(self) -> "Block":
+    def as_graph(self) -> Block:
         """With its graph in place of a Python block, if there is one graph."""
         one = not isinstance(self.block, ModelProto) and len(self._graphs) == 1
         return replace(self, block=next(iter(self._graphs.values()))) if one else self

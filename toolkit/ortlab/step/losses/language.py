@@ -1,5 +1,7 @@
 """The next-token loss of a language model."""
 
+from __future__ import annotations
+
 import warnings
 from dataclasses import dataclass
 from typing import Any
@@ -22,19 +24,35 @@ from ortlab.step.losses.heads import Head
 
 @dataclass(frozen=True, kw_only=True)
 class CausalLM(CrossEntropy):
-    """Cross-entropy of each position's scores against the next label, as in `transformers`.
+    """The loss for a language model that predicts the next token. Its name is "causal_lm".
 
-    The labels are not shifted beforehand: they usually equal `input_ids`. Without labels, the model
-    learns every token that the attention mask shows. Empty caches and positions are supplied.
+        loss = mean(-log(softmax(output[:, i])[labels[:, i + 1]]))
+
+    Unlike torch's cross-entropy, and as in `transformers`, it shifts the labels itself: they usually equal
+    `input_ids`. Without labels, the model learns every token that the attention mask shows. Empty attention
+    caches and positions are supplied.
 
     Args:
-        ignore_index: The label of a token that does not count, such as padding or a prompt.
-        label_smoothing: The share of each label that is spread over all tokens.
+        output: The output, or tensor inside the graph, that the loss is on. By default the only float output,
+            or the one called `logits`.
+        scale: The factor of this loss in a sum of several.
+        reduction: "mean" or "sum".
         weight: A factor for each token of the vocabulary.
+        from_logits: True if the output holds raw scores (logits), and False if it holds probabilities. By
+            default this is read from the graph.
+        ignore_index: The label of a token that does not count, such as padding or a prompt.
+        label_smoothing: The share of each label that is spread evenly over all tokens.
+        class_axis: The axis of the vocabulary. Leave it at the last.
 
     Example:
-        >>> CausalLM(label_smoothing=0.1).ignore_index
-        -100
+        >>> import onnx.parser
+        >>> graph = onnx.parser.parse_model('''<ir_version: 10, opset_import: ["": 21]>
+        ...     bigram (int64[N, T] input_ids) => (float[N, T, 2] logits)
+        ...     <float[2, 2] table = {0.1, -0.1, -0.2, 0.2}> { logits = Gather(table, input_ids) }''')
+        >>> session = ortlab.Session(ortlab.load(graph), ortlab.losses.CausalLM(), ortlab.optim.SGD(1.0))
+        >>> loss = session.step({"input_ids": [[0, 1, 0, 1, 0]]})
+        >>> session.predict([[0, 1]]).argmax(-1).tolist()  # After 0 comes 1, and after 1 comes 0.
+        [[1, 0]]
     """
 
     ignore_index: int = -100

@@ -1,5 +1,7 @@
 """Losses on the difference between output and target. Each is a mean over all elements."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,7 +26,7 @@ class _Regression(Loss):
 
     def _mean_weight(self) -> float:
         """torch divides by the sum of the weights."""
-        return float(np.mean(self.weight))
+        return float(np.asarray(self.weight).mean())
 
     def _of(self, g: Builder, error: Value) -> Value:
         raise NotImplementedError
@@ -49,19 +51,83 @@ class _Regression(Loss):
 
 @dataclass(frozen=True, kw_only=True)
 class MSE(_Regression):
+    """The mean squared error, for predicting numbers. Its name is "mse".
+
+        loss = mean((output - target)²)
+
+    It matches `torch.nn.functional.mse_loss`, except that a target of another shape is an error, and is
+    never broadcast. Axes of size 1 do not matter.
+
+    Args:
+        output: The output, or tensor inside the graph, that the loss is on. By default the only float output,
+            or the one called `logits`.
+        scale: The factor of this loss in a sum of several.
+        reduction: "mean" or "sum".
+        weight: A factor for each element, broadcast against the output. The mean divides by their sum.
+
+    Example:
+        >>> model = ortlab.toys.mlp([1, 1])
+        >>> model.parameters["head.weight"].value, model.parameters["head.bias"].value = [[1]], [0]  # y = x
+        >>> ortlab.Session(model, ortlab.losses.MSE()).step([[1], [3]], [0, 0])  # (1 + 9) / 2
+        5.0
+    """
+
     def _of(self, g: Builder, error: Value) -> Value:
         return g.Pow(error, 2.0)
 
 
 @dataclass(frozen=True, kw_only=True)
 class L1(_Regression):
+    """The mean absolute error, for predicting numbers. Outliers sway it less than `MSE`. Its name is "l1".
+
+        loss = mean(|output - target|)
+
+    It matches `torch.nn.functional.l1_loss`, except that a target of another shape is an error, and is
+    never broadcast. Axes of size 1 do not matter.
+
+    Args:
+        output: The output, or tensor inside the graph, that the loss is on. By default the only float output,
+            or the one called `logits`.
+        scale: The factor of this loss in a sum of several.
+        reduction: "mean" or "sum".
+        weight: A factor for each element, broadcast against the output. The mean divides by their sum.
+
+    Example:
+        >>> model = ortlab.toys.mlp([1, 1])
+        >>> model.parameters["head.weight"].value, model.parameters["head.bias"].value = [[1]], [0]  # y = x
+        >>> ortlab.Session(model, ortlab.losses.L1()).step([[1], [3]], [0, 0])  # (1 + 3) / 2
+        2.0
+    """
+
     def _of(self, g: Builder, error: Value) -> Value:
         return g.Abs(error)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Huber(_Regression):
-    """Half the square up to `delta`, and straight beyond."""
+    """A loss for predicting numbers: squared for small errors, and linear for large. Its name is "huber".
+
+        e = |output - target|
+        loss = mean(e² / 2  if e <= delta  else  delta * (e - delta / 2))
+
+    It matches `torch.nn.functional.huber_loss`, except that a target of another shape is an error, and is
+    never broadcast. Axes of size 1 do not matter.
+
+    Args:
+        output: The output, or tensor inside the graph, that the loss is on. By default the only float output,
+            or the one called `logits`.
+        scale: The factor of this loss in a sum of several.
+        reduction: "mean" or "sum".
+        weight: A factor for each element, broadcast against the output. As in torch, the mean still divides
+            by the number of elements.
+        delta: The error at which the loss turns from squared to linear.
+
+    Example:
+        >>> model = ortlab.toys.mlp([1, 1])
+        >>> model.parameters["head.weight"].value, model.parameters["head.bias"].value = [[1]], [0]  # y = x
+        >>> ortlab.Session(model, ortlab.losses.Huber()).step([[1], [3]], [0, 0])  # (0.5 + 2.5) / 2
+        1.5
+    """
 
     delta: float = 1.0
 

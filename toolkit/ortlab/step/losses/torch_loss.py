@@ -1,11 +1,13 @@
 """A loss that is written in torch."""
 
+from __future__ import annotations
+
 import copy
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from onnx import ModelProto
@@ -21,26 +23,38 @@ from ortlab.step.losses.base import FLOAT32, INT64, Form, Loss, Sizes, Target, a
 from ortlab.step.losses.graphs import GraphLoss
 from ortlab.step.losses.heads import Head
 
+if TYPE_CHECKING:
+    import torch
+
 # A module that serves several outputs still has one set of parameters. By their names in the module.
 _PARAMETERS = weakref.WeakKeyDictionary[Any, dict[str, Tensor]]()
 
 
 @dataclass(frozen=True)
 class Torch(GraphLoss):
-    """A torch function or module as a loss. It is exported into the graph at the first batch.
+    """A torch function or module as the loss. It is exported into the graph at the first batch.
+
+        loss = mean(function(output, target))
+
+    The function sees the output as it is, so here an output of probabilities is not treated specially.
 
     Args:
-        function: `function(output, target)` on tensors. It sees the output as it is. A target that is a tuple
-            of arrays arrives as a tuple. A module's own parameters learn, under names such as "loss.scale".
-        output: The output or inner tensor that it gets.
-        scale: Weighs this loss in a sum of several.
+        function: Takes `(output, target)` as tensors. A target that is a tuple of arrays arrives as a tuple.
+            A module's own parameters learn too, under names such as "loss.scale".
+        output: The output, or tensor inside the graph, that the loss is on. By default the only float output,
+            or the one called `logits`.
+        scale: The factor of this loss in a sum of several.
+        reduction: "mean" or "sum".
+        weight: Not supported: weigh the terms inside the loss itself.
 
     Example:
-        >>> import torch.nn.functional as F
-        >>> distill = ortlab.losses.Torch(lambda y, t: F.cross_entropy(y, t[0]) + F.mse_loss(y, t[1]))
+        >>> quartic = ortlab.losses.Torch(lambda output, target: ((output - target) ** 4).mean())
+        >>> session = ortlab.Session(ortlab.toys.mlp([1, 1]), quartic)
+        >>> session.step([[1]], [[5.0]]) > session.step([[1]], [[5.0]])
+        True
     """
 
-    function: Callable[..., Any]
+    function: Callable[..., torch.Tensor]
     _graphs: dict[Any, ModelProto] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def tensors(self) -> Sequence[Tensor]:

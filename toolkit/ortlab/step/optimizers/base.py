@@ -1,5 +1,7 @@
 """What every optimizer has in common."""
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
@@ -12,11 +14,12 @@ from ortlab.events import Events
 from ortlab.model.tensor import Tensor
 from ortlab.runtime.optimizer import Recipe
 from ortlab.step.optimizers.patterns import ByPattern
-from ortlab.step.schedules import Rate, rate_at
+from ortlab.step.schedules import rate_at
+from ortlab.typing import Rates
 
 Moments = dict[str, Value]
 Updated = tuple[Value, Moments]
-DEFINED: dict[str, type["Optimizer"]] = {}  # The user's own rules, by name. The latest definition holds.
+DEFINED: dict[str, type[Optimizer]] = {}  # The user's own rules, by name. The latest definition holds.
 EVENTS = Events()  # "optimizers", when one is defined.
 
 
@@ -24,7 +27,7 @@ class Setting(NamedTuple):
     """How one weight is updated: the pattern of its rate, and the rule with its own weight decay."""
 
     pattern: str
-    rule: "Optimizer"
+    rule: Optimizer
 
 
 @dataclass_transform(frozen_default=True)
@@ -34,11 +37,15 @@ class _Frozen:
 
 @dataclass(frozen=True)
 class Optimizer(_Frozen):
-    """The base class of optimizers. A subclass lists its settings, and writes its formula in `update`.
+    """The base class of optimizers. To write your own, list its settings, and put its formula in `update`.
+
+    An optimizer never changes, and holds no state: the session does. A setting called `weight_decay` may be
+    given as a dict by glob, and `update` then sees its own weight's number.
 
     Args:
-        lr: A number, a schedule, or a dict of those by glob over weight names. The first match wins.
-        clip_norm: First scales all gradients down to this joint norm.
+        lr: The learning rate: a number, a schedule, or a dict of those by glob over weight names.
+            The first glob that matches wins.
+        clip_norm: First scale all gradients down to this joint norm, as `clip_grad_norm_` does.
 
     Example:
         >>> class Signum(ortlab.optim.Optimizer):
@@ -50,11 +57,14 @@ class Optimizer(_Frozen):
         ...     def update(self, g, weight, gradient, state, lr, step):
         ...         mean = self.beta * state["mean"] + (1 - self.beta) * gradient
         ...         return weight - lr * g.Sign(mean), {"mean": mean}
-        >>> Signum(lr=0.01).beta
-        0.9
+        >>> optimizer = Signum(lr=0.01, beta=0.8)
+        >>> data = ortlab.toys.points("blobs")
+        >>> session = ortlab.Session(ortlab.toys.mlp([2, 2]), optimizer=optimizer)
+        >>> session.fit(data, epochs=3).loss[-1] < session.history.loss[0]
+        True
     """
 
-    lr: Rate | Mapping[str, Rate] = 1e-3
+    lr: Rates = 1e-3
     _: KW_ONLY
     clip_norm: float | None = None
     # The range of each setting that is one number, as `real_number` takes it.
@@ -77,37 +87,72 @@ class Optimizer(_Frozen):
             object.__setattr__(self, name, value)
 
     def init(self, g: Builder, weight: Value) -> Mapping[str, Value | float]:
-        """The state that a weight starts with, by name. A number fills the weight's shape.
+        """Say what state the optimizer keeps for a weight. Override it if your formula needs any.
 
         Args:
-            g: Makes nodes: `g.Abs(weight)` is ONNX's operator Abs.
-            weight: The weight, when it first learns.
+            g: Makes graph nodes: `g.Abs(weight)` is ONNX's operator Abs.
+            weight: The weight, as it is when it first learns.
+
+        Returns:
+            The first value of each part of the state, by name. A number fills the weight's shape.
+
+        Example:
+            >>> class Anchored(ortlab.optim.Optimizer):
+            ...     def init(self, g, weight):
+            ...         return {"first": weight}
+            ...
+            ...     def update(self, g, weight, gradient, state, lr, step):
+            ...         return weight - lr * (gradient + weight - state["first"]), state
+            >>> loss = ortlab.Session(ortlab.toys.mlp([2, 2]), optimizer=Anchored(0.1)).step([[0, 1]], [1])
         """
         return {}
 
     def update(
-        self, g: Builder, weight: Value, gradient: Value, state: Moments, lr: Value, step: Value
-    ) -> Updated:
-        """The next weight and the next state. It runs once, to build a graph, and not in each step.
+        self, g: Builder, weight: Value, gradient: Value, state: dict[str, Value], lr: Value, step: Value
+    ) -> tuple[Value, dict[str, Value]]:
+        """Give the formula for one weight. It runs once, to build a graph, and not in each step.
 
         Args:
-            g: Makes nodes: `g.Sqrt(x)` is ONNX's operator Sqrt. Values also take `+ - * / ** @`.
-            weight: One weight. Its `shape` and `rank` are known.
+            g: Makes graph nodes: `g.Sqrt(x)` is ONNX's operator Sqrt.
+            weight: One weight. Its `shape` and `rank` are known. Like the other values here, it stands for a
+                tensor in the graph, and takes `+ - * / ** @` and comparisons.
             gradient: Its gradient, after clipping.
             state: What `init`, or the last update, returned for this weight.
-            lr: The rate, a scalar.
+            lr: The learning rate, a scalar.
             step: Which update of this weight it is, from 1, as a float scalar.
+
+        Returns:
+            The next weight, and the next state.
+
+        Example:
+            >>> class Plain(ortlab.optim.Optimizer):
+            ...     def update(self, g, weight, gradient, state, lr, step):
+            ...         return weight - lr * gradient, {}
+            >>> loss = ortlab.Session(ortlab.toys.mlp([2, 2]), optimizer=Plain(0.1)).step([[0, 1]], [1])
         """
         raise UsageError(
             f"{type(self).__name__} has no formula. Give it an `update`; see help(ortlab.optim.Optimizer)."
         )
 
-    def replace(self, **changes: Any) -> Self:
-        """A copy with some settings changed: `session.optimizer = session.optimizer.replace(lr=0.1)`."""
+    def replace(self, **changes: object) -> Self:
+        """Make a copy with some settings changed. Assign it to `session.optimizer` to use it.
+
+        Args:
+            changes: New values for any of the optimizer's own arguments.
+
+        Returns:
+            The new optimizer.
+
+        Example:
+            >>> session = ortlab.Session(ortlab.toys.mlp([2, 2]))
+            >>> session.optimizer = session.optimizer.replace(weight_decay=0.1)
+            >>> session.optimizer.weight_decay
+            0.1
+        """
         names = [field.name for field in dataclasses.fields(self)]
         for name in changes.keys() - names:
             raise UsageError(f"{type(self).__name__} has no setting '{name}'. {suggestion(name, names)}")
-        return dataclasses.replace(self, **changes)
+        return dataclasses.replace(self, **dict[str, Any](changes))
 
     # The rest is for ortlab's own layers.
 

@@ -1,8 +1,10 @@
 """Optimizers that come from elsewhere: an onnxblock's graph, or a torch class."""
 
+from __future__ import annotations
+
 import inspect
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from onnx import ModelProto
 
@@ -14,7 +16,11 @@ from ortlab.runtime import api, blocks
 from ortlab.runtime import optimizer as graphs
 from ortlab.step.optimizers.base import Optimizer
 from ortlab.step.optimizers.patterns import ByPattern
-from ortlab.step.optimizers.rules import SGD, AdamW, Rates, StockAdamW
+from ortlab.step.optimizers.rules import SGD, AdamW, StockAdamW
+from ortlab.typing import OnnxBlock, Rates, Setting
+
+if TYPE_CHECKING:
+    import torch
 
 
 def rule_of(model: ModelProto, lr: Any) -> Optimizer | None:
@@ -45,11 +51,32 @@ def rule_of(model: ModelProto, lr: Any) -> Optimizer | None:
 
 
 class Block(Optimizer):
-    """An `onnxblock` optimizer, or the graph that one built. A block holds no rate; this gives it one."""
+    """An optimizer from ONNX Runtime's `onnxblock`, with a learning rate, which a block does not hold.
+
+    The formula is the block's own. Note that `onnxblock.optim.AdamW()` is not torch's AdamW: it adds `eps`
+    before the bias correction, and decays the weights last.
+
+    Args:
+        block: An `onnxblock` optimizer, or the graph that one built. That graph must hold exactly one
+            `AdamWOptimizer` or `SGDOptimizerV2` node, which reads the weights and moments directly.
+        lr: The learning rate: a number or a schedule. A block takes no rates by glob.
+        clip_norm: First scale all gradients down to this joint norm, as `clip_grad_norm_` does.
+
+    Example:
+        >>> import onnx
+        >>> ortlab.Session(ortlab.toys.mlp([2, 2])).export_artifacts("device")
+        >>> optimizer = ortlab.optim.Block(onnx.load("device/optimizer_model.onnx"), lr=0.01)
+        >>> data = ortlab.toys.points("blobs")
+        >>> session = ortlab.Session(ortlab.toys.mlp([2, 2]), optimizer=optimizer)
+        >>> session.fit(data, epochs=3).loss[-1] < session.history.loss[0]
+        True
+    """
 
     block: bytes = b""
 
-    def __init__(self, block: Any, lr: Rates = 1e-3, *, clip_norm: float | None = None) -> None:
+    def __init__(
+        self, block: OnnxBlock | ModelProto | bytes, lr: Rates = 1e-3, *, clip_norm: float | None = None
+    ) -> None:
         if blocks.is_block(block):
             block = blocks.optimizer_graph(block)
         if not isinstance(block, bytes | ModelProto):
@@ -87,35 +114,55 @@ class Block(Optimizer):
 
 
 class Torch(Optimizer):
-    """A `torch.optim` class with its arguments. It steps the runtime's own buffers, without a copy."""
+    """Any class from `torch.optim` as the optimizer. The formula and the results are torch's own.
+
+    It runs in Python, so it cannot be exported, or run on a GPU. Each step first backs up the weights and
+    the optimizer's state.
+
+    Args:
+        cls: The class, not an instance. It must not need a closure or sparse gradients.
+        lr: A number, a schedule, or a dict of those by glob. By default, the class's own rate. If the class
+            makes parameter groups of its own, each keeps the ratio of its rate to this one.
+        clip_norm: First scale all gradients down to this joint norm, as `clip_grad_norm_` does.
+        kwargs: The class's other arguments. `weight_decay` may be a dict by glob.
+
+    Example:
+        >>> import torch
+        >>> optimizer = ortlab.optim.Torch(torch.optim.NAdam, lr=0.01, betas=(0.8, 0.99))
+        >>> data = ortlab.toys.points("blobs")
+        >>> session = ortlab.Session(ortlab.toys.mlp([2, 2]), optimizer=optimizer)
+        >>> session.fit(data, epochs=3).loss[-1] < session.history.loss[0]
+        True
+    """
 
     cls: Any = None
     arguments: tuple[tuple[str, Any], ...] = ()
 
     def __init__(
-        self, cls: Any, lr: Rates | None = None, *, clip_norm: float | None = None, **kwargs: Any
+        self,
+        cls: type[torch.optim.Optimizer],
+        lr: Rates | None = None,
+        *,
+        clip_norm: float | None = None,
+        **kwargs: Setting,
     ) -> None:
         torch = import_torch()
         if not isinstance(cls, type) or not issubclass(cls, torch.optim.Optimizer):
             raise UsageError(
                 f"Expected a class from torch.optim, such as torch.optim.Adagrad, not {cls!r:.60}."
             )
-        closure = inspect.signature(cls.step).parameters.get("closure")  # type: ignore[attr-defined]
+        closure = inspect.signature(cls.step).parameters.get("closure")
         if (closure and closure.default is closure.empty) or issubclass(cls, torch.optim.SparseAdam):
             raise UsageError(
                 f"{cls.__name__} needs a closure or sparse gradients, which a session does not give."
             )
         super().__init__(1e-3 if lr is None else lr, clip_norm=clip_norm)
-        one_decay = {}
+        trial_settings: dict[str, Any] = {} if lr is None else {"lr": 1e-3}
         if isinstance(decay := kwargs.get("weight_decay"), Mapping):
             checked = {pattern: real_number("weight_decay", each) for pattern, each in decay.items()}
-            kwargs["weight_decay"], one_decay = ByPattern("weight_decay", checked), {"weight_decay": 0.0}
+            kwargs["weight_decay"], trial_settings["weight_decay"] = ByPattern("weight_decay", checked), 0.0
         try:
-            trial = cls(
-                [torch.zeros(2, 2, requires_grad=True)],
-                **kwargs | one_decay,
-                **({} if lr is None else {"lr": 1e-3}),
-            )
+            trial = cls([torch.zeros(2, 2, requires_grad=True)], **kwargs | trial_settings)
         except (TypeError, ValueError, RuntimeError) as error:
             raise UsageError(f"{cls.__name__} does not take these arguments: {error}") from error
         settled = {
@@ -126,7 +173,7 @@ class Torch(Optimizer):
         for name, value in settled.items():
             object.__setattr__(self, name, value)
 
-    def replace(self, **changes: Any) -> Self:
+    def replace(self, **changes: Setting) -> Self:
         return type(self)(
             self.cls, **{"lr": self.lr, "clip_norm": self.clip_norm, **dict(self.arguments), **changes}
         )

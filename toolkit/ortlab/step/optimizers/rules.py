@@ -1,5 +1,7 @@
 """The built-in formulas, with torch's argument names and defaults."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Mapping
 from dataclasses import KW_ONLY
@@ -13,10 +15,8 @@ from ortlab.errors import UsageError, real_number, whole_number
 from ortlab.runtime.optimizer import ADAMW, Recipe
 from ortlab.runtime.optimizer import SGD as SGD_NODE
 from ortlab.step.optimizers.base import Moments, Optimizer, Updated
-from ortlab.step.schedules import Rate
+from ortlab.typing import Decay, Rates
 
-Rates = Rate | Mapping[str, Rate]
-Decay = Any  # A number, or a dict of numbers by pattern. `update` sees the number for its weight.
 _BELOW_ONE = {"below": 1 - 1e-7}
 
 
@@ -69,17 +69,27 @@ def _average(old: Value, new: Value, keep: float) -> Value:
 
 
 class SGD(_BuiltIn):
-    """g += weight_decay * w;  b = momentum * b + g;  w -= lr * b
+    """Stochastic gradient descent: each weight `w` moves against its gradient `g`.
+
+        g = g + weight_decay * w
+        b = momentum * b + g
+        w = w - lr * b
+
+    It matches `torch.optim.SGD`, but has no `dampening` or `maximize`.
 
     Args:
-        lr: A number, a schedule, or a dict of those by glob over weight names.
+        lr: The learning rate: a number, a schedule, or a dict of those by glob over weight names.
         momentum: The share of the last update that is kept.
-        weight_decay: A number, or a dict of numbers by glob.
-        nesterov: Use `g + momentum * b` in place of `b`. It needs a momentum.
-        clip_norm: First scales all gradients down to this joint norm.
+        clip_norm: First scale all gradients down to this joint norm, as `clip_grad_norm_` does.
+        weight_decay: The L2 penalty. A number, or a dict of numbers by glob.
+        nesterov: Move by `g + momentum * b` in place of `b`. It needs a momentum.
 
     Example:
         >>> optimizer = ortlab.optim.SGD(0.1, momentum=0.9, nesterov=True)
+        >>> data = ortlab.toys.points("blobs")
+        >>> session = ortlab.Session(ortlab.toys.mlp([2, 2]), optimizer=optimizer)
+        >>> session.fit(data, epochs=3).loss[-1] < session.history.loss[0]
+        True
     """
 
     momentum: float = 0.0
@@ -145,17 +155,29 @@ class _Adaptive(_BuiltIn):
 
 
 class Adam(_Adaptive):
-    """g += weight_decay * w;  w -= lr * m / (sqrt(v) + eps), with bias-corrected means of g and g²
+    """Divides each weight's mean gradient by its typical size, so that all move at a similar pace.
+
+        g = g + weight_decay * w
+        m = β₁ * m + (1 - β₁) * g
+        v = β₂ * v + (1 - β₂) * g²
+        w = w - lr * (m / (1 - β₁ᵗ)) / (sqrt(v / (1 - β₂ᵗ)) + eps)
+
+    Here `w` is a weight, `g` its gradient, and `t` counts its updates. It matches `torch.optim.Adam`, but has
+    no `amsgrad` or `maximize`.
 
     Args:
-        lr: A number, a schedule, or a dict of those by glob over weight names.
-        betas: The share of `m`, and of `v`, that each update keeps.
+        lr: The learning rate: a number, a schedule, or a dict of those by glob over weight names.
+        betas: β₁ and β₂: the share of `m`, and of `v`, that each update keeps.
         eps: Keeps the divisor above zero.
-        weight_decay: A number, or a dict of numbers by glob.
-        clip_norm: First scales all gradients down to this joint norm.
+        weight_decay: The L2 penalty. A number, or a dict of numbers by glob.
+        clip_norm: First scale all gradients down to this joint norm, as `clip_grad_norm_` does.
 
     Example:
-        >>> optimizer = ortlab.optim.Adam({"head.*": 1e-3, "*": 1e-5})
+        >>> optimizer = ortlab.optim.Adam({"*.bias": 0.1, "*": 0.01})
+        >>> data = ortlab.toys.points("blobs")
+        >>> session = ortlab.Session(ortlab.toys.mlp([2, 2]), optimizer=optimizer)
+        >>> session.fit(data, epochs=3).loss[-1] < session.history.loss[0]
+        True
     """
 
     def update(
@@ -168,17 +190,29 @@ class Adam(_Adaptive):
 
 
 class AdamW(_Adaptive):
-    """w -= lr * weight_decay * w, and then Adam's update. This is torch's formula, not ORT's default.
+    """Adam, with a weight decay that shrinks the weights directly. It is a session's default.
+
+        w = w - lr * weight_decay * w
+        m = β₁ * m + (1 - β₁) * g
+        v = β₂ * v + (1 - β₂) * g²
+        w = w - lr * (m / (1 - β₁ᵗ)) / (sqrt(v / (1 - β₂ᵗ)) + eps)
+
+    Here `w` is a weight, `g` its gradient, and `t` counts its updates. It matches `torch.optim.AdamW`, but
+    has no `amsgrad` or `maximize`. ONNX Runtime's own default AdamW is another formula.
 
     Args:
-        lr: A number, a schedule, or a dict of those by glob over weight names.
-        betas: The share of the mean gradient, and of its mean square, that each update keeps.
+        lr: The learning rate: a number, a schedule, or a dict of those by glob over weight names.
+        betas: β₁ and β₂: the share of `m`, and of `v`, that each update keeps.
         eps: Keeps the divisor above zero.
-        weight_decay: A number, or a dict of numbers by glob.
-        clip_norm: First scales all gradients down to this joint norm.
+        weight_decay: How fast the weights shrink. A number, or a dict of numbers by glob.
+        clip_norm: First scale all gradients down to this joint norm, as `clip_grad_norm_` does.
 
     Example:
-        >>> optimizer = ortlab.optim.AdamW(1e-3, weight_decay={"*.bias": 0, "*": 0.1})
+        >>> optimizer = ortlab.optim.AdamW(0.01, weight_decay={"*.bias": 0, "*": 0.1})
+        >>> data = ortlab.toys.points("blobs")
+        >>> session = ortlab.Session(ortlab.toys.mlp([2, 2]), optimizer=optimizer)
+        >>> session.fit(data, epochs=3).loss[-1] < session.history.loss[0]
+        True
     """
 
     weight_decay: Decay = 1e-2
@@ -213,17 +247,27 @@ class StockAdamW(AdamW):
 
 
 class RMSprop(_BuiltIn):
-    """g += weight_decay * w;  v = alpha * v + (1 - alpha) * g²;  w -= lr * g / (sqrt(v) + eps)
+    """Divides each gradient `g` by its recent size, before it moves the weight `w`.
+
+        g = g + weight_decay * w
+        v = alpha * v + (1 - alpha) * g²
+        w = w - lr * g / (sqrt(v) + eps)
+
+    It matches `torch.optim.RMSprop`, but has no `momentum`, `centered` or `maximize`.
 
     Args:
-        lr: A number, a schedule, or a dict of those by glob over weight names.
+        lr: The learning rate: a number, a schedule, or a dict of those by glob over weight names.
         alpha: The share of `v` that each update keeps.
         eps: Keeps the divisor above zero.
-        weight_decay: A number, or a dict of numbers by glob.
-        clip_norm: First scales all gradients down to this joint norm.
+        weight_decay: The L2 penalty. A number, or a dict of numbers by glob.
+        clip_norm: First scale all gradients down to this joint norm, as `clip_grad_norm_` does.
 
     Example:
-        >>> optimizer = ortlab.optim.RMSprop(0.003, alpha=0.9)
+        >>> optimizer = ortlab.optim.RMSprop(0.01, alpha=0.9)
+        >>> data = ortlab.toys.points("blobs")
+        >>> session = ortlab.Session(ortlab.toys.mlp([2, 2]), optimizer=optimizer)
+        >>> session.fit(data, epochs=3).loss[-1] < session.history.loss[0]
+        True
     """
 
     lr: Rates = 1e-2
@@ -246,18 +290,29 @@ class RMSprop(_BuiltIn):
 
 
 class Adagrad(_BuiltIn):
-    """g += weight_decay * w;  s += g²;  w -= lr / (1 + (step - 1) * lr_decay) * g / (sqrt(s) + eps)
+    """Divides each gradient by the size of all so far, so that weights that have moved much slow down.
+
+        g = g + weight_decay * w
+        s = s + g²
+        w = w - lr / (1 + (t - 1) * lr_decay) * g / (sqrt(s) + eps)
+
+    Here `w` is a weight, `g` its gradient, and `t` counts its updates. It matches `torch.optim.Adagrad`, but
+    has no `maximize`.
 
     Args:
-        lr: A number, a schedule, or a dict of those by glob over weight names.
+        lr: The learning rate: a number, a schedule, or a dict of those by glob over weight names.
         lr_decay: How fast the rate falls.
-        weight_decay: A number, or a dict of numbers by glob.
+        weight_decay: The L2 penalty. A number, or a dict of numbers by glob.
         initial_accumulator_value: Where `s` starts.
         eps: Keeps the divisor above zero.
-        clip_norm: First scales all gradients down to this joint norm.
+        clip_norm: First scale all gradients down to this joint norm, as `clip_grad_norm_` does.
 
     Example:
         >>> optimizer = ortlab.optim.Adagrad(0.1)
+        >>> data = ortlab.toys.points("blobs")
+        >>> session = ortlab.Session(ortlab.toys.mlp([2, 2]), optimizer=optimizer)
+        >>> session.fit(data, epochs=3).loss[-1] < session.history.loss[0]
+        True
     """
 
     lr: Rates = 1e-2
@@ -278,18 +333,26 @@ class Adagrad(_BuiltIn):
 
 
 class Lion(_BuiltIn):
-    """w -= lr * (sign(β₁ * m + (1 - β₁) * g) + weight_decay * w);  m = β₂ * m + (1 - β₂) * g
+    """Moves each weight `w` by the sign of its smoothed gradient `g`. It keeps half as much state as Adam.
 
-    Every weight moves by the whole rate, so choose one 3 to 10 times smaller than for AdamW.
+        w = w - lr * (sign(β₁ * m + (1 - β₁) * g) + weight_decay * w)
+        m = β₂ * m + (1 - β₂) * g
+
+    torch has no such class. Every weight moves by the whole rate, so choose one 3 to 10 times smaller than
+    for AdamW.
 
     Args:
-        lr: A number, a schedule, or a dict of those by glob over weight names.
-        betas: β₁ and β₂.
-        weight_decay: A number, or a dict of numbers by glob.
-        clip_norm: First scales all gradients down to this joint norm.
+        lr: The learning rate: a number, a schedule, or a dict of those by glob over weight names.
+        betas: β₁ and β₂: the share of `m` in the direction, and in the next `m`.
+        weight_decay: How fast the weights shrink. A number, or a dict of numbers by glob.
+        clip_norm: First scale all gradients down to this joint norm, as `clip_grad_norm_` does.
 
     Example:
-        >>> optimizer = ortlab.optim.Lion(1e-4, weight_decay=0.1)
+        >>> optimizer = ortlab.optim.Lion(0.01, weight_decay=0.1)
+        >>> data = ortlab.toys.points("blobs")
+        >>> session = ortlab.Session(ortlab.toys.mlp([2, 2]), optimizer=optimizer)
+        >>> session.fit(data, epochs=3).loss[-1] < session.history.loss[0]
+        True
     """
 
     lr: Rates = 1e-4
@@ -307,24 +370,33 @@ class Lion(_BuiltIn):
 
 
 class Muon(_BuiltIn):
-    """Momentum, made nearly orthogonal, for matrices. Other weights get AdamW at the same rate and decay.
+    """Moves each matrix `w` by its smoothed gradient `g`, made nearly orthogonal.
 
-    torch orthogonalizes in bfloat16, and this in float32, so the two differ by that rounding.
+        m = momentum * m + (1 - momentum) * g
+        d = momentum * m + (1 - momentum) * g      (without nesterov, d = m)
+        w = w - lr * (scale * orthogonalized(d) + weight_decay * w)
+
+    `torch.optim.Muon` takes only matrices; here every other weight gets AdamW, at the same rate and decay.
+    torch orthogonalizes in bfloat16 and this in float32, so the two differ by that rounding.
 
     Args:
-        lr: A number, a schedule, or a dict of those by glob over weight names.
-        weight_decay: A number, or a dict of numbers by glob. It shrinks the weights, as in AdamW.
-        momentum: The share of the mean gradient that each update keeps.
+        lr: The learning rate: a number, a schedule, or a dict of those by glob over weight names.
+        weight_decay: How fast the weights shrink. A number, or a dict of numbers by glob.
+        momentum: The share of `m` that each update keeps.
         nesterov: Whether the update looks one step ahead.
-        ns_coefficients: The three coefficients of the Newton-Schulz iteration.
-        eps: The least norm that the momentum is divided by.
+        ns_coefficients: The three coefficients of the Newton-Schulz iteration, which orthogonalizes.
+        eps: The least norm that `d` is divided by.
         ns_steps: How many times that iteration runs.
-        adjust_lr_fn: Scales the rate by the stored shape: "original" by sqrt(max(1, rows / columns)), and
-            "match_rms_adamw" by 0.2 * sqrt(max(rows, columns)).
-        clip_norm: First scales all gradients down to this joint norm.
+        adjust_lr_fn: Sets `scale` from the matrix's shape as the file stores it. None and "original" give
+            sqrt(max(1, rows / columns)), and "match_rms_adamw" gives 0.2 * sqrt(max(rows, columns)).
+        clip_norm: First scale all gradients down to this joint norm, as `clip_grad_norm_` does.
 
     Example:
         >>> optimizer = ortlab.optim.Muon({"*.bias": 1e-3, "*": 0.02})
+        >>> data = ortlab.toys.points("blobs")
+        >>> session = ortlab.Session(ortlab.toys.mlp([2, 2]), optimizer=optimizer)
+        >>> session.fit(data, epochs=3).loss[-1] < session.history.loss[0]
+        True
     """
 
     weight_decay: Decay = 0.1
