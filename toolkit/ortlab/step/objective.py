@@ -25,6 +25,7 @@ from ortlab.step.inner_tensors import InnerTensors
 from ortlab.step.losses import classification, graphs, language, regression
 from ortlab.step.losses.base import FLOAT32, Form, Loss, Sizes, Target
 from ortlab.step.losses.heads import Head, head_of
+from ortlab.step.losses.penalty import Penalty
 from ortlab.step.losses.probability_check import ProbabilityCheck
 from ortlab.step.losses.torch_loss import Torch
 
@@ -293,6 +294,8 @@ class Objective:
             raise ModelError("The model has no float output for a loss to work on. See model.diagnose().")
         if isinstance(loss, graphs.Block) and loss.reads > 1:
             return heads[: loss.reads]
+        if isinstance(loss, Penalty):  # It reads no output, so any will do.
+            return heads[:1]
         wants_scalar = isinstance(loss, graphs.InGraph)
         heads = [head for head in heads if (head.shape == ()) == wants_scalar] or heads
         heads = [head for head in heads if head.name == ("loss" if wants_scalar else "logits")] or heads

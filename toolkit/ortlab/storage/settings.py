@@ -11,6 +11,7 @@ from ortlab.graph import reading
 from ortlab.step import schedules
 from ortlab.step.losses import graphs
 from ortlab.step.losses.base import Loss
+from ortlab.step.losses.penalty import Penalty
 from ortlab.step.objective import NAMED
 from ortlab.step.optimizers import foreign, rules
 from ortlab.step.optimizers.base import DEFINED, Optimizer
@@ -25,6 +26,7 @@ _KINDS: dict[str, Any] = {
     "StockAdamW": rules.StockAdamW,
     "optimizer_block": foreign.Block,
     "in_graph": graphs.InGraph,
+    "penalty": Penalty,
     "loss_block": graphs.Block,
 }
 _NAMES = {kind: name for name, kind in _KINDS.items()}
