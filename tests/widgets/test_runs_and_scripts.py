@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import ortlab
-from ortlab.widgets import OptimizerPicker, Workbench, stills
+from ortlab.widgets import OptimizerPicker, Workbench, lifetime
 from support import assert_same, mlp, mlp_graph, normal, points, weights
 
 
@@ -18,7 +18,7 @@ def click(view, action, **details):
 
 
 def part(bench, kind):
-    return next(each for each in stills.parts_of(bench) if type(each).__name__ == kind)
+    return next(each for each in lifetime.parts_of(bench) if type(each).__name__ == kind)
 
 
 def train(bench, **settings):

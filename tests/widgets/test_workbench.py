@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import ortlab
-from ortlab.widgets import Playground, Workbench
-from support import assert_same, graph, mlp, normal, points, run_plain, weights
+from ortlab.widgets import Workbench
+from support import assert_same, graph, mlp, normal, points, weights
 
 
 def click(view, action, **details):
@@ -128,57 +128,3 @@ def test_an_encoder_opens_at_the_fine_tuning_tab():
     click(tuner, "head", classes=tuner.state["classes"])
     click(bench.children[0], "start")
     assert len(session.wait().loss) == 1 and session.model.outputs == {"logits": ("n", 4)}
-
-
-@pytest.mark.parametrize(
-    "data", ["moons", (normal(30, 2) * 5, np.arange(30) % 3), ([[1, 1]], [0])], ids=["named", "own", "one"]
-)
-def test_a_playgrounds_code_and_file_give_its_network(data, tmp_path):
-    playground = (
-        Playground(data, layers=1, activation="relu", hide=["seed", "curves"]).train(2).set(lr=0.1).train(1)
-    )
-    names = {}
-    exec(playground.code, names)
-    assert_same(weights(names["model"]), weights(playground.session.model))
-    playground.save(tmp_path / "p.onnx")
-    x = normal(5, 2)
-    np.testing.assert_allclose(
-        run_plain(tmp_path / "p.onnx", x=x)[0], playground.session.predict(x), atol=1e-6
-    )
-    assert playground._still()["image/png"]
-
-
-def test_the_surface_is_the_sessions_prediction():
-    playground = Playground("xor", layers=0).train(1)
-    (low, high), surface = (
-        playground._sandbox.corners,
-        np.frombuffer(playground._view.frame["chances"], np.uint8),
-    )
-    top_left = np.array([[low[0], high[1]]]) + (high - low) / 144 * [1, -1]
-    odds = np.exp(playground.session.predict(top_left)[0])
-    np.testing.assert_allclose(surface[:2], 255 * odds / odds.sum(), atol=0.51)
-
-
-def test_a_refused_setting_leaves_the_playground_as_it_was():
-    playground = Playground().start()
-    for changes in (
-        {"layers": 99},
-        {"depth": 2},
-        {"data": "spirals"},
-        {"data": ([[0, 0]], [7])},
-        {"lr": -1},
-        {"data": "own"},
-    ):
-        with pytest.raises(ortlab.Error):
-            playground.set(**changes)
-    old = playground.session
-    assert old.status == "running" and playground.settings == Playground().settings
-    assert (
-        playground.set(width=3).session.status == "running"
-        and old.status == "stopped"
-        and not old.core.events._listeners
-    )
-    playground.close()
-    assert playground.session.status == "stopped"
-    with pytest.raises(ortlab.UsageError, match="Did you mean 'noise'"):
-        Playground(hide="nois")

@@ -8,11 +8,8 @@ import numpy as np
 
 from ortlab.drawing.curves import Curves, across_seeds, smoothed
 from ortlab.experiments.rates import RateSearch
-from ortlab.experiments.sandbox import Sandbox
 from ortlab.tables import shown
 from ortlab.training.history import History
-
-CLASS_COLOURS = ["#e8790c", "#1976d2", "#2e9d5b", "#9c4dcc", "#d32f2f", "#8d6e63"]
 
 
 def png_of(figure: Any) -> bytes:
@@ -142,30 +139,4 @@ def rate_figure(search: RateSearch) -> Any:
     if search.suggestion is not None:
         panel.axvline(search.suggestion, color="C1", linestyle="--", label=f"try {search.suggestion:.1g}")
         panel.legend(frameon=False, loc="lower left")
-    return figure
-
-
-def sandbox_figure(sandbox: Sandbox) -> Any:
-    """Each neuron's map, in a column for each layer, and the decision surface."""
-    from matplotlib.colors import LinearSegmentedColormap, to_rgb
-
-    (chances, *hidden), side, (low, high) = sandbox.maps(96), 96, sandbox.corners
-    figure = new_figure(4.2 + 0.7 * len(hidden), 3.8)
-    grid = figure.add_gridspec(sandbox.settings.width, len(hidden) + 1, width_ratios=[*[1] * len(hidden), 6])
-    scale = LinearSegmentedColormap.from_list("", [CLASS_COLOURS[0], "white", CLASS_COLOURS[1]])
-    for column, layer in enumerate(hidden):
-        for row, neuron in enumerate(layer.T):
-            panel, reach = (
-                figure.add_subplot(grid[row, column], xticks=[], yticks=[]),
-                max(np.abs(neuron).max(), 1),
-            )
-            panel.imshow(neuron.reshape(side, side), cmap=scale, vmin=-reach, vmax=reach)
-    colours = np.array([to_rgb(each) for each in CLASS_COLOURS])
-    sureness = (chances.max(1, keepdims=True) * chances.shape[1] - 1) / (chances.shape[1] - 1)
-    surface = 1 - 0.45 * sureness * (1 - colours[chances.argmax(1)])
-    panel = figure.add_subplot(grid[:, -1])
-    panel.imshow(surface.reshape(side, side, 3), extent=(low[0], high[0], low[1], high[1]), aspect="auto")
-    panel.scatter(
-        *sandbox.x[:2000].T, c=colours[sandbox.labels[:2000]], s=14, edgecolors="white", linewidths=0.5
-    )
     return figure

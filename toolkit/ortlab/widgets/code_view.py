@@ -19,10 +19,15 @@ class CodeView(View):
     has_copies = traitlets.Bool().tag(sync=True)  # Whether the kernel has files to write for the script.
 
     def __init__(self, session: Session, names: Mapping[str, Any], first_lines: Sequence[str]) -> None:
-        self.journal, self._first_lines, self._is_open = Journal(session, names), first_lines, True
+        self._first_lines, self._is_open = first_lines, True
         self._session, self._throttle = session, Throttle(self._refresh)
-        super().__init__(session.core.events, session.model.core.events, custom_ops.EVENTS)
-        self._attach()
+        super().__init__()
+        self._go_over_to(session, names)
+
+    def _go_over_to(self, session: Session, names: Mapping[str, Any]) -> None:
+        with self._switching():
+            self.journal, self._session = Journal(session, names), session
+            self._sources = [session.core.events, session.model.core.events, custom_ops.EVENTS]
         self._refresh()
 
     @property

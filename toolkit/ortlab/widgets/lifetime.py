@@ -16,8 +16,9 @@ _ASLEEP = weakref.WeakSet[Any]()
 
 
 def shown(widget: Any) -> None:
-    """Call when `widget` is about to be displayed."""
-    widget._wake()
+    """Call when `widget`, or a box of the user's that holds some, is about to be displayed."""
+    if hasattr(widget, "_wake"):
+        widget._wake()
     shell: Any = get_ipython()
     if not hasattr(shell, "kernel"):
         return
@@ -36,14 +37,35 @@ def _before_cell(info: Any) -> None:
     rerun = [widget for widget, cells in _CELLS.items() if info.cell_id and info.cell_id in cells]
     for widget in rerun:
         _CELLS[widget].remove(info.cell_id)
-        if not is_needed(widget):
+        if hasattr(widget, "_sleep") and not is_needed(widget):
             widget._sleep()
+    # A box of the user's stays open, and so must its parts. But their runs end.
+    for part in (part for widget in rerun for part in parts_of(widget)):
+        if hasattr(part, "_unseen") and part.comm is not None and not _may_be_seen(part):
+            part._unseen()  # noqa: SLF001
+
+
+def parts_of(widget: Any) -> list[Any]:
+    """The widget and all that it holds, outer ones first."""
+    found = [widget]
+    for part in found:
+        found += getattr(part, "children", ())
+    return found
 
 
 def is_needed(widget: Any) -> bool:
     """Whether a cell shows it, or an open container holds it."""
-    others = list(_instances.values())
-    return bool(_CELLS.get(widget)) or any(widget in getattr(other, "children", ()) for other in others)
+    return bool(_CELLS.get(widget) or _holders(widget))
+
+
+def _may_be_seen(widget: Any) -> bool:
+    """An outermost box that was never noted may have been displayed while it was still empty."""
+    holders = _holders(widget)
+    return bool(_CELLS.get(widget)) or (any(map(_may_be_seen, holders)) if holders else widget not in _CELLS)
+
+
+def _holders(widget: Any) -> list[Any]:
+    return [other for other in list(_instances.values()) if widget in getattr(other, "children", ())]
 
 
 def disconnect(widget: Any) -> None:

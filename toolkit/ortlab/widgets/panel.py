@@ -20,7 +20,7 @@ class Panel(ipywidgets.VBox):  # type: ignore[misc]
 
     def _parts(self) -> list[Any]:
         """Outer ones first."""
-        return stills.parts_of(self)[1:] if self.trait_has_value("children") else []
+        return lifetime.parts_of(self)[1:] if self.trait_has_value("children") else []
 
     def _replace_children(self, children: list[Any]) -> None:
         """The parts that are no longer among them are closed."""

@@ -1,48 +1,60 @@
-"""The Playground's settings, its neurons and its decision surface."""
+"""The Playground's settings, its network and its picture. Each click calls one of its public methods."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+import math
+import time
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import traitlets
 
-from ortlab.drawing.figures import CLASS_COLOURS
-from ortlab.experiments import sandbox
+from ortlab.arrays import Array
+from ortlab.drawing.sandbox_figure import CLASS_COLOURS
+from ortlab.errors import DivergedError
+from ortlab.experiments import sandbox_settings, toys
+from ortlab.experiments.point_sets import Sketchbook
+from ortlab.experiments.sandbox import Sandbox
 from ortlab.finetuning import adapters
 from ortlab.graph import modes, writing
-from ortlab.graph.signature import Array
+from ortlab.widgets.playground_fields import FIELDS, with_label
 from ortlab.widgets.throttle import Throttle
 from ortlab.widgets.view import View, script, style
 
-_SURFACE, _NEURON, _MOST_DRAWN = 72, 24, 2000  # Pixels a side, and points.
+if TYPE_CHECKING:
+    from ortlab.widgets.playground import Playground
+
+_SURFACE, _NEURON = 72, 24  # Pixels a side.
 
 
 class PlaygroundView(View):
-    _esm = script("playground_maps", "playground")
+    _esm = script(
+        "chart", *(f"playground_{part}" for part in ("maps", "form", "network", "plane")), "playground"
+    )
     _css = style("playground")
     form: Any = traitlets.Dict().tag(sync=True)
     points: Any = traitlets.Dict().tag(sync=True)
     frame: Any = traitlets.Dict().tag(sync=True)
+    answered = traitlets.Unicode().tag(sync=True)  # The ticket of the last message that had one.
 
-    def __init__(self, change: Callable[..., object], draw: Callable[..., object], hidden: list[str]) -> None:
-        self._change, self._draw, self._hidden = change, draw, hidden
+    def __init__(self, playground: "Playground", box: Sandbox, book: Sketchbook, hidden: list[str]) -> None:
+        self._playground, self._sandbox, self._book, self._hidden = playground, box, book, hidden
         self._throttle = Throttle(self._refresh, interval=0.1, later=0.1)
+        self._scores: dict[str, float] = {}
+        self._scores_due = 0.0
         super().__init__()
+        self.follow(box)
 
-    def follow(self, box: sandbox.Sandbox, has_own_points: bool) -> None:
-        self._detach()
-        self._has_own_points = has_own_points
-        self._sandbox, self._sources = box, [box.session.core.events, box.session.model.core.events]
-        (low, high), rows = box.corners, slice(None, None, -(-len(box.x) // _MOST_DRAWN))
-        places = np.column_stack([(box.x - low) / (high - low), box.labels, box.held_out])[rows]
-        self._attach()
+    def follow(self, box: Sandbox) -> None:
+        is_new = box is not self._sandbox or not self.points
+        with self._switching():
+            self._sandbox, self._sources = box, [box.session.core.events, box.session.model.core.events]
         with self.hold_sync():
-            self.points = {"rows": places.astype(np.float32).tobytes(), "corners": box.corners.tolist()}
+            if is_new:
+                self.points, self._scores_due = _points(box), 0.0
             self._changed("optimizer")
 
     def _follows_a_run(self) -> bool:
-        return hasattr(self, "_sandbox") and self._sandbox.session.status == "running"
+        return self._sandbox.session.status == "running"
 
     def _attach(self) -> None:
         super()._attach()
@@ -50,46 +62,89 @@ class PlaygroundView(View):
 
     def _changed(self, kind: str) -> None:
         if kind == "optimizer":
-            box, optimizer = self._sandbox, self._sandbox.session.optimizer
-            own = [sandbox.OWN] * self._has_own_points
-            rate = "" if callable(optimizer.lr) else optimizer.lr
-            self.form = {
-                "values": dataclasses.asdict(box.settings)
-                | {"optimizer": type(optimizer).__name__, "lr": rate},
-                "choices": sandbox.CHOICES | {"data": sandbox.CHOICES["data"] + own},
-                "limits": {"layers": sandbox.MOST_LAYERS, "width": sandbox.MOST_WIDTH},
-                "hidden": self._hidden,
-                "colours": CLASS_COLOURS,
-            }
+            self.form = self._form()
         (self._throttle.now if kind in ("optimizer", "status", "reset") else self._throttle.request)()
 
+    def _form(self) -> dict[str, Any]:
+        settings, optimizer = self._sandbox.settings, self._sandbox.session.optimizer
+        values = dataclasses.asdict(settings) | {
+            "optimizer": type(optimizer).__name__,
+            "lr": optimizer.lr if isinstance(optimizer.lr, float) else "",
+            "width": ", ".join(map(str, np.atleast_1d(settings.width))),
+        }
+        return {
+            "groups": [[[name, *words] for name, words in group.items()] for group in FIELDS],
+            "values": values,
+            "choices": sandbox_settings.CHOICES | {"data": self._book.names},
+            "features": list(toys.FEATURES),
+            "limits": {"layers": sandbox_settings.MOST_LAYERS, "width": sandbox_settings.MOST_WIDTH},
+            "has_noise": settings.data in toys.DATA_SETS,
+            "can_undo": bool(self._book.edits),
+            "hidden": self._hidden,
+            "colours": CLASS_COLOURS,
+        }
+
     def _refresh(self) -> None:
-        box = self._sandbox
-        (chances, *hidden), every = box.maps(_SURFACE), _SURFACE // _NEURON
-        grids = (
+        box, every, began = self._sandbox, _SURFACE // _NEURON, time.monotonic()
+        if began >= self._scores_due or box.session.status != "running":
+            self._scores = box.scores()
+            self._scores_due = began + 20 * (time.monotonic() - began)  # Many points must not slow the run.
+        answers, *hidden = box.maps(_SURFACE)
+        grids = [
             layer.reshape(_SURFACE, _SURFACE, -1)[1::every, 1::every].reshape(_NEURON**2, -1).T
             for layer in hidden
+        ]
+        maps = np.nan_to_num(np.concatenate([box.feature_maps(_NEURON), *grids]), posinf=0, neginf=0)
+        reaches = np.maximum(np.abs(maps).max(1, keepdims=True), 1)  # A neuron that stays small stays pale.
+        control = box.session.core.control
+        diverged = isinstance(control and control.error, DivergedError) or not all(
+            map(math.isfinite, self._scores.values())
         )
-        last = box.session.history.epochs[-1:] or [{}]
         self.frame = {
             "sides": [_SURFACE, _NEURON],
             "widths": box.widths,
-            "chances": np.round(chances * 255).astype(np.uint8).tobytes(),
-            "neurons": b"".join(map(_as_bytes, grids)),
-            "weights": b"".join(
-                each.array.tobytes()
-                for each in box.session.model.core.contents.tensors
-                if each.name.endswith("weight")
-            ),
-            "accuracy": last[0].get("val_accuracy"),
+            "layers": box.layers,
+            "features": box.settings.features,
+            "chances": np.round(answers * 255).astype(np.uint8).tobytes(),
+            "neurons": np.round(127 * maps / reaches).astype(np.int8).tobytes(),
+            "reaches": reaches[:, 0].tolist(),
+            "weights": box.weights().tobytes(),
+            "scores": {} if diverged else self._scores,
+            "diverged": diverged,
         }
 
-    def _on_set(self, name: str, value: Any) -> None:
-        self._change(**{name: value})
+    def _received(self, widget: Any, message: dict[str, Any], buffers: Any) -> None:
+        """The page shows a stroke or a typed value as its own until its ticket comes back."""
+        ticket = message.pop("ticket", "")
+        try:
+            super()._received(widget, message, buffers)
+        finally:
+            self.answered = ticket
 
-    def _on_draw(self, places: list[list[float]], label: int) -> None:
-        low, high = self._sandbox.corners
-        self._draw(np.round(low + np.array(places) * (high - low), 6).tolist(), label)
+    def _explained(self, error: BaseException) -> str:
+        return with_label(super()._explained(error))
+
+    def _on_set(self, name: str, text: str) -> None:
+        self._playground.set(**{name: sandbox_settings.from_text(name, text)})
+
+    def _on_feature(self, name: str) -> None:
+        self._playground.set(features=sorted({*self._sandbox.settings.features} ^ {name}))
+
+    def _on_widen(self, layer: int, by: int) -> None:
+        widths = self._sandbox.settings.widths
+        self._playground.set(width=[width + by * (at == layer) for at, width in enumerate(widths)])
+
+    def _on_draw(self, places: list[list[float]], label: float) -> None:
+        self._playground.draw(self._in_units(places), label)
+
+    def _on_erase(self, places: list[list[float]], radius: float) -> None:
+        self._playground.erase(self._in_units(places), radius)
+
+    def _on_undo(self) -> None:
+        self._playground.undo()
+
+    def _on_clear(self) -> None:
+        self._playground.clear()
 
     def _on_export(self) -> None:
         model = self._sandbox.session.model
@@ -98,12 +153,21 @@ class PlaygroundView(View):
             content = writing.filled(modes.for_inference(skeleton), tensors).SerializeToString()
         self.send({"export": "playground.onnx"}, [content])
 
+    def _in_units(self, places: list[list[float]]) -> Array:
+        """Rounded to less than a pixel, to read well in the script."""
+        low, high = self._sandbox.points.corners
+        unit = 10 ** np.floor(np.log10(high - low) - 3)
+        return np.asarray(np.clip(np.round((low + np.array(places) * (high - low)) / unit) * unit, low, high))
 
-def _as_bytes(neurons: Array) -> bytes:
-    """Each row from -127 to 127. One that stays small stays pale."""
-    neurons = np.nan_to_num(neurons)
-    return (
-        np.round(127 * (neurons / np.maximum(np.abs(neurons).max(1, keepdims=True), 1)))
-        .astype(np.int8)
-        .tobytes()
-    )
+
+def _points(box: Sandbox) -> dict[str, Any]:
+    points, rows = box.points, box.points.shown_rows()
+    shades = box.on_colour_scale(points.y) if box.is_regression else points.y
+    return {
+        "rows": np.column_stack([points.in_picture(points.x), shades, box.held_out])[rows]
+        .astype(np.float32)
+        .tobytes(),
+        "count": len(points.x),
+        "corners": points.corners.tolist(),
+        "range": points.value_range() if box.is_regression else None,
+    }

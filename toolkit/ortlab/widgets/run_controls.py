@@ -11,7 +11,7 @@ import traitlets
 
 from ortlab.data.batches import as_source
 from ortlab.data.datasets import is_dataset
-from ortlab.errors import DivergedError, Error, UsageError, whole_number
+from ortlab.errors import DivergedError, UsageError, whole_number
 from ortlab.model import custom_ops
 from ortlab.training.control import Control
 from ortlab.training.session import Session
@@ -31,18 +31,24 @@ class RunControls(View):
     state: Any = traitlets.Dict().tag(sync=True)
 
     def __init__(self, session: Session, arguments: dict[str, Any], endless: bool = False) -> None:
-        self._session, self._arguments, self._endless = session, arguments, endless
+        self._endless, self._throttle = endless, Throttle(self._refresh)
         self.before_run: Callable[[bool], None] = lambda is_new: None
-        self.reset: Callable[[], None] = session.reset
-        self._throttle = Throttle(self._refresh)
-        self._recent = deque[tuple[float, int]](maxlen=12)  # When steps ended, and which.
-        self._last_step = (0.0, 0)
-        self._begun: Control | None = None
-        self._first_epoch = 0  # Of the run that Start began, which Start goes on with after Stop.
-        self._latest, self._reported, self._runs = session.core.control, session.core.control, 0
-        self._away_from_first = self._is_starting = False
-        super().__init__(session.core.events, session.model.core.events, custom_ops.EVENTS)
-        self._attach()
+        self._session, self._runs = session, 0
+        super().__init__()
+        self._go_over_to(session, arguments)
+
+    def _go_over_to(self, session: Session, arguments: dict[str, Any]) -> None:
+        with self._switching():
+            self._session, self._arguments = session, arguments
+            self.reset: Callable[[], None] = session.reset
+            self._recent = deque[tuple[float, int]](maxlen=12)  # When steps ended, and which.
+            self._last_step = (0.0, 0)
+            self._begun: Control | None = None
+            self._first_epoch = 0  # Of the run that Start began, which Start goes on with after Stop.
+            self._latest = self._reported = session.core.control
+            self._away_from_first = self._is_starting = False
+            self._sources = [session.core.events, session.model.core.events, custom_ops.EVENTS]
+            self.error = self._notice = ""
         self._throttle.now()
 
     def start(self) -> None:
@@ -119,6 +125,8 @@ class RunControls(View):
                 "in_a_cell": bool(control and active and not control.background),
                 "waiting": in_clicks(control.waiting) if control and control.waiting else None,
                 "runs": self._runs,
+                "has_data": self._has_data(),
+                "endless": self._endless,
                 "can_reset": active or steps > 0 or status == "failed" or self._away_from_first,
                 "steps": steps,
                 "epochs": len(session.history.epochs),
@@ -131,10 +139,10 @@ class RunControls(View):
                 "ready_batches": not isinstance(data, tuple | dict) and not is_dataset(data),
             }
             if control is not None and control.error is not None and control is not self._reported:
-                self._reported, error = control, control.error
-                self.error = in_clicks(
-                    str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
-                )
+                self._reported, self.error = control, self._explained(control.error)
+
+    def _has_data(self) -> bool:
+        return True
 
     def _start(self, paused: bool) -> None:
         left, self._is_starting = self._epochs_left(), True
@@ -149,11 +157,10 @@ class RunControls(View):
         finally:
             self._is_starting = False
 
-    def _sleep(self) -> None:
+    def _unseen(self) -> None:
         """A run that was begun here ends with its buttons. Start goes on from where it stopped."""
         if self._begun is not None:
             self._begun.stop(wait=True)
-        super()._sleep()
 
     def _take(self, settings: dict[str, Any] | None) -> None:
         """A click brings the fields as they are typed, so that none is left behind."""

@@ -17,6 +17,7 @@ from IPython.core.getipython import get_ipython
 from IPython.display import display
 
 from ortlab.widgets import lifetime, throttle
+from ortlab.widgets.lifetime import parts_of
 
 _SOON, _DURING_A_RUN = 0.3, 30.0  # Seconds. A picture takes a few tenths to draw.
 _ROW = ".jp-OutputArea-child:has(.ortlab-still)"
@@ -149,14 +150,6 @@ def as_html(still: dict[str, Any]) -> str:
     return str(still.get("text/html", ""))
 
 
-def parts_of(widget: Any) -> list[Any]:
-    """The widget and all that it holds, outer ones first."""
-    found = [widget]
-    for part in found:
-        found += getattr(part, "children", ())
-    return found
-
-
 def _pictured(widget: Any) -> list[Any]:
     if hasattr(widget, "_still"):
         return [widget]
@@ -167,6 +160,7 @@ def _container_bundle(box: Any) -> Any:
     if not hasattr(box, "_still") and (inside := _pictured(box)):
         for each in inside:
             each._wake()
+        lifetime.shown(box)
         beside(box)
     return box._repr_mimebundle_ and box._repr_mimebundle_()  # None once the box is closed.
 

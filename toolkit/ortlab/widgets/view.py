@@ -55,7 +55,8 @@ class View(anywidget.AnyWidget):
     _notice = traitlets.Unicode().tag(sync=True)
 
     def __init__(self, *sources: Events) -> None:
-        """Call `_attach` when `_changed` can cope, since another thread may call it at once."""
+        """Make the widget. It shows as a cell's last line, or through `display`."""
+        # A subclass calls `_attach` once `_changed` can cope, since another thread may call that at once.
         self._sources = list(sources)
         self._undo: list[Callable[[], None]] = []
         super().__init__()
@@ -88,6 +89,18 @@ class View(anywidget.AnyWidget):
         while getattr(self, "_undo", None):
             self._undo.pop()()
 
+    @contextlib.contextmanager
+    def _switching(self) -> Iterator[None]:
+        """Around a change of `_sources`."""
+        self._detach()
+        yield
+        if self._listens():
+            self._attach()
+
+    def _listens(self) -> bool:
+        """Not while it is asleep or closed."""
+        return self.comm is not None
+
     def _changed(self, kind: str) -> None:
         raise NotImplementedError
 
@@ -100,12 +113,19 @@ class View(anywidget.AnyWidget):
         try:
             getattr(self, f"_on_{message.pop('action')}")(*buffers, **message)
         except Error as error:
-            self.error = in_clicks(str(error))
+            self.error = self._explained(error)
         except Exception as error:
             self.error = f"{type(error).__name__}: {error}"
             raise
 
+    def _explained(self, error: BaseException) -> str:
+        return in_clicks(str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}")
+
+    def _unseen(self) -> None:
+        """No cell shows it any longer."""
+
     def _sleep(self) -> None:
+        self._unseen()
         self._detach()
         lifetime.disconnect(self)
 
@@ -124,6 +144,11 @@ class View(anywidget.AnyWidget):
         return f"{type(self).__name__}()"
 
     def close(self) -> None:
+        """Stop following the model or session, and remove the widget from the page.
+
+        Example:
+            >>> ortlab.widgets.LossPlot().close()
+        """
         self._detach()
         if self.trait_has_value("comm"):  # Also called when a widget whose arguments were refused dies.
             super().close()

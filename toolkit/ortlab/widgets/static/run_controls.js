@@ -3,6 +3,12 @@ function duration(seconds) {
   return seconds < 5400 ? `${Math.round(seconds / 60)} min` : `${(seconds / 3600).toFixed(1)} h`;
 }
 
+const HELP = {
+  start: "Train, and go on training", pause: "Hold the training", step: "Learn from one batch",
+  stop: "End this run, and keep the weights", reset: "Go back to the first weights",
+};
+let views = 0; // Of this widget, on this page.
+
 export default widget("ortlab-controls", (tools) => {
   const { get, send, watch } = tools;
   const typed = () => Object.fromEntries(Object.entries(settings).filter(([, input]) => !input.disabled).map(([name, input]) => [name, input.value]));
@@ -10,7 +16,7 @@ export default widget("ortlab-controls", (tools) => {
     if (document.activeElement?.matches("input")) document.activeElement.blur(); // What is typed there is sent first.
     send(action, { settings: typed() });
   };
-  const button = (action, label, onclick = () => send(action)) => h("button", { class: action, "data-focus": action, onclick }, label);
+  const button = (action, label, onclick = () => send(action)) => h("button", { class: action, "data-focus": action, title: HELP[action], onclick }, label);
   const buttons = {
     start: button("start", "Start", once(begin("start"))), pause: button("pause", "Pause"), step: button("step", "Step", begin("step")),
     stop: button("stop", "Stop"), reset: button("reset", "Reset", () => send("reset", { runs: get("state").runs })),
@@ -26,11 +32,11 @@ export default widget("ortlab-controls", (tools) => {
   let gone = false;
 
   function update() {
-    const { status, steps, epochs, done, speed, left, in_a_cell, waiting, can_reset, ready_batches, settings: values } = get("state");
+    const { status, steps, epochs, done, speed, left, in_a_cell, waiting, can_reset, has_data, ready_batches, settings: values } = get("state");
     const [running, stopping] = [status === "running", status === "stopping"];
     const active = running || stopping || status === "paused";
     buttons.start.textContent = status === "paused" ? "Resume" : "Start";
-    const enabled = { start: !running && !waiting, pause: running, step: !waiting, stop: active, reset: can_reset };
+    const enabled = { start: has_data && !running && !waiting, pause: running, step: has_data && !waiting, stop: active, reset: can_reset };
     for (const [name, each] of Object.entries(buttons)) each.disabled = gone || in_a_cell || stopping || !enabled[name];
     for (const [name, input] of Object.entries(settings)) {
       input.disabled = gone || active || (name === "batch_size" && ready_batches);
@@ -44,7 +50,7 @@ export default widget("ortlab-controls", (tools) => {
     }
     const pace = speed && (speed < 1 ? `${short(1 / speed)} s a step` : `${Number(speed.toPrecision(2)).toLocaleString("en")} steps/s`);
     const parts = [gone ? "no kernel" : status, counted(epochs, "epoch"), counted(steps, "step"), !gone && pace, !gone && left !== null && `${duration(left)} left`];
-    text.textContent = steps || active || gone ? parts.filter(Boolean).join(" · ") : "ready";
+    text.textContent = steps || active || gone ? parts.filter(Boolean).join(" · ") : has_data ? "ready" : "no points yet";
     why.textContent = gone ? "The kernel has restarted or stopped, and this is how things last stood. Run the cell again."
       : in_a_cell ? "A cell is training, and no click reaches Python until it ends. To stop it, interrupt the kernel." : waiting ?? "";
     bar.hidden = done === null;
@@ -52,6 +58,11 @@ export default widget("ortlab-controls", (tools) => {
   }
   watch(["state"], update);
   watchKernel(tools, (isGone) => ((gone ||= isGone), update()));
+  if (get("state").endless) {
+    views += 1;
+    send("entered_page");
+    tools.onCleanup(() => (views -= 1) || gone || send("left_page"));
+  }
 
   return [
     Object.keys(labels).length

@@ -1,0 +1,43 @@
+"""What the Playground calls each setting, and its line of help."""
+
+import re
+
+# In groups, as on the page.
+FIELDS = [
+    {
+        "data": ("data", "The points to learn. Choose empty to draw your own. Drawings stay in this list."),
+        "task": ("task", "Classification tells each point's class. Regression predicts a number for it."),
+        "noise": ("noise", "How far each point is moved at random. More noise mixes the classes."),
+        "holdout": (
+            "held-out share",
+            "The share of points, with rings, that test the network and never train it.",
+        ),
+        "seed": ("seed", "Another number gives other random points and other starting weights."),
+    },
+    {
+        "layers": ("layers", "The number of hidden layers, from 0 to 6. Each builds on the one before it."),
+        "width": (
+            "width",
+            "Neurons in each hidden layer, from 1 to 16: one number, or a list such as 8, 4, 2.",
+        ),
+        "activation": ("activation", "The bend that each neuron applies to its sum. Linear has none."),
+    },
+    {
+        "optimizer": ("optimizer", "The rule that decides how to change each weight after a batch."),
+        "lr": (
+            "learning rate",
+            "How far the weights move in a step. Too low is slow, and too high jumps about.",
+        ),
+        "batch_size": ("batch size", "How many points each step learns from. Fewer make the steps noisier."),
+        "l1": ("L1", "A penalty that drives weights of little use to 0. Try 0.003."),
+        "l2": ("L2", "A penalty on large weights, which makes the picture smoother. Try 0.003."),
+        "speed": ("epochs/s", "The most passes over the points in a second. Lower it to watch closely."),
+    },
+]
+_LABELS = {name: label for group in FIELDS for name, (label, _) in group.items()}
+
+
+def with_label(message: str) -> str:
+    """An error that begins with a setting's name, with the field's label in its place."""
+    message = message.partition(" To number other classes")[0].replace("not ''.", "not blank.")
+    return re.sub(r"^\w+", lambda first: _LABELS.get(first[0], first[0]), message)
