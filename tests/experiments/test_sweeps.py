@@ -53,7 +53,8 @@ def test_each_trial_is_the_plain_session_and_the_model_is_untouched():
     mean, spread = (
         frame.groupby(["optimizer", "trainable"]).val_loss.agg(["mean", "std"]).loc["SGD(lr=0.1)", "all"]
     )
-    assert f"{mean:.3g} ± {spread:.1g}" in repr(result).splitlines()[1]
+    row = next(line for line in repr(result).splitlines() if line.startswith("SGD(lr=0.1) · all"))
+    assert f"{mean:.3g} ± {spread:.1g}" in row
     band = result.plot().axes[0].collections[0].get_paths()[0].vertices[:, 1]
     losses = [epoch["loss"] for trial in result.trials[:2] for epoch in trial.history.epochs]
     assert (band.min(), band.max()) == (min(losses), max(losses))

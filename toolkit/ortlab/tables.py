@@ -4,12 +4,32 @@ import csv
 import io
 from collections.abc import Mapping, Sequence
 from html import escape
-from typing import Any
+from typing import Any, NamedTuple
 
 from ortlab import files
 from ortlab.errors import InstallationError
 
 Rows = Sequence[Sequence[str]]
+# A handler of each heading, so that a saved page sorts with no kernel. Cells without a number stay last.
+_SORT = (
+    "const at = this.cellIndex, body = this.closest('table').tBodies[0];"
+    "const sign = this.ariaSort === 'ascending' ? -1 : 1;"
+    "for (const each of this.parentNode.cells) { each.ariaSort = null; each.lastChild.textContent = ''; }"
+    "this.ariaSort = sign > 0 ? 'ascending' : 'descending';"
+    "this.lastChild.textContent = sign > 0 ? '▴' : '▾';"
+    "const key = (row) => sign * row.cells[at].dataset.key;"
+    "body.append(...[...body.rows].sort((a, b) => isNaN(key(a)) - isNaN(key(b)) || key(a) - key(b)));"
+)
+
+
+class Sorting(NamedTuple):
+    """`keys` has a number for each cell below the header. The rows come sorted by `column`, and the first
+    `winners` of them are marked."""
+
+    keys: Sequence[Sequence[float]]
+    column: int
+    descending: bool
+    winners: int
 
 
 def shown(text: str, most: int = 200) -> str:
@@ -51,26 +71,42 @@ def as_text(rows: Rows, left: int) -> str:
     return "\n".join(line.rstrip() for line in lines)
 
 
-def as_html(rows: Rows, left: int, notes: Sequence[str] = ()) -> str:
+def as_html(rows: Rows, left: int, notes: Sequence[str] = (), sorting: Sorting | None = None) -> str:
     """Words wrap and the table scrolls, so that a narrow page cuts nothing off. Leading spaces indent."""
 
-    def cell(text: str, at: int, tag: str) -> str:
+    def cell(text: str, row: int, at: int) -> str:
         indent = 0.3 + (len(text) - len(text.lstrip(" "))) / 2
         form = f"text-align: {'left' if at < left else 'right'}; padding: 0.3em 0.3em 0.3em {indent:g}em"
         form += "; word-break: break-word; min-width: 6em" * (at == 0)
-        return f'<{tag} style="{form}">{escape(shown(text.lstrip(" "), 90))}</{tag}>'
+        tag, content = "td" if row else "th", escape(shown(text.lstrip(" "), 90))
+        if sorting is None:
+            return f'<{tag} style="{form}">{content}</{tag}>'
+        if row:
+            form += "; font-weight: bold" * (row <= sorting.winners)
+            return f'<td style="{form}" data-key="{sorting.keys[row - 1][at]}">{content}</td>'
+        return _heading(content, form, sorting.descending if at == sorting.column else None)
 
-    def line(row: Sequence[str], tag: str) -> str:
-        return f"<tr>{''.join(cell(text, at, tag) for at, text in enumerate(row))}</tr>"
-
-    body = "".join(line(row, "td") for row in rows[1:])
-    head = line(rows[0], "th")
+    head, *lines = (
+        f"<tr>{''.join(cell(text, row, at) for at, text in enumerate(texts))}</tr>"
+        for row, texts in enumerate(rows)
+    )
+    body = "".join(lines)
     table = f'<table style="margin: 0; font-size: 12px"><thead>{head}</thead><tbody>{body}</tbody></table>'
     foot = "<br>".join(escape(shown(note, 400)) for note in notes)
     foot = foot and f'<div style="max-width: 42em; margin: 0.4em 0.3em; font-size: 12px">{foot}</div>'
     # The class keeps MathJax from reading a name between dollar signs as a formula.
     return (
         f'<div class="tex2jax_ignore mathjax_ignore"><div style="overflow-x: auto">{table}</div>{foot}</div>'
+    )
+
+
+def _heading(content: str, form: str, descending: bool | None) -> str:
+    """One that sorts its table at a click. `descending` is None unless the rows are in its order."""
+    order, arrow = {None: ("none", ""), False: ("ascending", "▴"), True: ("descending", "▾")}[descending]
+    return (
+        f'<th style="{form}; cursor: pointer; user-select: none" title="Click to sort" aria-sort="{order}" '
+        f'onclick="{escape(_SORT, quote=False)}">{content}'
+        f'<span style="display: inline-block; width: 0.8em">{arrow}</span></th>'
     )
 
 

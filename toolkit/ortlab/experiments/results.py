@@ -1,16 +1,31 @@
 """What a sweep found."""
 
-import math
-import statistics
-from typing import Any, NamedTuple
+from __future__ import annotations
 
-from ortlab import display, files, tables
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ortlab import display, tables
+from ortlab.experiments import ranking
+from ortlab.files import PathLike
 from ortlab.model.model import Model
 from ortlab.training.history import History
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+    from pandas import DataFrame
+
 
 class Trial(NamedTuple):
-    """`optimizer` and `trainable` are the names of its choices. `error` says why it failed, if it did."""
+    """One run of a sweep.
+
+    Attributes:
+        optimizer: The name of its optimizer.
+        trainable: The name of its set of trainable weights.
+        seed: Its seed.
+        history: Its losses and results.
+        error: Why it failed, or None.
+        seconds: How long it trained.
+    """
 
     optimizer: str
     trainable: str
@@ -21,45 +36,83 @@ class Trial(NamedTuple):
 
     @property
     def results(self) -> dict[str, float]:
-        """Those of its last epoch. A failed trial has none."""
+        """The results of its last epoch, such as `val_loss`. A failed trial has none."""
         last = self.history.epochs[-1] if self.history.epochs and not self.error else {}
         return {name: value for name, value in last.items() if name not in ("epoch", "step")}
 
 
 class Sweep:
-    """Shows as a table of means and standard deviations over the seeds.
+    """What `ortlab.sweep` found. It shows as a table of means and standard deviations over the seeds.
 
-    After `sweep(..., keep_best=True)`, `best` is the best trial and `best_model` has its weights. Both are
-    None otherwise, or if no trial finished.
+    The best choice comes first and is marked, and a click on a heading sorts by that column. A sentence
+    under the table says whether the best one's lead is beyond the seeds' spread.
+
+    Attributes:
+        trials: Every `Trial`, in the order of the optimizers, then the trainable sets, then the seeds.
+        best: With `keep_best`, the best single trial. None otherwise, or if no trial finished.
+        best_model: A `Model` with that trial's weights, or None.
     """
 
     def __init__(
-        self, trials: list[Trial], best: Trial | None = None, best_model: Model | None = None
+        self,
+        trials: list[Trial],
+        best: Trial | None = None,
+        best_model: Model | None = None,
+        criterion: tuple[str, int] | None = None,
     ) -> None:
         self.trials, self.best, self.best_model = trials, best, best_model
+        self._criterion = criterion  # The result to rank by, with 1 if lower is better, or else -1.
 
     @property
     def failed(self) -> list[Trial]:
+        """The trials that ended in an error."""
         return [trial for trial in self.trials if trial.error]
 
     @property
     def histories(self) -> dict[str, list[History]]:
-        """For each choice, those of its seeds that did not fail. `LossPlot` takes this."""
+        """For each choice, the histories of its seeds that did not fail. `LossPlot` takes this."""
         return {
             name: [trial.history for trial in trials if not trial.error]
             for name, trials in self._groups().items()
         }
 
-    def to_frame(self) -> Any:
-        """A pandas DataFrame with a row for each trial."""
+    def to_frame(self) -> DataFrame:
+        """Put the trials into a table. This needs pandas.
+
+        Returns:
+            A row for each trial, with its choices, its seed, its results, `seconds` and `error`.
+
+        Example:
+            >>> model, data = ortlab.toys.mlp([2, 2]), ortlab.toys.points("blobs")
+            >>> ortlab.sweep(model, data, seeds=2, progress=False).to_frame()["seed"].tolist()
+            [0, 1]
+        """
         return tables.as_frame(self._columns())
 
-    def to_csv(self, path: files.PathLike) -> None:
+    def to_csv(self, path: PathLike) -> None:
+        """Write the rows of `to_frame` as CSV. This needs no pandas.
+
+        Args:
+            path: The file to write.
+
+        Example:
+            >>> model, data = ortlab.toys.mlp([2, 2]), ortlab.toys.points("blobs")
+            >>> ortlab.sweep(model, data, progress=False).to_csv("trials.csv")
+        """
         tables.write_csv(self._columns(), path)
 
-    def plot(self) -> Any:
-        """The mean of each choice by epoch, in a band from its lowest to its highest seed."""
-        return display.presenter().sweep_figure(self.histories)
+    def plot(self) -> Figure:
+        """Draw the mean of each choice by epoch, in a band from its lowest seed to its highest.
+
+        Returns:
+            A Matplotlib figure.
+
+        Example:
+            >>> model, data = ortlab.toys.mlp([2, 2]), ortlab.toys.points("blobs")
+            >>> ortlab.sweep(model, data, seeds=2, epochs=3, progress=False).plot().savefig("sweep.png")
+        """
+        figure: Figure = display.presenter().sweep_figure(self.histories)
+        return figure
 
     def _measures(self) -> list[str]:
         return list(dict.fromkeys(name for trial in self.trials for name in trial.results))
@@ -78,35 +131,39 @@ class Sweep:
             groups.setdefault(" · ".join(str(trial[at]) for at in varied), []).append(trial)
         return groups
 
-    def _table(self) -> tuple[list[list[str]], list[str]]:
-        def spread(values: list[float]) -> str:
-            if len(values) < 2 or not all(map(math.isfinite, values)):
-                return f"{sum(values) / len(values):.3g}" if values else ""
-            return f"{statistics.fmean(values):.3g} ± {statistics.stdev(values):.1g}"
+    def _table(self) -> tuple[list[list[str]], list[str], tables.Sorting]:
+        groups, measures = self._groups(), self._measures()
 
-        measures = self._measures()
-        rows = [["Choice", "Seeds", *measures]]
-        for name, trials in self._groups().items():
-            results = [trial.results for trial in trials if not trial.error]
-            count = f"{len(results)}" + f" of {len(trials)}" * (len(results) < len(trials))
-            rows.append(
-                [name, count, *(spread([each[key] for each in results if key in each]) for key in measures)]
-            )
-        notes = [
-            f"Failed: {each.optimizer}, {each.trainable}, seed {each.seed}. {each.error}"
-            for each in self.failed
-        ]
-        notes = notes[:5] + [f"{len(notes) - 5} more failed."] * (len(notes) > 5)
-        if best := self.best:
-            notes.insert(
-                0, f"Best, kept as best_model: {best.optimizer}, {best.trainable}, seed {best.seed}."
-            )
-        return rows, notes
+        def score(choice: str, measure: str) -> ranking.Score:
+            values = [each.results[measure] for each in groups[choice] if measure in each.results]
+            return ranking.Score(choice, values, len(groups[choice]))
+
+        judge, sign = self._criterion or ("val_loss" if "val_loss" in measures else "loss", 1)
+        ranked = ranking.best_first([score(choice, judge) for choice in groups], sign)
+        rows, keys, winners = [["Choice", "Seeds", *measures]], [], ranking.winners(ranked)
+        places = {choice: at for at, choice in enumerate(groups)}
+        for choice, _, tried in ranked:
+            finished = sum(not trial.error for trial in groups[choice])
+            count = f"{finished}" + f" of {tried}" * (finished < tried)
+            scores = [score(choice, measure) for measure in measures]
+            rows.append([choice + " (best)" * (choice in winners), count, *map(str, scores)])
+            keys.append([places[choice], finished, *(each.mean for each in scores)])
+        column = rows[0].index(judge, 2) if judge in measures else 0
+        notes = list(filter(None, [ranking.verdict(ranked, judge), *self._trial_notes()]))
+        return rows, notes, tables.Sorting(keys, column, sign < 0, len(winners))
+
+    def _trial_notes(self) -> list[str]:
+        def name(trial: Trial) -> str:
+            return f"{trial.optimizer}, {trial.trainable}, seed {trial.seed}"
+
+        kept = [f"Best single trial, kept as best_model: {name(self.best)}."] if self.best else []
+        failures = [f"Failed: {name(each)}. {each.error}" for each in self.failed]
+        return kept + failures[:5] + [f"{len(failures) - 5} more failed."] * (len(failures) > 5)
 
     def __repr__(self) -> str:
-        rows, notes = self._table()
+        rows, notes, _ = self._table()
         return "\n".join([tables.as_text(rows, 1), *(tables.shown(note, 400) for note in notes)])
 
     def _repr_html_(self) -> str:
-        rows, notes = self._table()
-        return tables.as_html(rows, 1, notes)
+        rows, notes, sorting = self._table()
+        return tables.as_html(rows, 1, notes, sorting)

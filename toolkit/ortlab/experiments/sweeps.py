@@ -1,10 +1,12 @@
 """Trains a grid of optimizers, trainable sets and seeds."""
 
+from __future__ import annotations
+
 import contextlib
 import itertools
 import math
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from ortlab import display
 from ortlab.errors import DataError, UsageError, listing, suggestion, warn, whole_number
@@ -21,6 +23,12 @@ from ortlab.training.history import History
 from ortlab.training.loop import Loop
 from ortlab.training.session import Session
 from ortlab.training.source_code import code_of
+from ortlab.typing import Callbacks, Data, LossLike, Metrics, OptimizerLike
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
+    from distributed import Client
 
 MOST_TRIALS = 10_000
 
@@ -28,38 +36,50 @@ MOST_TRIALS = 10_000
 @guarded
 def sweep(
     model: Model,
-    data: Any,
-    validation: Any = None,
+    data: Data,
+    validation: Data | None = None,
     *,
-    optimizers: Any = "AdamW",
-    trainable: Any = None,
-    seeds: Any = 1,
-    loss: Any = None,
-    metrics: Any = None,
+    optimizers: OptimizerLike | Sequence[OptimizerLike] | Mapping[str, OptimizerLike] = "AdamW",
+    trainable: Sequence[str | Sequence[str]] | Mapping[str, str | Sequence[str]] | None = None,
+    seeds: int | Sequence[int] = 1,
+    loss: LossLike | None = None,
+    metrics: Metrics | None = None,
     epochs: int = 1,
     batch_size: int = 32,
-    callbacks: Any = None,
+    callbacks: Callbacks | None = None,
     threads: int | None = None,
-    executor: Any = None,
+    executor: Executor | Client | None = None,
     progress: bool = True,
     keep_best: bool | str = False,
     mode: str | None = None,
 ) -> Sweep:
-    """Train a copy of `model` for each combination. Every copy starts from the model's present weights.
+    """Train a copy of `model` for each combination of an optimizer, a trainable set and a seed.
 
-    A trial that fails is reported, and the rest go on.
+    Every copy starts from the model's present weights. A trial that fails is reported, and the rest go on.
 
     Args:
-        model: It stays as it is.
-        data: As for `fit`, and so are `validation`, `epochs`, `batch_size`, `callbacks` and `progress`.
-        optimizers: A list, or a dict by names of your choice.
-        trainable: A list or a dict of sets. Each is a preset, a glob or a list of globs.
-        seeds: A list or a count.
-        loss: As for `Session`, and so are `metrics` and `threads`.
+        model: The model to copy. It stays as it is.
+        data: The training data, as for `Session.fit`. An iterator will not do, since each trial reads it.
+        validation: Data in the same form, to score each trial on after every epoch.
+        optimizers: A list of optimizers, or a dict of them by names of your choice.
+        trainable: A list or a dict of the sets of weights to train. Each is a preset, a glob or a list of
+            globs. None trains what the model trains now.
+        seeds: A list of seeds, or how many to use. A seed decides the data's order and the dropout.
+        loss: What to minimize, as for `Session`.
+        metrics: Further results to report, as for `Session`.
+        epochs: The passes that each trial makes over the data.
+        batch_size: The samples in one step.
+        callbacks: Callbacks such as `EarlyStopping`. Each trial gets its own copy.
+        threads: How many threads each trial may use.
         executor: None for this process, a `concurrent.futures.Executor`, or a Dask client.
+        progress: Whether to show a count of the finished trials.
         keep_best: Keep the best trial's weights, as `best_model` of the result. True judges by `val_loss`,
-            or by `loss` without validation data. A name such as "val_accuracy" judges by that result.
-        mode: "min" or "max", for a result that is neither a loss nor an accuracy.
+            or by `loss` without validation data. A name such as "val_accuracy" judges by that result, and
+            ranks the table by it too.
+        mode: "min" or "max", for a `keep_best` result that is neither a loss nor an accuracy.
+
+    Returns:
+        A `Sweep`, which shows as a table with the best choice first.
 
     Example:
         >>> model, data = ortlab.toys.mlp([2, 2]), ortlab.toys.points("blobs")
@@ -117,7 +137,8 @@ def sweep(
                 best.consider(at, outcome.trained)
             found[at] = outcome._replace(trained=None)
             advance()
-    result = Sweep([Trial(*names, *outcome[:3]) for names, outcome in zip(grid, found, strict=True)])
+    trials = [Trial(*names, *outcome[:3]) for names, outcome in zip(grid, found, strict=True)]
+    result = Sweep(trials, criterion=(best.monitor, best.sign) if best else None)
     if best is not None and best.trained is not None:
         result.best = result.trials[best.number]
         result.best_model = base.train_only(*settings[best.number].trainable)
@@ -132,18 +153,18 @@ class _Best:
     """Holds one trial's weights only. A tie goes to the earlier in the grid, whichever finished first."""
 
     def __init__(self, choice: bool | str, mode: str | None, validated: bool) -> None:
-        self._monitor = choice if isinstance(choice, str) else "val_loss" if validated else "loss"
-        self._sign = sign_of(self._monitor, mode)
+        self.monitor = choice if isinstance(choice, str) else "val_loss" if validated else "loss"
+        self.sign = sign_of(self.monitor, mode)
         self._value, self.number = math.inf, 0
         self.trained: Trained | None = None
 
     def consider(self, number: int, trained: Trained) -> None:
-        if self._monitor not in trained.results:
+        if self.monitor not in trained.results:
             raise UsageError(
-                f"There is no '{self._monitor}' to judge by. Did sweep get validation data? "
-                f"{suggestion(self._monitor, trained.results)}"
+                f"There is no '{self.monitor}' to judge by. Did sweep get validation data? "
+                f"{suggestion(self.monitor, trained.results)}"
             )
-        if ((value := self._sign * trained.results[self._monitor]), number) < (self._value, self.number):
+        if ((value := self.sign * trained.results[self.monitor]), number) < (self._value, self.number):
             self._value, self.number, self.trained = value, number, trained
 
 

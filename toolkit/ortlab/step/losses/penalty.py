@@ -15,9 +15,12 @@ from ortlab.step.losses.heads import Head
 
 @dataclass(frozen=True, kw_only=True)
 class Penalty(InGraph):
-    """l1 * sum(|w|) + l2 * sum(w²) / 2, over all weights with two or more axes. List it after another loss.
+    """A loss on the size of the weights. It takes no target, so list it after another loss.
 
-    Biases and the scales of normalization layers are left out. It takes no target.
+        loss = l1 * sum(|w|) + l2 * sum(w²) / 2
+
+    The sums run over all weights with two or more axes, so biases and the scales of normalization layers
+    are left out. torch has no such class: there you add these sums to the loss yourself.
 
     Args:
         l1: Pushes every weight towards 0 equally hard, so that those of little use end there.
