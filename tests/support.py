@@ -55,6 +55,15 @@ def points(rows=48):
     return x, (x @ normal(4, 3)).argmax(1)
 
 
+class StopAt(ortlab.Callback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_step(self, session):
+        if len(session.history.loss) == self.step:
+            session.stop()
+
+
 def weights(model):
     return {name: each.value for name, each in model.parameters.items() if each.kind != "constant"}
 

@@ -10,18 +10,9 @@ from hypothesis import strategies as st
 
 import ortlab
 from ortlab import losses, optim, schedules
-from support import assert_same, mlp, mlp_graph, points, weights
+from support import StopAt, assert_same, mlp, mlp_graph, points, weights
 
 DATA, TESTS = points(), Path(__file__).parents[1]
-
-
-class StopAt(ortlab.Callback):
-    def __init__(self, step):
-        self.step = step
-
-    def on_step(self, session):
-        if len(session.history.loss) == self.step:
-            session.stop()
 
 
 def make(optimizer=None, loss=None, **settings):

@@ -6,7 +6,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
 import ortlab
-from support import assert_same, graph, mlp, normal, points, run_plain, weights
+from support import StopAt, assert_same, graph, mlp, normal, points, run_plain, weights
 
 X, Y = points()
 IDS = np.random.default_rng(0).integers(1, 9, (12, 5))
@@ -157,15 +157,6 @@ def test_a_callback_may_change_the_data_in_place(form):
         form
     ]
     assert run(make(X)) == run(X.copy())
-
-
-class StopAt(ortlab.Callback):
-    def __init__(self, step):
-        self.step = step
-
-    def on_step(self, session):
-        if len(session.history.loss) == self.step:
-            session.stop()
 
 
 FORMS = {

@@ -1,6 +1,7 @@
 """Nodes in a tree of scopes, with the links between them."""
 
 import dataclasses
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -73,6 +74,18 @@ class Link(NamedTuple):
     source: Item
     target: Item
     value: str
+
+
+def links_among(items: Sequence[Item]) -> tuple[dict[Item, list[Item]], dict[Item, list[Item]]]:
+    """For each of `items`, the others that it reads from; and the others that read it."""
+    owner = {leaf: item for item in items for leaf in item.leaves()}
+    sources, readers = defaultdict[Item, list[Item]](list), defaultdict[Item, list[Item]](list)
+    for leaf, item in owner.items():
+        for link in leaf.incoming:
+            if (source := owner.get(link.source, item)) is not item:
+                sources[item].append(source)
+                readers[source].append(item)
+    return sources, readers
 
 
 def connected(items: Sequence[Item]) -> list[list[Item]]:

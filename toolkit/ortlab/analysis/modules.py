@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping, Sequence
 
 from ortlab.analysis import naming
-from ortlab.analysis.items import Item, Path
+from ortlab.analysis.items import Item, Path, links_among
 from ortlab.analysis.kinds import LAYER_SLOTS
 from ortlab.analysis.module_paths import CALL, PathCorrections, common, dotted_home
 from ortlab.graph import walking
@@ -127,14 +127,8 @@ def _fill_in(items: Sequence[Item], paths: Mapping[Item, Path]) -> None:
         for item in items:
             item.module = paths.get(item, ())
         return
-    owner = {leaf: item for item in items for leaf in item.leaves()}
     place = {item: at for at, item in enumerate(items)}
-    sources, targets = defaultdict[Item, list[Item]](list), defaultdict[Item, list[Item]](list)
-    for leaf, item in owner.items():
-        for link in leaf.incoming:
-            if (source := owner.get(link.source, item)) is not item:
-                sources[item].append(source)
-                targets[source].append(item)
+    sources, readers = links_among(items)
 
     def nearest(order: Iterable[Item], neighbours: Mapping[Item, list[Item]]) -> dict[Item, list[Item]]:
         found: dict[Item, list[Item]] = {}
@@ -144,7 +138,7 @@ def _fill_in(items: Sequence[Item], paths: Mapping[Item, Path]) -> None:
             found[item] = [items[at] for _, at in distances[:_MOST_NEIGHBOURS]]
         return found
 
-    before, after = nearest(items, sources), nearest(reversed(items), targets)
+    before, after = nearest(items, sources), nearest(reversed(items), readers)
     for item in items:
         shared = (common(paths[a], paths[b]) for a in before[item] for b in after[item])
         item.module = max(shared, key=len, default=())

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from ortlab.analysis import grouping
-from ortlab.analysis.items import Item, connected
+from ortlab.analysis.items import Item, connected, links_among
 
 
 class Nesting:
@@ -105,13 +105,7 @@ def _in_cycles(siblings: list[Item]) -> list[Item]:
     """By Kosaraju's search for strongly connected components."""
     if len(siblings) < 2 or not any(each.role == "module" for each in siblings):
         return []
-    owner = {leaf: item for item in siblings for leaf in item.leaves()}
-    readers, sources = defaultdict[Item, list[Item]](list), defaultdict[Item, list[Item]](list)
-    for leaf, item in owner.items():
-        for link in leaf.incoming:
-            if (source := owner.get(link.source, item)) is not item:
-                readers[source].append(item)
-                sources[item].append(source)
+    sources, readers = links_among(siblings)
     finished, seen, pending = list[Item](), set[Item](), [(item, False) for item in siblings]
     while pending:
         item, leaving = pending.pop()
