@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from ortlab.errors import DataError
 
 Array = NDArray[Any]
-_ONE_THREAD = 4096  # Elements of a dot product. MKL shares out more than these.
+_ONE_THREAD = 4096  # The longest dot product that MKL computes on one thread.
 
 
 def as_array(given: Any, what: str) -> Array:
@@ -72,7 +72,7 @@ def numbers(
 
 
 def renumber(error: DataError, rows: slice | Array, axis: int = 0) -> None:
-    """Makes an error about the piece `rows` of an array name the row of the whole array."""
+    """Rewrites an error about the slice `rows`, so that it gives the row's number in the whole array."""
     if len(error._place) > axis:
         at = error._place[axis]
         row = (rows.start or 0) + at if isinstance(rows, slice) else rows[at]
@@ -81,9 +81,9 @@ def renumber(error: DataError, rows: slice | Array, axis: int = 0) -> None:
 
 
 def sum_of_squares(array: Array) -> float:
-    """NaN or infinite if any number is, or is huge.
+    """The sum is NaN or infinite if any number is NaN, infinite or huge.
 
-    It goes in short rows. For a long one BLAS starts threads, which then spin on the cores that a step needs.
+    It adds up short rows: for a long row BLAS starts threads, which then spin on the cores that a step needs.
     """
     if array.size <= _ONE_THREAD:
         return float(np.vdot(array, array))
@@ -118,7 +118,7 @@ def texts(given: Any, what: str) -> Array:
 
 
 def _from_objects(array: Array, what: str, allow_nan: bool) -> Array:
-    """Lists with None in them, and series of vectors, come as objects."""
+    """Converts an array of Python objects, which a list with None in it or a series of vectors gives."""
     missing = np.array(list(map(_is_missing, array.flat)), bool).reshape(array.shape)
     if missing.any() and not allow_nan:
         raise _refusal(f"{what} holds a missing value (NaN or None)", missing)

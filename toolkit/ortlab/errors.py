@@ -75,7 +75,7 @@ def warn(message: str) -> None:
     frame, level = inspect.currentframe(), 1
     while frame and frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "ortlab":
         frame, level = frame.f_back, level + 1
-    del frame  # It may be this one, which would then hold itself.
+    del frame  # If it is this function's own frame, the variable would make a reference cycle.
     warnings.warn(message, stacklevel=level)
 
 

@@ -96,7 +96,7 @@ class Arrays:
         return identity == layout or (identity[:3] == layout and identity == self.identity(batches))
 
     def allow_reuse(self, budget: int) -> None:
-        """Let the frozen first part of the graph keep up to `budget` bytes of results."""
+        """Cache the frozen backbone's features for each sample, in up to `budget` bytes."""
         signature, feeds = self._signature, self.example
         numeric = all(
             signature.axes.get(name) == 0 and feeds[name].ndim and feeds[name].dtype != object

@@ -20,7 +20,7 @@ from ortlab.typing import Data
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_KEEP = 0.8  # Of the smoothed loss, at each step.
+_KEEP = 0.8  # The share of the smoothed loss that each step keeps.
 
 
 @dataclass(frozen=True, repr=False)

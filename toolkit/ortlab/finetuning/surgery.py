@@ -93,7 +93,7 @@ def _operating(model: "Model") -> Iterator[None]:
         raise UsageError("The graph cannot change during a run. Stop the session first.")
     with model.core.toggling, model.core.lock, Uninterrupted():
         yield
-    len(model.parameters)  # Renews them. The old ones hold the old graph, with all its integer weights.
+    len(model.parameters)  # Rebuilds the parameter list. The old list keeps the old graph in memory.
     model.core.events.emit("graph")
     model.core.events.emit("trainable")
 

@@ -130,7 +130,7 @@ class Generator:
                     if streamer is not None:
                         streamer.put(column.copy())
         finally:
-            if streamer is not None:  # Or a reader in another thread would wait for ever.
+            if streamer is not None:  # Also after an error, or its reader would wait for ever.
                 streamer.end()
         tokens, torch = np.concatenate(columns, 1), sys.modules.get("torch")
         return (
@@ -222,4 +222,4 @@ class Generator:
                 return
             text = np.column_stack([text, tokens])
             for rows, stream in running:
-                stream.append(chosen[rows])  # The filler may be no token of the model's.
+                stream.append(chosen[rows])  # Not `tokens`: the padding id may be out of range.

@@ -60,7 +60,7 @@ class Predictor:
         if not isinstance(model, Model):
             try:
                 self._use(serve_file(model, self._settings))
-            except ModelError:  # Restated, it may run. Any real fault comes up again.
+            except ModelError:  # It may run once converted to opset 21. If not, the error recurs.
                 self._model = Model(Contents.of(reading.read(model)), ())
         self._refresh()
 
@@ -108,7 +108,7 @@ class Predictor:
         return results[0] if len(results) == 1 else dict(zip(server.outputs, results, strict=True))
 
     def _as_they_are(self, inputs: Any) -> dict[str, Any] | None:
-        """The feeds, if they need no work. The runtime then checks their shapes."""
+        """The inputs as feeds, if they need no conversion. The runtime then checks their shapes."""
         if type(inputs) is np.ndarray:
             inputs = {self._first: inputs}
         if self._types is None or type(inputs) is not dict or len(inputs) != len(self._types):

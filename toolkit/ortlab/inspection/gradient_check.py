@@ -196,7 +196,7 @@ class _Line:
             differences, key=lambda s: (max(differences[s].doubt / differences[s].scale, 3e-3), s)
         ):
             rough = self._integral(step, differences[step], _PIECES)
-            # Finer pieces pay only where the doubt could hide an error, and comes from the pieces.
+            # Integrate more finely only if the coarse integral's uncertainty could hide an error.
             hides = rough.ok and rough.error > 2 * TOLERANCE and rough.doubt > 1.5 * differences[step].doubt
             each = self._integral(step, differences[step], 8 * _PIECES) if hides else rough
             if each.ok and each.measurable and each.error + each.doubt / each.scale <= 4 * TOLERANCE:
@@ -243,7 +243,7 @@ def _unmeasured(analytic: float) -> Comparison:
 
 
 def _forward_error(engine: Engine, model: Model, batch: Batch) -> float:
-    """A wrong rewrite has a gradient that is right for itself. Only the user's own nodes show it up."""
+    """Compares the training graph's outputs with the user's. Finite differences miss a wrong rewrite."""
     traced = Traced(
         modes.for_inference(model.core.runnable().skeleton), model.core.contents, model.core.trainable
     )

@@ -58,7 +58,7 @@ def _tensors(model: Model, name: str) -> dict[str, str]:
     scopes = {
         own: item for item in outline.items[1:] for own in [*item.paths, *[item.name] * bool(item.children)]
     }
-    if name in outline.modules:  # Also under the spelling of the file's nodes.
+    if name in outline.modules:  # The module's path as the file's node names spell it.
         scopes[name] = outline.modules[name]
     matched = [name] if name in scopes else [own for own in scopes if name != "*" and fnmatchcase(own, name)]
     found: dict[str, str] = {}
@@ -186,7 +186,7 @@ def profile(model: Model, inputs: Any, runs: int) -> Profile:
 
 
 def _made_up(skeleton: ModelProto) -> Feeds:
-    """A length of 1 or a random scale would leave a speech model next to nothing to do."""
+    """Inputs to time. Lengths and scales get usual values, or a speech model would do almost no work."""
     feeds = trials.trial_inputs(skeleton)
     steps = max((array.shape[1] for array in feeds.values() if array.ndim > 1), default=1)
     for name, array in feeds.items():

@@ -244,7 +244,7 @@ class _Gallery:
         return self._kept | {-index: sample for _, index, sample in self._worst}
 
     def _wants(self, cell: tuple[int, int]) -> bool:
-        """As room runs out, it is left to cells that have nothing yet."""
+        """Whether to keep a sample of this confusion cell. As the gallery fills, each cell gets fewer."""
         self._cells[cell] += 1
         most = SHOWN if len(self._kept) < _MOST_KEPT // 2 else 2 if len(self._kept) < _MOST_KEPT else 0
         return self._cells[cell] <= most

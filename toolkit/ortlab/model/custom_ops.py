@@ -208,7 +208,7 @@ def _locate(library: PathLike) -> tuple[str, Path]:
         raise ExtensionError(
             "onnxruntime-extensions is not installed. Run: pip install onnxruntime-extensions"
         )
-    if not os.path.isfile(path):  # Unlike Path.is_file, it takes a name of any length.
+    if not os.path.isfile(path):  # Path.is_file would raise for a very long name.
         raise ExtensionError(f"There is no file '{library}', and no installed package of that name.")
     return path.name, Path(os.path.realpath(path))
 

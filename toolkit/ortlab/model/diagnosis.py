@@ -161,7 +161,7 @@ def _flat_ends(
             stops[node.outputs[0].dtype == BOOL, node.origin] |= bits
     for written in filter(walking.stops_gradient, contents.without_weights.graph.node):
         stops[False, Origin(walking.label(written), _STOP)] |= behind[traced.values[written.input[0]]]
-    # A comparison is rarely the cause, and the node that cuts off the most usually is.
+    # The likeliest cause is the node that cuts off the most weights, and rarely a comparison.
     ordered = sorted(stops, key=lambda key: (key[0], -stops[key].bit_count()))
     found = {value: [key[1] for key in ordered if stops[key] >> at & 1] for at, value in enumerate(weights)}
     return {value: origins for value, origins in found.items() if origins}

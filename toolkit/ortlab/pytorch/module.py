@@ -222,7 +222,7 @@ class ORTModule(nn.Module):
 
 
 class _Exports:
-    """A wrapper's forms, most recently used first. In place of a form, None means torch."""
+    """A wrapper's exported graphs, most recently used first. None marks a call that falls back to torch."""
 
     def __init__(self, fallback: bool) -> None:
         self.fallback, self.fell_back = fallback, False
@@ -286,10 +286,10 @@ def _on_runtime(method: Callable[..., Any], wrapper: ORTModule) -> Callable[...,
 
 @contextlib.contextmanager
 def _routed(module: nn.Module, forward: Callable[..., Any] | None) -> Iterator[None]:
-    """For the block, calls of `module` go to `forward`; or with None, to where they went at first."""
+    """Within the `with` block, calling `module` runs `forward`; or with None, its original forward."""
     own = vars(module)
     before = {name: own.pop(name) for name in _ROUTED if name in own}
-    # A forward that the user set on the instance is remembered on the route that hides it.
+    # The user may have set a forward on the instance. Our replacement keeps it, as `users`.
     users = getattr(before.get("_call_impl"), "users", before)
     if forward is None:
         own.update(users)

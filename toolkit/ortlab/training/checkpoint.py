@@ -15,7 +15,7 @@ from ortlab.training.callbacks import FolderCallback
 if TYPE_CHECKING:
     from ortlab.training.session import Session
 
-# The order is the first number's, since steps begin anew after a reset.
+# Files are ordered by the first number, since the step count starts again after a reset.
 _NAME = re.compile(r"checkpoint-([0-9]+)-step-([0-9]+)\.ortlab")
 
 
@@ -76,7 +76,7 @@ class Checkpoint(FolderCallback):
         session.save(self.folder / f"checkpoint-{number:05}-step-{step}.ortlab")
         self._saved = _state(session)
         for _, _, path in earlier[: max(len(earlier) + 1 - self.keep, 0)] if self.keep else ():
-            with contextlib.suppress(OSError):  # One that a reader holds open goes next time.
+            with contextlib.suppress(OSError):  # A file that is in use is deleted at a later save.
                 path.unlink()
 
 

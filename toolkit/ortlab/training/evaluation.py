@@ -15,7 +15,7 @@ from ortlab.typing import Metric
 
 
 def as_metrics(given: Any) -> dict[str, Metric]:
-    """Functions `(output, target)`, alone, in a list or in a dict. Accuracy needs no asking."""
+    """Functions `(output, target)`, alone, in a list or in a dict. Accuracy is always reported."""
     if not isinstance(given, Mapping | list | tuple):
         given = [] if given is None else [given]
     pairs = (
@@ -102,7 +102,7 @@ def evaluate(engine: Engine, source: Source, metrics: Mapping[str, Metric]) -> d
 
 
 def _measure(name: str, function: Metric, batches: list[_Seen]) -> float:
-    """One call on all the data, since F1 and the like are no means. Ragged batches are averaged."""
+    """One call on all the data: F1 is not a mean over batches. Ragged batches are averaged."""
     pairs, (axis, own) = [(each.output, each.target) for each in batches], batches[0].axes
     outputs, targets = zip(*pairs, strict=True)
     if len({output.shape[:axis] + output.shape[axis + 1 :] for output in outputs}) == 1:

@@ -69,7 +69,7 @@ class GraphState(ModelView):
     def _select(self, selected: Item | str | object | None, around: list[Item]) -> Self:
         with self._lock:
             self._selected, self._all_weights, self._beside = selected, False, []
-            self._tensors.forget()  # With nothing selected, no change of the weights was noticed.
+            self._tensors.forget()  # The weights may have changed while nothing was selected.
             return self._set_open(around, True)
 
     def _set_open(self, items: list[Item], opened: bool) -> Self:
@@ -145,7 +145,7 @@ class GraphState(ModelView):
             self._tensors.forget()
             try:
                 self._show(self._explorer.training, self._explorer.shape_nodes)
-            except Error as error:  # The toggle itself is sound, so its caller gets no error.
+            except Error as error:  # Only the picture failed, so the freeze or unfreeze must not raise.
                 self._show(False, self._explorer.shape_nodes)
                 self.error = str(error)
         elif kind == "update_norms":

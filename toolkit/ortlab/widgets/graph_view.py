@@ -349,7 +349,7 @@ class GraphView(GraphState):
         item = self._explorer.item(key)
         if able := self._explorer.able(item):
             self._on_set(able, self._explorer.state(item) != "trainable")
-        else:  # A cross leads to its cause.
+        else:  # No weight here can learn, so go to the node that blocks the gradient.
             self.select([*causes_of(self._explorer, item), item][0].name)
 
     def _on_from_here(self, key: int) -> None:

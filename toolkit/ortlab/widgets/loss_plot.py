@@ -21,7 +21,7 @@ from ortlab.widgets.throttle import Throttle
 from ortlab.widgets.view import View, script, style
 
 MOST_RUNS = 30
-_POINTS = 400  # In a curve, and in all curves of a panel four times that.
+_POINTS = 400  # The most points in one curve. A panel's curves together get four times as many.
 
 
 class _Run:

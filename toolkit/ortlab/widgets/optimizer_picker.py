@@ -18,7 +18,7 @@ from ortlab.widgets import optimizer_form as forms
 from ortlab.widgets.throttle import Throttle
 from ortlab.widgets.view import View, expect, script
 
-_USUAL_UPDATES = 1000  # What a schedule spans where no run tells.
+_USUAL_UPDATES = 1000  # A schedule's length, where no run's length is known.
 
 
 class OptimizerPicker(View):
@@ -50,8 +50,8 @@ class OptimizerPicker(View):
 
     def __init__(self, session: Session) -> None:
         self._session = expect(session, Session, "OptimizerPicker")
-        self._typed: dict[str, Any] = {}  # A weight decay, which other kinds get too.
-        self._fitted: Any = None  # The rate, while it is a schedule that was fitted to the run here.
+        self._typed: dict[str, Any] = {}  # A typed weight decay, kept when the kind changes.
+        self._fitted: Any = None  # The schedule, if this form sized it to the run's length.
         self._is_editing, self._throttle = False, Throttle(self._show_present)
         super().__init__(session.core.events, base.EVENTS)
         self._attach()
@@ -107,7 +107,7 @@ class OptimizerPicker(View):
         return self._updates_made(), -(-steps // self._session.accumulate) if steps else _USUAL_UPDATES
 
     def _assign(self, optimizer: base.Optimizer, fitted: bool | None = None) -> None:
-        """By default, a fitted schedule stays one."""
+        """`fitted` says whether its schedule is sized to the run. By default that stays as it was."""
         fitted = self._is_fitted() if fitted is None else fitted
         self._is_editing = True
         try:

@@ -121,7 +121,7 @@ class RunsView(View):
         self.restore(name)
 
     def _on_rename(self, name: str, new: str) -> None:
-        if name in self._shelf.runs:  # Enter and the loss of focus both send it.
+        if name in self._shelf.runs:  # A rename comes twice: on Enter, and on losing focus.
             self._shelf.rename(name, tables.shown(new.strip(), 60))
             self._refresh()
 
@@ -131,7 +131,7 @@ class RunsView(View):
 
 
 def _settings(session: Session) -> str:
-    """Those at the end of the run."""
+    """The settings that the run ended with."""
     optimizer, loop, model = session.core.engine.used[0], session.core.loop, session.model
     learning = sum(each.size for each in model.parameters.values() if each.trainable)
     try:

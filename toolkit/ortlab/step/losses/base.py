@@ -36,7 +36,7 @@ class Target(NamedTuple):
     arrays: tuple[Array, ...]
     form: Form
     weight: float
-    # Passes other arrays of this type and shape that need no conversion, and have this form and weight.
+    # A quick check of a later target of this type and shape: True if it can reuse `form` and `weight` as is.
     admits: Callable[[Array], bool] | None = None
 
 

@@ -50,7 +50,7 @@ def _indices(given: Array, head: Head) -> Array:
 
 
 def _all_below(classes: int, labels: Array) -> bool:
-    """Read as unsigned, a negative label is a large one."""
+    """One comparison checks both bounds: read as unsigned, a negative label is a large one."""
     unsigned = labels.view(np.uint64)
     return labels.size > 0 and bool(unsigned.item(unsigned.argmax()) < classes)
 
@@ -152,7 +152,7 @@ class CrossEntropy(_Classification):
         return [chosen % rank] if chosen is not None else sorted({min(1, rank - 1), rank - 1} - {-1})
 
     def _only(self, axes: list[int], head: Head, shape: Sizes) -> int:
-        if len(axes) > 1 and head.shape:  # A length that happens to equal the number of classes is no rival.
+        if len(axes) > 1 and head.shape:  # An axis of free size cannot hold the classes.
             axes = [axis for axis in axes if isinstance(head.shape[axis], int)] or axes
         if len(axes) > 1:
             raise DataError(

@@ -69,7 +69,7 @@ class CausalLM(CrossEntropy):
         return super().prepare(following, heads, shapes)._replace(admits=None)
 
     def build(self, traced: Traced, heads: list[Head], targets: list[Value], form: Form) -> Value:
-        """The logits are a step's largest tensor. This gradient holds two such at a time, and not four."""
+        """The logits are a step's largest tensor. This gradient keeps two of that size alive, not four."""
         if self.weight is not None or self.label_smoothing or heads[0].squash or self.from_logits is False:
             return super().build(traced, heads, targets, form)
         g, logits, (labels,) = traced.g, traced.scores(heads[0].name), targets
@@ -107,7 +107,7 @@ def checked_labels(loss: Loss, given: Any, feeds: Feeds, uses: Uses, rows: int |
 
 
 def logits_shape(head: Head, feeds: Feeds) -> Sizes | None:
-    """A row of scores for each token. The graph's own shapes hang on the cache, and prove less."""
+    """[batch, length, vocabulary]. Shape inference cannot find it, since the graph's cache hides sizes."""
     if "input_ids" not in feeds or not head.shape or len(head.shape) != 3:
         return None
     length, tokens = head.shape[1:]

@@ -143,7 +143,7 @@ class _Adaptive(_BuiltIn):
         }
 
     def _corrections(self, g: Builder, step: Value) -> tuple[Value, Value]:
-        """What the mean, and the root of the square, are divided by for having started at zero."""
+        """Adam's bias corrections: the divisors of the first moment, and of the second moment's root."""
         return 1 - self.betas[0] ** step, g.Sqrt(1 - self.betas[1] ** step)
 
     def _move(
