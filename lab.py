@@ -1,4 +1,4 @@
-"""Sets up .venv/ if it is missing or stale, and opens JupyterLab on the first lesson.
+"""Sets up .venv/ if it is missing or stale, and opens JupyterLab on the course's start page.
 
 python lab.py [arguments for JupyterLab]
 python lab.py test [arguments for pytest]
@@ -74,7 +74,7 @@ def main(arguments: "list[str]") -> None:
     if arguments[:1] == ["test"]:
         command = ["pytest", "--numprocesses=2", "--dist=loadscope", "-m", "not slow", *arguments[1:]]
     else:
-        command = ["jupyterlab", "--LabApp.default_url=/lab/tree/notebooks/01_tour.ipynb", *arguments]
+        command = ["jupyterlab", "--LabApp.default_url=/lab/tree/notebooks/00_index.ipynb", *arguments]
     python = home_python()
     folders = [str(Path(python).parent), str(HOME / "Library/bin"), os.environ.get("PATH", "")]
     os.environ["PATH"] = os.pathsep.join(folders)

@@ -1,8 +1,10 @@
-"""Makes the generated files again: the operator table, and the lessons' stored outputs.
+"""Makes the generated files again: the operator table, the reference, and the lessons' stored outputs.
 
-python docs/refresh.py [operators | notebooks/<lesson>.ipynb ...]
+python docs/refresh.py [operators | reference | notebooks/<lesson>.ipynb ...]
 """
 
+import os
+import runpy
 import sys
 from pathlib import Path
 
@@ -41,6 +43,7 @@ def operators() -> str:
 
 def run_lesson(path: Path) -> None:
     """Stores each widget's picture without the widget, which would be dead when the file is opened."""
+    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"  # A first download would leave empty bars behind.
     lesson = nbformat.read(path, 4)
     where = {"metadata": {"path": str(path.parent)}}
     NotebookClient(lesson, resources=where, store_widget_state=False, record_timing=False).execute()
@@ -54,8 +57,10 @@ def run_lesson(path: Path) -> None:
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or ["operators", *map(str, sorted(ROOT.glob("notebooks/*.ipynb")))]:
+    for name in sys.argv[1:] or ["operators", "reference", *map(str, sorted(ROOT.glob("notebooks/*.ipynb")))]:
         if name == "operators":
             (ROOT / "docs/operators.md").write_text(operators())
+        elif name == "reference":
+            runpy.run_path(str(ROOT / "docs/reference.py"), run_name="__main__")
         else:
             run_lesson(Path(name).resolve())

@@ -151,7 +151,7 @@ def test_the_launcher_builds_once_passes_arguments_on_and_rebuilds_when_stale(la
     main, calls = launcher
     main(["--port=9"]), main(["test", "-k", "x"])
     assert [command[2] for command in calls] == ["venv", "pip", "jupyterlab", "pytest"]
-    assert calls[2][3:] == ["--LabApp.default_url=/lab/tree/notebooks/01_tour.ipynb", "--port=9"] and calls[
+    assert calls[2][3:] == ["--LabApp.default_url=/lab/tree/notebooks/00_index.ipynb", "--port=9"] and calls[
         3
     ][-2:] == ["-k", "x"]
     (tmp_path / "environment.yml").write_text("changed")
