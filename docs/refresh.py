@@ -18,16 +18,19 @@ OPERATORS = """# Operators
 
 Made from the rule table by `python docs/refresh.py operators`.
 
-A gradient crosses the operators below, in all their attribute forms unless a note says otherwise. Any other
-operator can stand where no gradient needs to cross it; on a gradient path it is refused by name. See
-[models](models.md#what-blocks-training).
+A weight can learn only if a gradient can cross every operator between it and the loss. It crosses those
+below, with any attributes unless a note says otherwise. Other operators still run, but the weights before
+them stay frozen, and [`diagnose`](models.md#what-blocks-training) names them.
+
+An operator has a *gradient rule* of its own, or is *rewritten* as other operators that have one, or is
+replaced by the *function body* that ONNX defines for it.
 
 {table}
 
 These are locally constant, so their gradient is zero: {flat}.
 
 Rounding to integer codes passes the gradient straight through, except where it saturates.
-Refused: {quantizing}.
+These block a gradient: {quantizing}.
 """
 
 
@@ -37,7 +40,9 @@ def operators() -> str:
         found = [table[op] for table in (rules.GRADIENTS, rules.LOWERINGS) if op in table]
         how = "gradient rule" if op in rules.GRADIENTS else "rewritten" if found else "ONNX's function body"
         lines.append(f"| {op} | {how} | {' '.join(rule.note for rule in found).strip()} |")
-    flat, quantizing = (", ".join(sorted(group)) for group in (rules.FLAT, rules.QUANTIZING))
+    flat, quantizing = (
+        ", ".join(sorted(group)) for group in (rules.FLAT, rules.QUANTIZING - {*rules.LOWERINGS})
+    )
     return OPERATORS.format(table="\n".join(lines), flat=flat, quantizing=quantizing)
 
 
