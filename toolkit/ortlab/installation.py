@@ -42,7 +42,7 @@ class InstallationReport:
     """What `ortlab.doctor` found. It shows as text.
 
     Attributes:
-        problems: For each fault, what is wrong and the commands that mend it.
+        problems: For each fault, what is wrong and the commands that fix it.
         facts: The versions of Python and of the packages, and the runtime in use.
     """
 

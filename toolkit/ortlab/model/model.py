@@ -165,8 +165,8 @@ class Model:
 
         Args:
             inputs: One batch: an array, a tuple in the graph's order, or a dict by input name.
-            names: Of tensors, nodes or modules, or globs over them. With none, all tensors are read. Those
-                inside a branch, a loop or a function cannot be.
+            names: Names of tensors, nodes or modules, or globs over them. With none, all tensors are read,
+                except those inside a branch, a loop or a function, which cannot be.
 
         Returns:
             An array for each name that was found.

@@ -221,7 +221,7 @@ class Session(ControlMethods, InspectionMethods, StorageMethods):
     ) -> History:
         """Train for `epochs` more epochs. An epoch is one pass over the data.
 
-        If the last epoch was broken off on the same data, it is finished first, and counts as one.
+        An epoch that was interrupted is finished first if the data is the same, and counts as one.
 
         Args:
             data: What to learn from. Usually a pair `(inputs, target)` of whole arrays, frames, memory maps

@@ -27,7 +27,7 @@ class StorageMethods:
         ONNX tools read, use `model.save`.
 
         Args:
-            path: The file, by custom with the suffix `.ortlab`. It is replaced atomically.
+            path: The file, usually with the suffix `.ortlab`. It is replaced atomically.
 
         Example:
             >>> session = ortlab.Session(ortlab.toys.mlp([2, 2]))

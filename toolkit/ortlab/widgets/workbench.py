@@ -50,7 +50,7 @@ class Workbench(Panel):
         batch_size: The number of samples in a step, unless `data` gives its own batches.
         shuffle: Whether each epoch takes the samples in a new order.
         callbacks: `ortlab.Callback` objects, or functions to call with the session after each epoch.
-        keep_mb: The megabytes for the weights of earlier runs. The oldest give way.
+        keep_mb: The megabytes for the weights of earlier runs. Past that, the oldest are dropped.
 
     Attributes:
         graph: Its `GraphView`. This and the next four exist once there is data.
