@@ -3,6 +3,7 @@ import pytest
 import torch
 
 import ortlab
+from ortlab.drawing.sandbox_figure import sandbox_figure
 from ortlab.widgets import Playground
 from support import assert_same, normal, run_plain, weights
 
@@ -154,3 +155,13 @@ def test_a_fields_error_has_the_fields_name():
             assert error.startswith((f"{label} ", f"There is no {label} ")), error
     assert playground.settings == Playground().settings
     assert not click(playground, "set", name="holdout", text="30%") and playground.settings["holdout"] == 0.3
+
+
+def test_the_stored_picture_tells_of_a_divergence():
+    playground = Playground("blobs", activation="linear", optimizer="SGD", lr=0.1).train(2)
+    assert "accuracy 100%" in sandbox_figure(playground._sandbox).axes[-1].get_title()
+    with pytest.raises(ortlab.DivergedError):
+        playground.set(lr=1e30).train(1)
+    assert sandbox_figure(playground._sandbox).axes[-1].get_title() == "diverged"
+    playground.session.reset()
+    assert "accuracy" in sandbox_figure(playground._sandbox).axes[-1].get_title()

@@ -81,6 +81,7 @@ def as_html(rows: Rows, left: int, notes: Sequence[str] = (), sorting: Sorting |
         tag, content = "td" if row else "th", escape(shown(text.lstrip(" "), 90))
         if sorting is None:
             return f'<{tag} style="{form}">{content}</{tag}>'
+        form += "; padding-left: 1.2em" * (at >= left)
         if row:
             form += "; font-weight: bold" * (row <= sorting.winners)
             return f'<td style="{form}" data-key="{sorting.keys[row - 1][at]}">{content}</td>'
@@ -106,7 +107,7 @@ def _heading(content: str, form: str, descending: bool | None) -> str:
     return (
         f'<th style="{form}; cursor: pointer; user-select: none" title="Click to sort" aria-sort="{order}" '
         f'onclick="{escape(_SORT, quote=False)}">{content}'
-        f'<span style="display: inline-block; width: 0.8em">{arrow}</span></th>'
+        f"<span>{arrow}</span></th>"
     )
 
 

@@ -4,11 +4,13 @@ from typing import Any
 
 import numpy as np
 
+from ortlab.arrays import Array
 from ortlab.drawing.figures import new_figure
 from ortlab.experiments.sandbox import Sandbox
 
 CLASS_COLOURS = ["#e8790c", "#1976d2", "#2e9d5b", "#9c4dcc", "#d32f2f", "#8d6e63"]
 _SIDE = 96
+_TILE, _PITCH = 48, 58  # Pixels of a neuron's map, and from one map to the next.
 
 
 def sandbox_figure(box: Sandbox) -> Any:
@@ -16,15 +18,15 @@ def sandbox_figure(box: Sandbox) -> Any:
     from matplotlib.colors import LinearSegmentedColormap, to_rgb
 
     answers, *hidden = box.maps(_SIDE)
-    figure, tallest = new_figure(4.4 + 0.7 * len(hidden), 4), max(box.settings.widths, default=1)
-    grid = figure.add_gridspec(2 * tallest, len(hidden) + 1, width_ratios=[*[1] * len(hidden), 6])
+    figure = new_figure(4.4 + 0.7 * len(hidden), 4)
     scale = LinearSegmentedColormap.from_list("", [CLASS_COLOURS[0], "white", CLASS_COLOURS[1]])
-    for column, layer in enumerate(hidden):
-        for row, neuron in enumerate(np.nan_to_num(layer.T, posinf=0, neginf=0).astype(float)):
-            top, reach = 2 * row + tallest - layer.shape[1], max(np.abs(neuron).max(), 1)
-            panel = figure.add_subplot(grid[top : top + 2, column], xticks=[], yticks=[])
-            panel.imshow(neuron.reshape(_SIDE, _SIDE), cmap=scale, vmin=-reach, vmax=reach)
-    panel, rows, (low, high) = figure.add_subplot(grid[:, -1]), box.points.shown_rows(), box.points.corners
+    if hidden:
+        neurons, panel = figure.subplots(1, 2, width_ratios=[len(hidden), 6])
+        neurons.imshow(_tiled(hidden, scale))
+        neurons.set_axis_off()
+    else:
+        panel = figure.subplots()
+    rows, (low, high) = box.points.shown_rows(), box.points.corners
     extent = low[0], high[0], low[1], high[1]
     if box.is_regression:
         from matplotlib.cm import ScalarMappable
@@ -45,8 +47,31 @@ def sandbox_figure(box: Sandbox) -> Any:
         panel.imshow(surface.reshape(_SIDE, _SIDE, 3), extent=extent, aspect="auto")
         edges = np.where(box.held_out[rows], "#222", "white").tolist()
         panel.scatter(*box.points.x[rows].T, c=dots, s=16, edgecolors=edges, linewidths=0.6)
-    form = "error {:.3g}" if box.is_regression else "accuracy {:.0%}"
-    title = ", ".join(f"{name} {form.format(score)}" for name, score in box.scores().items())
-    panel.set_title(title or "no points yet", fontsize=9)
+    panel.set_title(_title(box), fontsize=9)
     panel.set(xlim=extent[:2], ylim=extent[2:])
     return figure
+
+
+def _tiled(layers: list[Array], scale: Any) -> Array:
+    """All maps as one image. Axes for each would take seconds to lay out, after every stroke of a pen."""
+    tallest, every = max(layer.shape[1] for layer in layers), _SIDE // _TILE
+    image = np.zeros((tallest * _PITCH, len(layers) * _PITCH, 4), np.uint8)
+    for column, layer in enumerate(layers):
+        for row, neuron in enumerate(np.nan_to_num(layer.T, posinf=0, neginf=0).astype(float)):
+            values = neuron.reshape(_SIDE, _SIDE)[::every, ::every] / max(np.abs(neuron).max(), 1)
+            top, left = (2 * row + tallest - layer.shape[1]) * _PITCH // 2, column * _PITCH
+            framed = image[top : top + _TILE + 2, left : left + _TILE + 2]
+            framed[:] = 90, 90, 90, 255
+            framed[1:-1, 1:-1] = scale((values + 1) / 2, bytes=True)
+    return image
+
+
+def _title(box: Sandbox) -> str:
+    if box.has_diverged(scores := box.scores()):
+        return "diverged"
+    # Rounded down, so that 100% means every point.
+    parts = (
+        f"{name} error {score:.3g}" if box.is_regression else f"{name} accuracy {int(100 * score + 1e-9)}%"
+        for name, score in scores.items()
+    )
+    return ", ".join(parts) or "no points yet"

@@ -8,7 +8,7 @@ import numpy as np
 from onnx import ValueInfoProto
 
 from ortlab.arrays import Array
-from ortlab.errors import UsageError
+from ortlab.errors import DivergedError, UsageError
 from ortlab.experiments import toys
 from ortlab.experiments.point_sets import COUNT, PointSet
 from ortlab.experiments.sandbox_settings import REGRESSION, Settings
@@ -108,6 +108,12 @@ class Sandbox(Callback):
         parts = {"training": each[~self.held_out], "held-out": each[self.held_out]}
         power = 0.5 if self.is_regression else 1
         return {name: float(part.mean() ** power) for name, part in parts.items() if part.size}
+
+    def has_diverged(self, scores: dict[str, float]) -> bool:
+        """A step that fails is not applied, so the scores alone may look well."""
+        control = self.session.core.control
+        failed = isinstance(control and control.error, DivergedError)
+        return failed or not np.isfinite(list(scores.values())).all()
 
     def maps(self, side: int) -> list[Array]:
         """The answers, and each hidden layer's output, on a grid with its top row first.

@@ -10,7 +10,7 @@ FIELDS = [
         "noise": ("noise", "How far each point is moved at random. More noise mixes the classes."),
         "holdout": (
             "held-out share",
-            "The share of points, with rings, that test the network and never train it.",
+            "The ringed points, which only test the network. The curves call them validation.",
         ),
         "seed": ("seed", "Another number gives other random points and other starting weights."),
     },

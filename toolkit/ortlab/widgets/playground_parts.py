@@ -38,18 +38,21 @@ class PlaygroundControls(RunControls):
             return "Training diverged: the numbers grew past any limit. Lower the learning rate, and Reset."
         return super()._explained(error)
 
-    def _on_left_page(self) -> None:
-        """Only the page knows that an output was cleared. This run has no end of its own."""
-        self._on_entered_page()
-        if self._begun is not None:
-            self._ending = threading.Timer(_GRACE, self._begun.stop, [False])
-            self._ending.daemon = True
-            self._ending.start()
+    def _received(self, widget: Any, message: dict[str, Any], buffers: Any) -> None:
+        if message["action"] == "presence":  # This is no click, so an error stays.
+            self._note_presence(message["is_shown"])
+        else:
+            super()._received(widget, message, buffers)
 
-    def _on_entered_page(self) -> None:
+    def _note_presence(self, is_shown: bool) -> None:
+        """Only the page knows that an output was cleared. This run has no end of its own."""
         if self._ending is not None:
             self._ending.cancel()
         self._ending = None
+        if not is_shown and self._begun is not None:
+            self._ending = threading.Timer(_GRACE, self._begun.stop, [False])
+            self._ending.daemon = True
+            self._ending.start()
 
 
 class PlaygroundCurves(LossPlot):

@@ -1,7 +1,6 @@
 """The Playground's settings, its network and its picture. Each click calls one of its public methods."""
 
 import dataclasses
-import math
 import time
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +9,6 @@ import traitlets
 
 from ortlab.arrays import Array
 from ortlab.drawing.sandbox_figure import CLASS_COLOURS
-from ortlab.errors import DivergedError
 from ortlab.experiments import sandbox_settings, toys
 from ortlab.experiments.point_sets import Sketchbook
 from ortlab.experiments.sandbox import Sandbox
@@ -96,10 +94,7 @@ class PlaygroundView(View):
         ]
         maps = np.nan_to_num(np.concatenate([box.feature_maps(_NEURON), *grids]), posinf=0, neginf=0)
         reaches = np.maximum(np.abs(maps).max(1, keepdims=True), 1)  # A neuron that stays small stays pale.
-        control = box.session.core.control
-        diverged = isinstance(control and control.error, DivergedError) or not all(
-            map(math.isfinite, self._scores.values())
-        )
+        diverged = box.has_diverged(self._scores)
         self.frame = {
             "sides": [_SURFACE, _NEURON],
             "widths": box.widths,

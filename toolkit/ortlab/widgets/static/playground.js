@@ -23,7 +23,7 @@ export default widget("ortlab-playground", (given) => {
     plane.draw(enlarged);
     const [{ scores, diverged }, { range, count, rows }] = [get("frame"), get("points")];
     // Rounded down, so that 100% means every point.
-    const parts = Object.entries(scores).map(([name, value]) => `${name} ${range ? `error ${short(value)}` : `accuracy ${Math.floor(100 * value + 1e-9)}%`}`);
+    const parts = Object.entries(scores).map(([name, value]) => `${name} ${range ? `error ${short(Number(value.toPrecision(3)))}` : `accuracy ${Math.floor(100 * value + 1e-9)}%`}`);
     const shown = rows.byteLength / 16 < count ? `${(rows.byteLength / 16).toLocaleString("en")} shown of ` : "";
     score.replaceChildren(...[shown + counted(count, "point"), ...(diverged ? ["diverged"] : parts)].map((text) => h("span", {}, text)));
     score.dataset.accuracy = (range ? "" : scores["held-out"]) ?? "";

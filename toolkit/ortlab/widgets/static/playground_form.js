@@ -8,30 +8,31 @@ const NUMBER_FIELDS = {
 function settingsForm({ get, watch, ask, shows }) {
   const { groups, choices, limits } = get("form");
   const inputs = {};
-  const unsettled = new Set(); // Fields that are being typed in, or wait for their answer.
+  const waiting = new Set(); // Fields whose answer has not come yet.
 
   function field([name, label, help]) {
     const onchange = () => {
-      if (input.value === input.dataset.sent) return unsettled.delete(name); // Enter, and then leaving the field.
+      if (input.value === input.dataset.sent) return; // Enter, and then leaving the field.
       const text = (input.dataset.sent = input.value);
-      unsettled.add(name);
+      waiting.add(name);
       ask("set", { name, text }, () => {
+        if (input.dataset.sent === text) waiting.delete(name);
         if (input.value !== text) return;
-        unsettled.delete(name);
         if (get("error") && !choices[name]) input.setAttribute("aria-invalid", "true");
         else show(name);
       });
     };
     const kind = choices[name] ? {} : NUMBER_FIELDS[name] ? { type: "number", max: limits[name] ?? false, ...NUMBER_FIELDS[name] } : { type: "text", spellcheck: "false" };
     const input = (inputs[name] = h(choices[name] ? "select" : "input", { ...kind, name, "aria-label": label, "aria-description": help,
-      onchange, oninput: () => unsettled.add(name), onblur: () => input.value === input.dataset.sent && unsettled.delete(name) }));
+      onchange, onblur: onchange }));
     return h("label", { "data-help": help }, h("span", {}, label), input);
   }
 
   function show(name) {
     const [{ values, choices: options, has_noise }, input] = [get("form"), inputs[name]];
     input.disabled = name === "noise" && !has_noise;
-    if (unsettled.has(name) || (input.hasAttribute("aria-invalid") && get("error"))) return;
+    const isTypedIn = input === document.activeElement && input.value !== input.dataset.sent;
+    if (waiting.has(name) || isTypedIn || (input.hasAttribute("aria-invalid") && get("error"))) return;
     input.removeAttribute("aria-invalid");
     if (options[name]) fillSelect(input, [...new Set([...options[name], values[name]])], values[name]);
     else if (input.value !== String(values[name])) input.value = values[name];

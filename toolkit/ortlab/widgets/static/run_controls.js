@@ -60,8 +60,8 @@ export default widget("ortlab-controls", (tools) => {
   watchKernel(tools, (isGone) => ((gone ||= isGone), update()));
   if (get("state").endless) {
     views += 1;
-    send("entered_page");
-    tools.onCleanup(() => (views -= 1) || gone || send("left_page"));
+    send("presence", { is_shown: true });
+    tools.onCleanup(() => (views -= 1) || gone || send("presence", { is_shown: false }));
   }
 
   return [
