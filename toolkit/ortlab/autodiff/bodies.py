@@ -15,10 +15,12 @@ def pull_back(
     inputs: Sequence[Value],
     seeds: Mapping[int, Value],
     wanted: Sequence[Value],
+    kept: Mapping[int, Value] | None = None,
 ) -> list[Value]:
     """Run a body again, and return the gradients of `wanted` given those of its outputs, by position.
 
-    A subgraph's inner values are gone when it ends, so they are computed a second time.
+    A subgraph's inner values are gone when it ends, so they are computed a second time. `kept` has the
+    outputs that need not be, by position.
     """
     with g.tracked(True):
         outputs = function(*inputs)
@@ -27,6 +29,10 @@ def pull_back(
     gradients, blocked = backward(g, g.nodes, [(outputs[at], dy) for at, dy in seeds.items()])
     for reason in blocked.values():
         raise Unsupported(f"in its body, {reason}")
+    at_hand = {outputs[at].node: value for at, value in (kept or {}).items()}
+    for at, node in enumerate(g.nodes):
+        if node in at_hand and len(node.outputs) == 1:
+            g.nodes[at] = Node("Identity", [at_hand[node]], {}, node.origin, node.phase, node.outputs)
     return [gradients.get(value) or zeros_like(g, value) for value in wanted]
 
 

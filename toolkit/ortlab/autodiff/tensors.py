@@ -1,19 +1,21 @@
 """Small pieces of graph that many rules share."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from ortlab.autodiff.builder import Builder
-from ortlab.autodiff.dims import Symbol
+from ortlab.autodiff.dims import Shape, Symbol
 from ortlab.autodiff.shapes import Type
 from ortlab.autodiff.targets import BROADCAST_AXES
-from ortlab.autodiff.values import INT, Value
+from ortlab.autodiff.values import FLOAT, INT, Value
 
 Gradient = Value | Callable[[], Value] | None
 Gradients = Sequence[Gradient]
 END = 2**63 - 1
+_LONGEST_MATRIX = 1024  # Up to here, multiplying by all the zeros is faster than scattering the rest.
 
 
 def zeros_like(g: Builder, x: Value) -> Value:
@@ -50,6 +52,16 @@ def _repeated_axes(g: Builder, own: Value, full: Value) -> Value:
     return g.Reshape(g.NonZero(~aligned.equals(full)), [-1])
 
 
+def either(
+    g: Builder, test: Value, then: Callable[[], Value], otherwise: Callable[[], Value], shape: Shape | None
+) -> Value:
+    """Two forms of one result. Where the test depends on free sizes, the run decides."""
+    if test.constant is not None:
+        return then() if test.constant else otherwise()
+    branches = {"then_branch": g.body(lambda: [then()]), "else_branch": g.body(lambda: [otherwise()])}
+    return g.emit("If", [test], branches, types=[Type(FLOAT, shape)])[0]
+
+
 def arange(g: Builder, count: Any) -> Value:
     return g.Range(0, count, 1)
 
@@ -84,7 +96,8 @@ def move_axis(g: Builder, x: Value, source: int, target: int) -> Value:
 
 
 def stack(g: Builder, parts: Sequence[Value], axis: int = 0) -> Value:
-    return g.Concat(*(g.Unsqueeze(part, [axis]) for part in parts), axis=axis)
+    layers = [g.Unsqueeze(part, [axis]) for part in parts]
+    return layers[0] if len(layers) == 1 else g.Concat(*layers, axis=axis)
 
 
 def concatenated(g: Builder, parts: Sequence[Value], axis: int) -> Value:
@@ -150,6 +163,22 @@ def transpose_filter(
     tooth = g.as_int(g.Round(apply(comb * g.as_float(place / reach)) / nonzero(g, weight)))
     source = clamp(g, tooth * reach + offset, 0, length - 1)
     shape = g.dims(dy)
-    shape[axis] = length
-    weight = g.Reshape(weight, [0, 0] + [1] * (dy.rank - axis - 1))
-    return scatter_add(g, shape, source, g.Unsqueeze(dy, [axis]) * weight, axis)
+    outer, inner = (math.prod(part, start=g.tensor(1)) for part in (shape[:axis], shape[axis + 1 :]))
+    outputs, shape[axis] = shape[axis], length
+
+    def scattered() -> Value:
+        weights = g.Reshape(weight, [0, 0] + [1] * (dy.rank - axis - 1))
+        return scatter_add(g, shape, source, g.Unsqueeze(dy, [axis]) * weights, axis)
+
+    def multiplied() -> Value:
+        matrix = g.ScatterElements(g.ConstantOfShape([length, outputs]), source, weight, reduction="add")
+        if axis == dy.rank - 1:
+            product = g.Flatten(dy, axis=-1) @ g.Transpose(matrix)
+        else:
+            product = matrix @ g.Reshape(dy, [outer, outputs, inner], allowzero=1)
+        return g.Reshape(product, shape, allowzero=1)
+
+    sizes = (*dy.sizes[:axis], g.symbols.fresh(), *dy.sizes[axis + 1 :])
+    return either(
+        g, (length <= _LONGEST_MATRIX) & (outputs <= 4 * _LONGEST_MATRIX), multiplied, scattered, sizes
+    )

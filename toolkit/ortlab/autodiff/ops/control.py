@@ -125,7 +125,7 @@ def _as_scan(
         trips = _trips_taken(g, trips, condition, carried, body)
     count = g.Max(g.Reshape(trips, []), 0)
     # The runtime's Scan cannot take no step at all. So there is one, whose results are then dropped.
-    states, stacked = scan(g, step, carried, [arange(g, g.Max(count, 1))])
+    states, stacked, _ = scan(g, step, carried, [arange(g, g.Max(count, 1))])
     if count.constant is not None and count.constant > 0:
         return states + stacked
     return [

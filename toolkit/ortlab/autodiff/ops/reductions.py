@@ -134,7 +134,7 @@ def running_product(g: Builder, x: Value, axis: Value, *, exclusive: int = 0, re
     (at,) = axis.ints("axis")
     rows = move_axis(g, x, at, 0)
     ones = g.Expand(g.Cast(1, to=x.dtype), g.dims(rows)[1:])
-    _, (products,) = scan(g, step, [ones], [flip(g, rows) if reverse else rows])
+    (products,) = scan(g, step, [ones], [flip(g, rows) if reverse else rows]).stacked
     return move_axis(g, flip(g, products) if reverse else products, 0, at)
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from ortlab.autodiff.bodies import pull_back
 from ortlab.autodiff.builder import Builder
@@ -22,13 +23,18 @@ def _slot(g: Builder, like: Value, sliced: bool, active: bool) -> Value:
     return g.value(Type(like.dtype, shape), active=active and like.dtype == FLOAT)
 
 
-def scan(
-    g: Builder, step: Function, states: Sequence[Value], sequences: Sequence[Value]
-) -> tuple[list[Value], list[Value]]:
+class Scanned(NamedTuple):
+    """`incoming` has the states that each step began with, which the gradient starts from."""
+
+    last: list[Value]
+    stacked: list[Value]
+    incoming: list[Value]
+
+
+def scan(g: Builder, step: Function, states: Sequence[Value], sequences: Sequence[Value]) -> Scanned:
     """Run `step(*states, *slices)`, which returns the next states and then its outputs, along axis 0.
 
-    Returns the last states and the stacked outputs. The node also stacks each step's incoming
-    states, which the gradient starts from.
+    The gradient reads what a step puts out, and computes the rest again.
     """
     carried = len(states)
 
@@ -52,7 +58,8 @@ def scan(
         raise Unsupported("the rank of an output of its body is unknown")
     attributes = {"body": body, "num_scan_inputs": len(sequences)}
     outputs = g.emit("Scan", [*states, *sequences], attributes, len(body.outputs))
-    return outputs[:carried], outputs[carried : len(outputs) - carried]
+    end = len(outputs) - carried
+    return Scanned(outputs[:carried], outputs[carried:end], outputs[end:])
 
 
 @lowers("Scan", note="Any length. No random operator in the body.")
@@ -71,7 +78,7 @@ def any_scan(
     for x, axis, backwards in itertools.zip_longest(inputs[carried:], scan_input_axes, scan_input_directions):
         x = move_axis(g, x, axis or 0, 0)
         sequences.append(flip(g, x) if backwards else x)
-    outputs, stacked = scan(g, body.function, inputs[:carried], sequences)
+    outputs, stacked, _ = scan(g, body.function, inputs[:carried], sequences)
     for y, axis, backwards in itertools.zip_longest(stacked, scan_output_axes, scan_output_directions):
         outputs.append(move_axis(g, flip(g, y) if backwards else y, 0, axis or 0))
     return outputs
@@ -97,20 +104,21 @@ def scan_gradient(g: Builder, node: Node, dys: list[Value | None]) -> Gradients:
     inputs = [_slot(g, state, False, True) for state in states] + [
         _slot(g, x, True, x.active) for x in sequences
     ]
+    kept = {at: _slot(g, node.outputs[at], True, False) for at in range(carried, len(dys) - carried)}
     slices = [value for value in inputs[carried:] if value.active]
 
     def step(*_: Value) -> list[Value]:
         seeds = dict(zip([*learning, *arriving], [*d_states, *d_outputs], strict=True))
         wanted = [*(inputs[at] for at in learning), *captures, *slices]
-        found = pull_back(g, body.function, inputs, seeds, wanted)
+        found = pull_back(g, body.function, inputs, seeds, wanted, kept)
         for at, so_far in enumerate(sums, len(learning)):
             found[at] = so_far + found[at]
         for gradient, like in zip(found, wanted, strict=True):
             gradient.shape = gradient.shape or like.shape
         return found
 
-    reverse = g.body(step, [*d_states, *sums, *inputs, *d_outputs])
-    scanned = [*history, *sequences, *arriving.values()]
+    reverse = g.body(step, [*d_states, *sums, *inputs, *d_outputs, *kept.values()])
+    scanned = [*history, *sequences, *arriving.values(), *(node.outputs[at] for at in kept)]
     attributes = {
         "body": reverse,
         "num_scan_inputs": len(scanned),
