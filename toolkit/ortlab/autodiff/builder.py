@@ -91,7 +91,7 @@ class Builder:
         if op in SHORTCUTS and (cheaper := SHORTCUTS[op](self, op, *values, **attributes)):
             return [cheaper]
         rule = (self.target.gpu and rules.ON_GPU.get(op)) or rules.LOWERINGS.get(op)
-        if rule is None or not (rule.always or self.follows(*values, *_captures(attributes))):
+        if rule is None or not (rule.always or self.follows(*values, *captures_of(attributes))):
             return self.emit(op, values, attributes, count)
         try:
             rule.check(attributes)
@@ -120,7 +120,7 @@ class Builder:
         key = (op, count, settings, self.tracking, *values)
         if key in self._made:
             return self._made[key]
-        node = Node(op, values, attributes, self.origin, self.phase, [], _captures(attributes), refusal)
+        node = Node(op, values, attributes, self.origin, self.phase, [], captures_of(attributes), refusal)
         sources = [value for value in node.reads if value.active] if self.tracking else []
         for kind in types or self._inference.outputs(node, count, settings):
             output = self.value(kind, active=bool(sources) and _passes_gradient(op, sources, kind.dtype))
@@ -132,6 +132,12 @@ class Builder:
         if op not in rules.RANDOM and "::" not in op:
             self._made[key] = node.outputs
         return node.outputs
+
+    def once(self, key: Hashable, make: Callable[[], Value]) -> Value:
+        """`make()`, unless this graph or body has already made a value under `key`."""
+        if key not in self._made:
+            self._made[key] = [make()]
+        return self._made[key][0]
 
     def follows(self, *values: Value | None) -> bool:
         """Whether a gradient must flow back to any of `values`."""
@@ -216,7 +222,7 @@ def _passes_gradient(op: str, sources: list[Value], dtype: int) -> bool:
     return quantized or dtype in (FLOAT, 0)
 
 
-def _captures(attributes: dict[str, Any]) -> list[Value]:
+def captures_of(attributes: dict[str, Any]) -> list[Value]:
     bodies = [body for body in attributes.values() if isinstance(body, Body)]
     return list(dict.fromkeys(value for body in bodies for value in body.captures)) if bodies else []
 

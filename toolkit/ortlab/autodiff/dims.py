@@ -17,6 +17,7 @@ class Symbol:
     broadcast_of: frozenset["Symbol"] = frozenset()
     factors: tuple["Symbol", ...] = ()
     coefficient: int = 1
+    windows: "tuple[Symbol, int, int] | None" = None  # The arguments of `Symbols.windows`.
 
     def __repr__(self) -> str:
         return self.name
@@ -53,6 +54,15 @@ class Symbols:
             self._derived[members] = self.fresh()
             self._derived[members].broadcast_of = members
         return self._derived[members]
+
+    def windows(self, size: Symbol, change: int, stride: int) -> Symbol:
+        """The number of places for a sliding window. `change` is its padding less its reach."""
+        if change == 0 and stride == 1:
+            return size
+        if (size, change, stride) not in self._derived:
+            made = self._derived[size, change, stride] = self.fresh()
+            made.windows = size, change, stride
+        return self._derived[size, change, stride]
 
     def broadcast(self, shapes: Iterable[Shape | None]) -> Shape | None:
         result: Shape = ()
@@ -101,6 +111,9 @@ def evaluate(size: Size, given: Mapping[Symbol, int]) -> int | None:
         return size
     if size in given:
         return given[size]
+    if size.windows:
+        length, change, stride = evaluate(size.windows[0], given), *size.windows[1:]
+        return None if length is None else (length + change - 1) // stride + 1
     parts = [evaluate(part, given) for part in size.factors or size.broadcast_of]
     numbers = [part for part in parts if part is not None]
     if not parts or len(numbers) < len(parts):

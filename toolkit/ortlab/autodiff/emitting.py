@@ -6,6 +6,7 @@ from typing import Any
 import onnx
 from onnx import helper, numpy_helper
 
+from ortlab.autodiff.blocked.rewriting import Blocking
 from ortlab.autodiff.builder import Builder
 from ortlab.autodiff.shapes import plain, type_proto
 from ortlab.autodiff.values import Body, Node, Value
@@ -33,12 +34,20 @@ def _by_depth(nodes: list[Node]) -> list[Node]:
 
 
 def to_model(
-    g: Builder, inputs: Sequence[Value], outputs: Mapping[str, Value], given: Collection[str] = ()
+    g: Builder,
+    inputs: Sequence[Value],
+    outputs: Mapping[str, Value],
+    given: Collection[str] = (),
+    rewritten: Sequence[Node] | None = None,
 ) -> onnx.ModelProto:
-    """The nodes that `outputs` need. Each node's name starts with that of the user's node."""
+    """The nodes that `outputs` need. Each node's name starts with that of the user's node.
+
+    `rewritten` is for graphs that hand blocked values to each other: the nodes, from one `Blocking`.
+    """
     model = onnx.ModelProto(ir_version=RUNTIME_IR, producer_name="ortlab")
     writer = _Writer(model.graph)
-    nodes = needed(g.nodes, outputs.values(), given)
+    rewritten = rewritten or Blocking(g).rewritten(needed(g.nodes, outputs.values(), given))
+    nodes = needed(rewritten, outputs.values(), given)
     if g.seed is not None and g.seed.node is None and any(g.seed in node.inputs for node in nodes):
         inputs = [*inputs, g.seed]
     writer.graph(model.graph, inputs, nodes, outputs)
@@ -80,9 +89,9 @@ class _Writer:
         self._read.update(value.name for value in outputs.values())
         nodes = [node for node in nodes if node.op != "Identity"]
         outputs = {name: self._actual(value) for name, value in outputs.items()}
-        if graph is self.top:  # Saves a copy of each output.
-            made = {output.name for node in nodes for output in node.outputs}
-            self._renamed = {value.name: name for name, value in outputs.items() if value.name in made}
+        made = {output.name for node in nodes for output in node.outputs}
+        # Saves a copy of each output.
+        self._renamed |= {value.name: name for name, value in outputs.items() if value.name in made}
         for node in nodes:
             self._node(graph, node)
         for name, value in outputs.items():

@@ -131,9 +131,28 @@ class Inference:
         forms = node.attributes
         if forms.get("ceil_mode"):  # ONNX and the runtime disagree on the number of windows.
             return [Type(t.dtype, t.shape and (*t.shape[:2], *[None] * len(t.shape[2:]))) for t in types]
+        if (
+            node.op in ("Conv", "MaxPool", "AveragePool")
+            and types[0].shape
+            and forms.get("auto_pad", "NOTSET") == "NOTSET"
+        ):
+            return [each._replace(shape=self._windows(node, types[0].shape)) for each in types]
         if node.op == "Resize" and (x := node.reads[0]).shape and (scales := node.inputs[2:3]) and scales[0]:
             return [Type(x.dtype, _resized(x.shape, scales[0], forms.get("axes")))]
         return types
+
+    def _windows(self, node: Node, found: tuple[Size | None, ...]) -> tuple[Size | None, ...]:
+        """So that the two sides of a residual sum provably have one shape."""
+        x, sizes, spatial = node.reads[0], list(found), len(found) - 2
+        kernel = (node.reads[1].shape or ())[2:] if node.op == "Conv" else node.attributes["kernel_shape"]
+        ones = [1] * spatial
+        strides, dilations = (node.attributes.get(name) or ones for name in ("strides", "dilations"))
+        pads = node.attributes.get("pads") or [0, 0] * spatial
+        for at, (size, taps) in enumerate(zip((x.shape or ())[2:], kernel, strict=False)):
+            if isinstance(size, Symbol) and isinstance(taps, int):
+                change = pads[at] + pads[at + spatial] - (taps - 1) * dilations[at]
+                sizes[at + 2] = self.symbols.windows(size, change, strides[at])
+        return tuple(sizes)
 
     def _read(self, kind: TypeProto | None) -> Type:
         if kind is None or not kind.HasField("tensor_type"):

@@ -147,6 +147,25 @@ def _silu(g: "Builder", x: Value, gate: Value) -> Value:
     return g.as_one(lambda: y, [x], lambda dy: [dy * (gate + y * (1 - gate))])
 
 
+def _guarded_softmax(g: "Builder", op: str, test: Value, filler: Value, y: Value) -> Value | None:
+    """torch's attention zeroes the rows that are fully masked. Most batches have none, and Where is slow."""
+    tested, scores = source(test, "IsNaN"), source(y, "Softmax")
+    zero = filler.constant is not None and filler.constant.size == 1 and filler.constant.item() == 0
+    if not (tested and tested[0] is y and scores and y.node and zero and g.follows(y) and g.target.checked):
+        return None
+    if y.shape is None or y.rank != 4 or filler.rank > 4 or g.target.gpu:
+        return None
+    axis = y.node.attributes.get("axis", -1)
+    with g.tracked(False):
+        branches = {
+            "then_branch": g.body(lambda: g.emit("Where", [g.IsNaN(y), filler, y], {})),
+            "else_branch": g.body(lambda: [y]),
+        }
+        total = g.ReduceSum(g.ReduceSum(y, [-1]), keepdims=0)
+        (safe,) = g.emit("If", [g.IsNaN(total)], branches)
+    return g.as_one(lambda: safe, scores, lambda dy: [safe * (dy - g.ReduceSum(dy * safe, [axis]))])
+
+
 def _is(value: Value, number: float) -> bool:
     return value.shape == () and value.constant is not None and bool(value.constant == np.float32(number))
 
@@ -177,4 +196,5 @@ SHORTCUTS: dict[str, Callable[..., Value | None]] = {
     "Shape": _shape,
     "Slice": _whole_slice,
     "Transpose": _transpose,
+    "Where": _guarded_softmax,
 }

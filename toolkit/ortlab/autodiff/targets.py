@@ -6,6 +6,10 @@ CONV_GRADIENT = "com.microsoft::ConvGrad"
 BROADCAST_AXES = "com.microsoft::BroadcastGradientArgs"
 CROSS_ENTROPY_GRADIENT = "com.microsoft::SoftmaxCrossEntropyLossGrad"
 TRANSPOSING_MATMUL = "com.microsoft::FusedMatMul"
+# No runtime has these. They stand in a graph until `blocked/rewriting.py` spells them out.
+CONV_INPUT_GRADIENT = "ortlab::ConvInputGradient"
+CONV_WEIGHT_GRADIENT = "ortlab::ConvWeightGradient"
+MAX_POOL_GRADIENT = "ortlab::MaxPoolGradient"
 
 
 class Target(NamedTuple):
@@ -13,7 +17,8 @@ class Target(NamedTuple):
 
     `checked` says that ortlab checks every batch before it runs. `seeded` says that the graph may take a
     seed as an input. `gpu` prefers forms that WebGPU has kernels for. `portable` also takes
-    apart the runtime's own operators that the file holds.
+    apart the runtime's own operators that the file holds. `block` is the number of channels that the
+    processor's blocked kernels take at once, or 0 to do without them.
     """
 
     kernels: frozenset[str] = frozenset()
@@ -21,6 +26,7 @@ class Target(NamedTuple):
     seeded: bool = True
     gpu: bool = False
     portable: bool = False
+    block: int = 0
 
 
 STANDARD = Target()

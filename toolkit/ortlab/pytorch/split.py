@@ -5,8 +5,9 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 
 from ortlab.autodiff import emitting, rules
+from ortlab.autodiff.blocked.rewriting import Blocking
 from ortlab.autodiff.shapes import Type
-from ortlab.autodiff.values import Value
+from ortlab.autodiff.values import Node, Value
 from ortlab.graph.signature import Array
 from ortlab.model.contents import Contents
 from ortlab.model.pull_back import pull_back
@@ -24,21 +25,24 @@ class Split:
 
     def __init__(self, contents: Contents, learning: Collection[str]) -> None:
         traced = self._traced = Traced(contents.without_floats, contents, learning, api.cpu_target())
-        self._g, self._nodes = traced.g, list(traced.g.nodes)
+        self._g, self._blocking = traced.g, Blocking(traced.g)
+        self._nodes: list[Node] = []  # As rewritten, so that what is kept stays in its blocks.
+        self._rewritten = 0
+        self._rewrite()
+        forward = list(self._nodes)
         self._leaves = traced.inputs | {tensor.name: value for tensor, value in traced.weights.items()}
         outputs = list(traced.outputs.values())
         self.differentiable = [output.active for output in outputs]
         self._arriving = [self._g.value(Type(output.dtype, output.shape)) for output in outputs]
-        later = emitting.needed(
-            self._g.nodes, self._differentiate(self.differentiable).values(), self._forward_names()
-        )
+        early = {output.name for node in forward for output in node.outputs}
+        gradients = self._differentiate(self.differentiable)
+        later = emitting.needed(self._nodes, gradients.values(), early)
         # A backward node that wants only a shape runs early, so that the tensor need not be kept.
-        early = self._forward_names()
         sizes = [node for node in later if node.op in ("Shape", "Size") and node.reads[0].name in early]
         read = {value.name for node in later if node not in sizes for value in node.reads}
         sources = [
             node
-            for node in self._nodes
+            for node in forward
             if node.op in rules.RANDOM or any(out.name in read for out in node.outputs)
         ]
         self._kept = (
@@ -91,14 +95,17 @@ class Split:
     def _feeds(self, leaves: Mapping[str, Array]) -> dict[str, Array]:
         return {value.name: np.asarray(leaves[name], order="C") for name, value in self._leaves.items()}
 
-    def _forward_names(self) -> set[str]:
-        return {output.name for node in self._nodes for output in node.outputs}
+    def _rewrite(self) -> None:
+        self._nodes += self._blocking.rewritten(self._g.nodes[self._rewritten :])
+        self._rewritten = len(self._g.nodes)
 
     def _differentiate(self, used: Sequence[bool]) -> dict[str, Value]:
         pairs = zip(self._traced.outputs.values(), self._arriving, used, strict=True)
         gradients = pull_back(self._traced, [(y, dy) for y, dy, present in pairs if present])
+        self._rewrite()
         return {name: gradients[value] for name, value in self._leaves.items() if value in gradients}
 
     def _graph(self, inputs: list[Value], outputs: list[Value], given: Collection[str]) -> BoundGraph:
         named = {f"ortlab~result{at}": value for at, value in enumerate(outputs)}
-        return BoundGraph(emitting.to_model(self._g, [*self._leaves.values(), *inputs], named, given), {})
+        inputs = [*self._leaves.values(), *inputs]
+        return BoundGraph(emitting.to_model(self._g, inputs, named, given, self._nodes), {})

@@ -1,6 +1,8 @@
 """Imports the runtime, opens its sessions quietly, and restates its errors."""
 
+import functools
 import os
+import platform
 import re
 import sys
 import tempfile
@@ -8,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from onnx import ModelProto, ValueInfoProto, helper
+from onnx import ModelProto, ValueInfoProto, helper, parser
 
 from ortlab import files, installation
 from ortlab.autodiff import targets
@@ -76,8 +78,22 @@ def out_of_memory(error: Exception) -> OutOfMemoryError:
     return OutOfMemoryError(f"Out of memory in the runtime: {explain(error).rstrip('.')}. {ADVICE}")
 
 
+@functools.cache
 def cpu_target() -> targets.Target:
-    return targets.TRAINING_CPU if TRAINING_WHEEL else targets.PLAIN_CPU
+    return (targets.TRAINING_CPU if TRAINING_WHEEL else targets.PLAIN_CPU)._replace(block=_channel_block())
+
+
+def _channel_block() -> int:
+    """How many channels the blocked kernels take at once: 16 with AVX-512, else 8. Only x86's are tested."""
+    domain = "com.microsoft.nchwc"
+    if platform.machine().lower() not in ("x86_64", "amd64") or not has_operator(domain, "ReorderInput"):
+        return 0
+    trial = parser.parse_model(
+        f'<ir_version: {RUNTIME_IR}, opset_import: ["": {RUNTIME_OPSET}, "{domain}": 1]>'
+        f"trial () => (int64[4] y) <float[1, 4, 1, 1] x = {{0, 0, 0, 0}}> "
+        f"{{ blocked = {domain}.ReorderInput(x)  y = Shape(blocked) }}"
+    )
+    return int(open_session(trial, threads=1).run(None, {})[0][1])
 
 
 def require_training_wheel(what: str) -> None:

@@ -13,6 +13,7 @@ from ortlab.autodiff.tensors import (
 from ortlab.autodiff.values import Value
 
 _TANH_GELU = math.sqrt(2 / math.pi)
+_LARGEST = float(np.finfo(np.float32).max)
 
 
 def _either(g: Builder, dy: Value, positive: Value, above: Any, below: Any) -> Value:
@@ -22,7 +23,7 @@ def _either(g: Builder, dy: Value, positive: Value, above: Any, below: Any) -> V
 @differentiates("Relu")
 def relu(g: Builder, dy: Value, y: Value, x: Value) -> Value:
     # 0 at 0, and 1 for any normal float above: three times as fast as a comparison and a cast.
-    return dy * g.HardSigmoid(y, alpha=float(np.finfo(np.float32).max), beta=0.0)
+    return dy * g.HardSigmoid(y, alpha=_LARGEST, beta=0.0)
 
 
 @differentiates("Sigmoid")
@@ -71,12 +72,21 @@ def shrink(g: Builder, dy: Value, y: Value, x: Value, *, bias: float = 0.0, lamb
 def hard_sigmoid(
     g: Builder, dy: Value, y: Value, x: Value, *, alpha: float = 0.2, beta: float = 0.5
 ) -> Value:
-    return dy * g.as_float((y > 0) & (y < 1)) * alpha
+    return dy * (_between_0_and_1(g, y) * alpha)
+
+
+def _between_0_and_1(g: Builder, y: Value) -> Value:
+    """1 or 0, for a `y` that is never beyond them. The steps are faster than comparisons and a cast."""
+    return g.HardSigmoid(y, alpha=_LARGEST, beta=0.0) - g.HardSigmoid(y, alpha=2.0**24, beta=1 - 2.0**24)
 
 
 @lowers("HardSwish")
 def hard_swish(g: Builder, x: Value) -> Value:
-    return x * g.HardSigmoid(x, alpha=1 / 6, beta=0.5)
+    with g.tracked(False):
+        gate = g.HardSigmoid(x, alpha=1 / 6, beta=0.5)
+    return g.as_one(
+        lambda: x * gate, [x], lambda dy: [dy * (gate + (gate - 0.5) * _between_0_and_1(g, gate))]
+    )
 
 
 @differentiates("Softplus")
@@ -133,6 +143,20 @@ def softmax(g: Builder, dy: Value, y: Value, x: Value, *, axis: int = -1) -> Val
     if y in g.guarded:
         y = g.Where(g.IsNaN(y), 0.0, y)
     return y * (dy - g.ReduceSum(dy * y, [axis]))
+
+
+def spelled_out_log_softmax(g: Builder, x: Value, *, axis: int = -1) -> Value:
+    with g.tracked(False):
+        shifted = x - g.ReduceMax(x, [axis])
+        y = shifted - g.Log(g.ReduceSum(g.Exp(shifted), [axis]))
+    return g.as_one(lambda: y, [x], lambda dy: [log_softmax(g, dy, y, x, axis=axis)])
+
+
+@lowers("LogSoftmax")
+def log_softmax_of_pixels(g: Builder, x: Value, *, axis: int = -1) -> Any:
+    """The runtime would transpose twice, and then work on one pixel at a time."""
+    inner = g.target.checked and x.shape and axis % x.rank < x.rank - 1
+    return spelled_out_log_softmax(g, x, axis=axis) if inner else NotImplemented
 
 
 @differentiates("LogSoftmax")

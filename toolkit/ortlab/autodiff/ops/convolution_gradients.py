@@ -1,13 +1,15 @@
-"""A convolution's two gradients: by the training wheel's kernel, or as convolutions themselves."""
+"""A convolution's two gradients: in blocks, by the training wheel's kernel, or as convolutions themselves."""
 
 import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
 
+from ortlab.autodiff.blocked import layout
+from ortlab.autodiff.blocked.convolution import Convolution
 from ortlab.autodiff.builder import Builder
 from ortlab.autodiff.shapes import Type
-from ortlab.autodiff.targets import CONV_GRADIENT
+from ortlab.autodiff.targets import CONV_GRADIENT, CONV_INPUT_GRADIENT, CONV_WEIGHT_GRADIENT
 from ortlab.autodiff.tensors import END, concatenated, move_axis
 from ortlab.autodiff.values import FLOAT, Value
 
@@ -16,6 +18,9 @@ _LEAST_CHANNELS, _MOST_TAPS = 16, 25
 
 
 def input_gradient(g: Builder, dy: Value, x: Value, weight: Value, form: Form) -> Value:
+    if (blocked := _blocked(g, dy, x, weight, form)) and blocked.has_input_gradient:
+        inputs = [dy, weight, *g.dims(x)[2:]]
+        return g.emit(CONV_INPUT_GRADIENT, inputs, form, types=[Type(FLOAT, x.shape)])[0]
     if CONV_GRADIENT in g.target.kernels:
         return _by_kernel(g, dy, x, weight, form)[0]
     spatial, kernel = weight.rank - 2, [size for size in weight.sizes[2:] if isinstance(size, int)]
@@ -33,6 +38,8 @@ def input_gradient(g: Builder, dy: Value, x: Value, weight: Value, form: Form) -
 
 def weight_gradient(g: Builder, dy: Value, x: Value, weight: Value, form: Form) -> Value:
     """`x` convolved with `dy`, with samples as channels, and with strides and dilations swapped."""
+    if (blocked := _blocked(g, dy, x, weight, form)) and blocked.has_weight_gradient:
+        return g.emit(CONV_WEIGHT_GRADIENT, [dy, x], form, types=[Type(FLOAT, weight.shape)])[0]
     if CONV_GRADIENT in g.target.kernels:
         return _by_kernel(g, dy, x, weight, form)[1]
     rank, groups = weight.rank, form["group"]
@@ -81,6 +88,15 @@ def taps_of(
         spans = zip(sizes, form["strides"], starts, strict=True)
         ends = [(size - 1) * stride + start + 1 for size, stride, start in spans]
         yield g.Slice(padded, starts, ends, axes, form["strides"])
+
+
+def _blocked(g: Builder, dy: Value, x: Value, weight: Value, form: Form) -> Convolution | None:
+    found = Convolution.of(g, weight.shape, form)
+    return (
+        found
+        if found and (layout.channels(x), layout.channels(dy)) == (found.inputs, found.filters)
+        else None
+    )
 
 
 def _by_kernel(g: Builder, dy: Value, x: Value, weight: Value, form: Form) -> list[Value]:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ortlab.autodiff.builder import Builder
+from ortlab.autodiff.ops.activations import spelled_out_log_softmax
 from ortlab.autodiff.ops.convolution_gradients import input_gradient, taps_of
 from ortlab.autodiff.rules import on_gpu
 from ortlab.autodiff.shapes import Type
@@ -20,12 +21,7 @@ def size(g: Builder, x: Value) -> Any:
     return math.prod(g.dims(x), start=g.tensor(1))
 
 
-@on_gpu("LogSoftmax")
-def log_softmax(g: Builder, x: Value, *, axis: int = -1) -> Value:
-    with g.tracked(False):
-        shifted = x - g.ReduceMax(x, [axis])
-        y = shifted - g.Log(g.ReduceSum(g.Exp(shifted), [axis]))
-    return g.as_one(lambda: y, [x], lambda dy: [dy - g.Exp(y) * g.ReduceSum(dy, [axis])])
+on_gpu("LogSoftmax")(spelled_out_log_softmax)
 
 
 @on_gpu("Sum")

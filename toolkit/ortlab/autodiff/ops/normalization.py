@@ -121,7 +121,8 @@ def batch_norm(
     def backward(dy: Value) -> list[Value]:
         dbias = per_channel(g, g.ReduceSum, dy, x.rank)
         dscale = per_channel(g, g.ReduceSum, dy * centred, x.rank) * inverse
-        dx = (dy - channels(dbias / count) - centred * channels(dscale * inverse / count)) * gain
+        each = -scale * inverse / count
+        dx = dy * gain + channels(dbias * each) + centred * channels(dscale * inverse * each)
         return [dx, dscale, dbias]
 
     updated = []

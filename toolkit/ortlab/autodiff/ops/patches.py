@@ -9,8 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ortlab.autodiff.builder import Builder
-from ortlab.autodiff.shapes import Type
-from ortlab.autodiff.tensors import arange
+from ortlab.autodiff.tensors import arange, either
 from ortlab.autodiff.values import FLOAT, Value
 
 _LEAST_CHANNELS = 128
@@ -24,6 +23,8 @@ def may_pay(x: Value, weight: Value, form: dict[str, Any]) -> bool:
         or form["group"] != 1
         or not all(isinstance(size, int) for size in weight.sizes)
     ):
+        return False
+    if x.g.target.block and set(weight.sizes[2:]) == {1}:  # The blocked kernels are as fast there.
         return False
     return weight.rank == 4 and weight.sizes[0] >= _LEAST_CHANNELS  # type: ignore[operator]
 
@@ -46,11 +47,10 @@ class Patches:
     def either(self, like: Value, own: Callable[[], Value], usual: Callable[[], Value]) -> Value:
         """`own()` for few positions and else `usual()`. With free sizes, the run decides."""
         g, positions = self.g, self.after[0] * self.after[1]
-        few = (positions <= _MOST_POSITIONS) & (g.Min(*self.after, self.batch) > 0)
-        if positions.constant is not None:
-            return own() if 0 < positions.constant <= _MOST_POSITIONS else usual()
-        branches = {"then_branch": g.body(lambda: [own()]), "else_branch": g.body(lambda: [usual()])}
-        return g.emit("If", [few], branches, types=[Type(FLOAT, like.shape)])[0]
+        few = (positions <= _MOST_POSITIONS) & (positions > 0)
+        if few.constant is None:
+            few = few & (g.Min(*self.after, self.batch) > 0)
+        return either(g, few, own, usual, like.shape)
 
     def forward(self, bias: Value | None) -> Value:
         g = self.g

@@ -6,10 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from ortlab.autodiff import shortcuts
+from ortlab.autodiff.blocked.layout import channels
 from ortlab.autodiff.builder import Builder
 from ortlab.autodiff.ops import gpu
 from ortlab.autodiff.rules import differentiates, lowers
 from ortlab.autodiff.shapes import Type
+from ortlab.autodiff.targets import MAX_POOL_GRADIENT
 from ortlab.autodiff.tensors import (
     along,
     arange,
@@ -99,7 +101,28 @@ def max_pool(
     y, places = g.emit("MaxPool", [source], window, 2)
     if g.target.gpu:
         y = gpu.max_pool(g, source, window)
+    elif (
+        g.target.block
+        and channels(source) >= g.target.block
+        and _tiles(window)
+        and math.prod(kernel_shape) <= 16
+    ):
+        y = _max_pool_in_blocks(g, source, window)
     return [y, places if numbers is None else g.Gather(g.Reshape(numbers, [-1]), places)]
+
+
+def _tiles(window: dict[str, Any]) -> bool:
+    """Whether each window begins where the last one ends."""
+    abuts = window.get("strides") == window["kernel_shape"] and max(window.get("dilations", [1])) == 1
+    return abuts and not any(window.get("pads", ()))
+
+
+def _max_pool_in_blocks(g: Builder, x: Value, window: dict[str, Any]) -> Value:
+    """Comparing each tap with the maximum is several times as fast as the kernel that tells its place."""
+    with g.tracked(False):
+        (y,) = g.emit("MaxPool", [x], window)
+    kind = [Type(FLOAT, x.shape)]
+    return g.as_one(lambda: y, [x], lambda dy: g.emit(MAX_POOL_GRADIENT, [dy, x, y], window, types=kind))
 
 
 @lowers("AveragePool", always=True)
@@ -153,11 +176,7 @@ def max_pool_gradient(g: Builder, node: Node, dys: list[Value]) -> Value:
     x, form = node.reads[0], node.attributes
     # For a window that holds only -inf or the lowest float, the runtime gives a place in the channel before.
     places, kernel = g.Max(node.outputs[1], _first_places(g, x, dys[0], form)), form["kernel_shape"]
-    if (
-        form.get("strides") == kernel
-        and max(form.get("dilations", [1])) == 1
-        and not any(form.get("pads", ()))
-    ):
+    if _tiles(form):
         apart = {"kernel_shape": kernel, "strides": kernel}  # No two windows share a place.
         return g.emit("MaxUnpool", [dys[0], places, g.Shape(x)], apart, types=[Type(FLOAT, x.shape)])[0]
     return reshape_like(g, scatter_add(g, [g.Size(x)], places, dys[0], 0), x)
