@@ -1,5 +1,6 @@
 """Runs a graph on arrays that stay where they are."""
 
+import copy
 import functools
 from collections.abc import Mapping
 from typing import Any
@@ -68,14 +69,25 @@ class BoundGraph:
                 f"This graph takes text or a sequence, which '{device}' cannot. Use device='cpu'."
             )
         if bindable and (self._buffers or device != CPU):
-            self._binding = self._session.io_binding()
-            for name, array in self._weights.items():
-                self._bind_input(name, array)
-            for name, array in self._buffers.items():
-                if isinstance(array, np.ndarray):
-                    self._binding.bind_output(name, *on_host(array))
-                else:
-                    self._binding.bind_ortvalue_output(name, array)
+            self._bind()
+
+    def _bind(self) -> None:
+        self._binding = self._session.io_binding()
+        for name, array in self._weights.items():
+            self._bind_input(name, array)
+        for name, array in self._buffers.items():
+            if isinstance(array, np.ndarray):
+                self._binding.bind_output(name, *on_host(array))
+            else:
+                self._binding.bind_ortvalue_output(name, array)
+
+    def writing_to(self, buffers: Mapping[str, Array]) -> "BoundGraph":
+        """The same graph with other buffers, which another thread can run at the same time."""
+        other = copy.copy(self)
+        other._buffers, other._staged = dict(buffers), {}  # noqa: SLF001
+        if self._binding is not None:
+            other._bind()  # noqa: SLF001
+        return other
 
     def run(self, feeds: Mapping[str, Any], seed: Seed = (0, 0)) -> dict[str, Any]:
         """Fills the buffers, and returns the other outputs. `seed` decides all noise."""

@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from onnx import ModelProto
@@ -36,7 +36,7 @@ def job(graph: bytes, inputs: Mapping[str, Array], outputs: Mapping[str, Array])
 @functools.cache
 def _helpers(process: int) -> ThreadPoolExecutor:
     """Threads start on demand. A forked child has none of its parent's."""
-    return ThreadPoolExecutor(thread_name_prefix="ortlab optimizer")
+    return ThreadPoolExecutor(thread_name_prefix="ortlab step")
 
 
 def _run_all(jobs: Sequence[Job]) -> None:
@@ -44,15 +44,25 @@ def _run_all(jobs: Sequence[Job]) -> None:
         each()
 
 
-def _run_together(shares: Sequence[Sequence[Job]]) -> None:
-    own, helped = list(shares[0]), []
-    for share in shares[1:]:
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def hand_out(jobs: Sequence[Job]) -> tuple[list[Future[Any]], list[Job]]:
+    """Starts each on a thread. Also returns those that the caller must run, since Python is shutting down."""
+    started, left = [], []
+    for each in jobs:
         try:
-            helped.append(_helpers(os.getpid()).submit(_run_all, share))
-        except RuntimeError:  # Python is shutting down.
-            own += share
+            started.append(_helpers(os.getpid()).submit(each))
+        except RuntimeError:
+            left.append(each)
+    return started, left
+
+
+def _run_together(shares: Sequence[Sequence[Job]]) -> None:
+    helped, left = hand_out([functools.partial(_run_all, share) for share in shares[1:]])
     try:
-        _run_all(own)
+        _run_all([*shares[0], *left])
     finally:
         for future in helped:
             future.result()

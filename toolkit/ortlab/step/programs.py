@@ -1,5 +1,6 @@
 """Compiled steps, bound to their buffers and ready to run."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -9,12 +10,14 @@ import numpy as np
 from ortlab import heap
 from ortlab.autodiff.values import Value
 from ortlab.graph.signature import Array
-from ortlab.runtime.bound import Seed
+from ortlab.runtime.bound import BoundGraph, Seed
 from ortlab.runtime.devices import CPU
 from ortlab.step import formulas
 from ortlab.step.compiling import StepGraph
+from ortlab.step.feature_cache import Reusing
 from ortlab.step.memory import HostMemory, Memory
 from ortlab.step.objective import Batch
+from ortlab.step.shards import Sharded, Sharding
 
 _LARGE = 2**24  # Bytes.
 
@@ -48,20 +51,44 @@ class TrainingProgram:
             with graph.g.tracked(False):
                 values, buffers = [*values, formulas.squares(graph.g, values)], [*buffers, self._squares]
         scalars = [graph.loss] if graph.parts == [graph.loss] else [graph.loss, *graph.parts]
-        self._scalars = np.zeros(len(scalars), np.float32)
-        buffers += [self._scalars[at : at + 1].reshape(()) for at in range(len(scalars))]
-        weights = memory.weights(graph.weights)
-        self.bound = graph.bind(
-            numbered([*values, *scalars]), numbered(buffers), threads, weights, memory.device, profiled
+        self._scalars = [np.zeros((), np.float32) for _ in scalars]
+        buffers += self._scalars
+        self._buffers = numbered(buffers)
+        outputs, weights = numbered([*values, *scalars]), memory.weights(graph.weights)
+        self._bind = functools.partial(
+            graph.bind, outputs, self._buffers, weights=weights, device=memory.device, profiled=profiled
         )
+        may_shard = memory.device == CPU and not profiled and not self._leaves_garbage
+        self._threads, self._sharding = threads, Sharding.of(graph, threads) if may_shard else None
+        self._sharded: dict[int, Sharded] = {}
+        if self._sharding is None:  # Nothing else will be bound, so the builder can go.
+            self.bound = self._bind(threads)
+            del self._bind
+
+    @functools.cached_property
+    def bound(self) -> BoundGraph | Reusing:
+        return self._bind(self._threads)
+
+    def _in_shards(self, count: int) -> Sharded:
+        if count not in self._sharded:
+            assert self._sharding is not None
+            first = self._bind(self._sharding.threads - count + 1)  # Each shard brings a thread of its own.
+            assert isinstance(first, BoundGraph)
+            self._sharded = dict(list(self._sharded.items())[-1:]) | {
+                count: Sharded(first, self._buffers, count)
+            }
+        return self._sharded[count]
 
     def run(self, batch: Batch, seed: Seed = (0, 0)) -> tuple[float, list[float]]:
         """The loss and its parts."""
-        self.bound.run(batch.named(self._names), seed)
+        if shards := self._sharding and self._sharding.cut(batch):
+            self._in_shards(len(shards)).run(shards, self._names)
+        else:
+            self.bound.run(batch.named(self._names), seed)
         if self._leaves_garbage:
             self._leaves_garbage = False
             heap.release()
-        scalars = self._scalars.tolist()
+        scalars = [each.item() for each in self._scalars]
         return scalars[0], scalars[1:] or scalars
 
     def reported_norms(self) -> dict[str, float]:

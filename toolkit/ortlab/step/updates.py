@@ -3,7 +3,6 @@
 import copy
 import functools
 import math
-import os
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -26,10 +25,6 @@ from ortlab.step.torch_updates import TorchUpdate
 _WORTH_A_THREAD = 100_000  # Weights.
 _MOST_THREADS = 8  # Beyond a few, memory sets the pace.
 Row = list[Array]  # A weight, its gradient, and its state.
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def undone(name: str, rates: Mapping[str, float]) -> DivergedError:
@@ -67,7 +62,7 @@ class Updater:
             if not api.TRAINING_WHEEL:
                 self._clip_norm = optimizer.as_rule().clip_norm
         size = sum(weight.size for weight in weights.values())
-        count = max(min(size // _WORTH_A_THREAD, threads or _cores(), _MOST_THREADS), 1)
+        count = max(min(size // _WORTH_A_THREAD, threads or in_place.cores(), _MOST_THREADS), 1)
         self.shares: list[list[in_place.Job]] = [[] for _ in range(count)]
         for group in () if self._torch else self._groups:
             self._plan(group)
