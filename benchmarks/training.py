@@ -1,12 +1,13 @@
 """A full training step through the public API, beside torch, torch.compile and stock ONNX Runtime.
 
-python benchmarks/training.py [tiny mlp cnn transformer resnet minilm head toggle]
+python benchmarks/training.py [rows of workloads.py, head, toggle]
 
 Each way runs in a process of its own, so that its memory can be told, and the processes take turns.
 "plain" is ortlab on plain onnxruntime, after `pip install --no-deps --target .venv-plain onnxruntime`.
 """
 
 import contextlib
+import functools
 import multiprocessing
 import os
 import statistics
@@ -18,8 +19,9 @@ from pathlib import Path
 import numpy as np
 from measuring import HERE, peak_megabytes
 
-THREADS, ROUNDS, TURN = 2, 15, 0.3
-WAYS = ("ortlab", "plain", "torch", "compiled", "stock")
+THREADS, ROUNDS, TURN = 2, 11, 0.3
+WAYS = ("ortlab", "plain", "ORTModule", "torch", "compiled")
+WITH_STOCK = ("tiny", "mlp", "cnn", "resnet", "transformer", "minilm")
 MINILM_FILE = ("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
 HEAD_SAMPLES, HEAD_EPOCHS = 1024, 10
 
@@ -46,15 +48,16 @@ def prepare(name, folder):
         module.eval().requires_grad_(False).fc.requires_grad_(True)
         inputs, labels = (torch.randn(HEAD_SAMPLES, 3, 64, 64),), torch.randint(10, (HEAD_SAMPLES,))
     np.savez(folder / "batch.npz", *inputs, labels)
+    row = "resnet" if name == "head" else name
     model = (
-        adapted_minilm() if name == "minilm" else ortlab.from_torch(module, *(each[:16] for each in inputs))
+        adapted_minilm() if name == "minilm" else workloads.exported(row, module, inputs, folder / "m.onnx")
     )
     for own in model.trainable if name == "minilm" else ():
         twin = module.get_parameter(own if own.startswith("head") else f"bert.{own}")
         twin.data = torch.from_numpy(model.parameters[own].value)
     torch.save(module.state_dict(), folder / "state.pt")
     ortlab.Session(model).save(folder / "session")
-    if name == "head":
+    if name not in WITH_STOCK:
         return
     mode = (
         torch.onnx.TrainingMode.TRAINING
@@ -101,7 +104,7 @@ def ortlab_step(name, folder, inputs, labels):
     return lambda: session.step(given, labels)
 
 
-def torch_step(name, folder, inputs, labels, compiled=False):
+def torch_step(name, folder, inputs, labels, way):
     import torch
     import workloads
 
@@ -111,7 +114,11 @@ def torch_step(name, folder, inputs, labels, compiled=False):
     if name == "head":
         module.eval().requires_grad_(False).fc.requires_grad_(True)
     optimizer = torch.optim.AdamW([each for each in module.parameters() if each.requires_grad], fused=True)
-    forward = torch.compile(module) if compiled else module
+    forward = torch.compile(module) if way == "compiled" else module
+    if way == "ORTModule":
+        import ortlab
+
+        forward = ortlab.ORTModule(module)
     tensors = [torch.from_numpy(each) for each in (*inputs, labels)]
     batches = list(zip(*(each.split(16) for each in tensors), strict=True)) if name == "head" else [tensors]
 
@@ -152,8 +159,8 @@ def serve(way, name, folder, pipe):
         from ortlab.runtime.api import TRAINING_WHEEL
 
         assert not TRAINING_WHEEL, __doc__
-    make = {"ortlab": ortlab_step, "plain": ortlab_step, "stock": stock_step}.get(way, torch_step)
-    step = make(name, folder, inputs, labels, **({"compiled": True} if way == "compiled" else {}))
+    make = {"ortlab": ortlab_step, "plain": ortlab_step, "stock": stock_step}
+    step = make.get(way, functools.partial(torch_step, way=way))(name, folder, inputs, labels)
     while seconds := pipe.recv():
         times, losses, end = [], [], time.perf_counter() + seconds
         while time.perf_counter() < end or not times:
@@ -209,23 +216,40 @@ def check(losses):
             np.testing.assert_allclose(own[1], losses["torch"][1], rtol=1e-2, err_msg=way)
 
 
-def report_steps(name):
-    from workloads import WORK
+def report_steps(name, rate):
+    """Returns the faster torch's time over that of each of our three ways."""
+    import arithmetic
+    import workloads
 
-    with contenders(name, WAYS) as turn:
-        check({way: [turn(way)[1] for _ in range(2)] for way in WAYS})
-        rounds = [{way: turn(way, TURN) for way in WAYS} for _ in range(ROUNDS)]
-    times = {way: np.array([each[way][0] for each in rounds]) for way in WAYS}
+    ways = (*WAYS, "stock") if name in WITH_STOCK else WAYS
+    with contenders(name, ways) as turn:
+        check({way: [turn(way)[1] for _ in range(2)] for way in ways})
+        rounds = [{way: turn(way, TURN) for way in ways} for _ in range(ROUNDS)]
+    times = {way: np.array([each[way][0] for each in rounds]) for way in ways}
     best = min(("torch", "compiled"), key=lambda way: np.median(times[way]))
-    low, ratio, high = np.percentile(times[best] / times["ortlab"], [25, 50, 75])
-    cells = [f"{1000 * np.median(times[way]):.3g}" for way in WAYS]
-    cells += [
-        f"**{ratio:.2f}** ({low:.2f} to {high:.2f})",
-        f"{np.median(times['ortlab'] / times['plain']):.2f}",
-        f"{np.median(times['stock'] / times['ortlab']):.2f}",
-    ]
-    cells.append(" / ".join(f"{rounds[-1][way][2]:.0f}" for way in WAYS))
-    print(f"| {WORK[name][0]} | {' | '.join(cells)} |", flush=True)
+    ratios = [np.median(times[best] / times[way]) for way in WAYS[:3]]
+    low, high = np.percentile(times[best] / times["ortlab"], [25, 75])
+    cells = [f"{1000 * np.median(times[way]):.3g}" for way in ("ortlab", "torch", "compiled")]
+    cells += [f"**{ratios[0]:.2f}** ({low:.2f} to {high:.2f})", f"{ratios[1]:.2f}", f"{ratios[2]:.2f}"]
+    cells.append(f"{np.median(times[best] / times['stock']):.2f}" if "stock" in ways else "")
+    cells.append(f"{arithmetic.of_step(*workloads.make(name)) / np.median(times['ortlab']) / rate:.0%}")
+    cells.append(" / ".join(f"{rounds[-1][way][2]:.0f}" for way in ("ortlab", "torch")))
+    print(f"| {workloads.WORK[name].title} | {' | '.join(cells)} |", flush=True)
+    return ratios
+
+
+def report_table(names):
+    import arithmetic
+
+    rate = arithmetic.matrix_rate(THREADS)
+    print(f"A large matrix product runs at {rate / 1e9:.0f} GFLOP/s.\n")
+    print("| Work | ortlab | torch | compiled | Ratio | Plain | ORTModule | Stock | Of the rate | Peak MB |")
+    print("|---" * 10 + "|")
+    ratios = {name: report_steps(name, rate) for name in names}
+    if counted := [own for name, own in ratios.items() if name != "tiny"]:
+        ours, plain, wrapped = (statistics.geometric_mean(each) for each in zip(*counted, strict=True))
+        means = f"**{ours:.2f}** | {plain:.2f} | {wrapped:.2f}"
+        print(f"| Geometric mean, without the smallest | | | | {means} | | | |")
 
 
 def report_head():
@@ -262,7 +286,12 @@ def report_toggle():
 
 
 if __name__ == "__main__":
-    print(f"| Work | {' | '.join(WAYS)} | Faster torch ÷ ours | Ours ÷ plain | Stock ÷ ours | Peak MB |")
-    print("|---" * 10 + "|")
-    for chosen in sys.argv[1:] or "tiny mlp cnn transformer resnet minilm head toggle".split():
-        {"head": report_head, "toggle": report_toggle}.get(chosen, lambda own=chosen: report_steps(own))()
+    from workloads import WORK
+
+    chosen = sys.argv[1:] or [*WORK, "head", "toggle"]
+    if rows := [name for name in chosen if name not in ("head", "toggle")]:
+        report_table(rows)
+    if "head" in chosen:
+        report_head()
+    if "toggle" in chosen:
+        report_toggle()

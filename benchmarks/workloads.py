@@ -1,7 +1,10 @@
 """The models and batches that the training benchmarks share. Each is seeded, and has no Dropout."""
 
 import itertools
+from collections.abc import Callable
+from typing import NamedTuple
 
+import architectures
 import torch
 from torch import nn
 
@@ -99,19 +102,74 @@ def _tokens():
     return ids, torch.ones_like(ids), torch.zeros_like(ids)
 
 
+class Work(NamedTuple):
+    """`exporter` writes the file, with a free batch. "ortlab" is `from_torch`, which keeps BatchNorm."""
+
+    title: str
+    module: Callable
+    inputs: Callable
+    exporter: str = "TorchScript"
+
+
+def _normal(*shape):
+    return lambda: (torch.randn(shape),)
+
+
+def _ids(count, *shape):
+    return lambda: (torch.randint(count, shape),)
+
+
+_PHOTOS = _normal(16, 3, 96, 96)
 WORK = {
-    "tiny": ("MLP 2-16-16-10, batch 32", lambda: mlp(2, 16, 16, 10), lambda: (torch.randn(32, 2),)),
-    "mlp": ("MLP 784-500-10, batch 64", lambda: mlp(784, 500, 10), lambda: (torch.randn(64, 784),)),
-    "cnn": ("CNN, batch 64 at 28 by 28", cnn, lambda: (torch.randn(64, 1, 28, 28),)),
-    "transformer": ("Transformer, 16 by 64 tokens", Transformer, lambda: (torch.randint(1000, (16, 64)),)),
-    "resnet": ("ResNet-18, batch 16 at 64 by 64", ResNet18, lambda: (torch.randn(16, 3, 64, 64),)),
-    "minilm": ("MiniLM with LoRA, 16 by 64 tokens", AdaptedMiniLM, _tokens),
+    "tiny": Work("MLP 2-16-16-10, batch 32", lambda: mlp(2, 16, 16, 10), _normal(32, 2)),
+    "mlp": Work("MLP 784-500-10, batch 64", lambda: mlp(784, 500, 10), _normal(64, 784)),
+    "cnn": Work("CNN, 64 at 28²", cnn, _normal(64, 1, 28, 28)),
+    "resnet": Work("ResNet-18 with BatchNorm, 16 at 64²", ResNet18, _normal(16, 3, 64, 64), "ortlab"),
+    "mobilenet2": Work("MobileNetV2, 16 at 96²", architectures.mobilenet_v2, _PHOTOS),
+    "normed": Work(
+        "MobileNetV2 with BatchNorm, 16 at 96²", lambda: architectures.mobilenet_v2(True), _PHOTOS, "ortlab"
+    ),
+    "mobilenet3": Work(
+        "MobileNetV3-Small, 16 at 128²", architectures.mobilenet_v3_small, _normal(16, 3, 128, 128)
+    ),
+    "efficientnet": Work("EfficientNet-B0, 16 at 96²", architectures.efficientnet_b0, _PHOTOS, "dynamo"),
+    "unet": Work("U-Net, 8 at 64²", architectures.unet, _normal(8, 3, 64, 64)),
+    "decoder": Work("Upsampling decoder, 8 at 64²", architectures.decoder, _normal(8, 3, 64, 64)),
+    "audio": Work("1-D CNN, 32 of 8,000 samples", architectures.audio_cnn, _normal(32, 1, 8000)),
+    "lstm": Work(
+        "LSTM, 2 by 128, 32 of 64 steps", lambda: architectures.Recurrent(nn.LSTM), _normal(32, 64, 32)
+    ),
+    "gru": Work(
+        "GRU, 2 by 128, 32 of 64 steps", lambda: architectures.Recurrent(nn.GRU), _normal(32, 64, 32)
+    ),
+    "transformer": Work("Transformer, 2 by 128, 16 of 64 tokens", Transformer, _ids(1000, 16, 64)),
+    "whisper": Work("Whisper's encoder, 2 of 6 s", architectures.WhisperEncoder, _normal(2, 80, 600)),
+    "llama": Work("Llama, 4 by 256, 8 of 128 tokens", architectures.Llama, _ids(2000, 8, 128), "dynamo"),
+    "minilm": Work("MiniLM with LoRA, 16 of 64 tokens", AdaptedMiniLM, _tokens),
 }
 
 
 def make(name):
-    """A module, its inputs and their labels."""
+    """A module, its inputs and their labels: one for each sample, or for each pixel."""
     torch.manual_seed(0)
-    _, module, batch = WORK[name]
-    inputs = batch()
-    return module(), inputs, torch.randint(10, (len(inputs[0]),))
+    inputs, module = WORK[name].inputs(), WORK[name].module()
+    with torch.no_grad():  # Exporters merge equal tensors, such as those of untrained norms.
+        for each in module.parameters() if name != "minilm" else ():
+            each += torch.randn_like(each) / 1000
+    pixels = inputs[0].shape[2:] if name in ("unet", "decoder") else ()
+    return module, inputs, torch.randint(10, (len(inputs[0]), *pixels))
+
+
+def exported(name, module, inputs, path):
+    """The module as ortlab opens it from its file."""
+    import ortlab
+
+    exporter = WORK[name].exporter
+    if exporter == "ortlab":
+        return ortlab.from_torch(module, *(each[:16] for each in inputs))
+    if exporter == "dynamo":
+        torch.onnx.export(module, inputs, path, dynamic_shapes=[{0: "batch"}], external_data=False)
+    else:
+        free = {"input_names": ["x"], "dynamic_axes": {"x": {0: "batch"}}}
+        torch.onnx.export(module, inputs, path, dynamo=False, opset_version=17, **free)
+    return ortlab.load(path)
