@@ -178,7 +178,9 @@ class _Line:
             if math.isfinite(numeric):
                 scale = max(abs(analytic), abs(numeric), norm)
                 tried[step] = found = Comparison(analytic, numeric, rounding / step, scale)
-                if found.error <= TOLERANCE and found.doubt < TOLERANCE * scale:
+                # Over a long step, the loss's bend can cancel an error that a shorter step has shown.
+                refuted = any(shorter < step and not each.ok for shorter, each in tried.items())
+                if found.error <= TOLERANCE and found.doubt < TOLERANCE * scale and not refuted:
                     return found._replace(doubt=0.0)
         rounding = max(rounding, self._rounding())
         tried = {step: each._replace(doubt=rounding / step) for step, each in tried.items()}
