@@ -51,6 +51,7 @@ def test_a_refused_setting_leaves_the_playground_as_it_was():
     playground = Playground().start()
     for changes in (
         {"layers": 99},
+        {"width": np.array([3, 4])},
         {"depth": 2},
         {"data": "spirals"},
         {"data": ([[0, 0]], [7])},
@@ -165,3 +166,16 @@ def test_the_stored_picture_tells_of_a_divergence():
     assert sandbox_figure(playground._sandbox).axes[-1].get_title() == "diverged"
     playground.session.reset()
     assert "accuracy" in sandbox_figure(playground._sandbox).axes[-1].get_title()
+
+
+def test_a_penalty_leaves_the_accuracy_the_metrics_and_the_report_as_they_are():
+    model, data = ortlab.toys.mlp([2, 2]), ortlab.toys.points("moons")
+    plain, penalized = (
+        ortlab.Session(model, loss, metrics={"ones": lambda output, target: target.mean()})
+        for loss in ("cross_entropy", ["cross_entropy", ortlab.losses.Penalty(l1=1)])
+    )
+    expected = plain.evaluate(data)
+    expected["loss"] += np.abs(weights(model)["head.weight"]).sum()
+    assert penalized.evaluate(data) == pytest.approx(expected) and "accuracy" in expected
+    np.testing.assert_array_equal(penalized.report(data).confusion, plain.report(data).confusion)
+    assert not penalized.health(*data).problems

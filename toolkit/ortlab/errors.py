@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import inspect
 import math
+import operator
 import warnings
 from collections.abc import Iterable
 from numbers import Real
@@ -95,11 +96,15 @@ def suggestion(wrong: str, known: Iterable[str]) -> str:
 
 def whole_number(name: str, value: object, least: int = 1, most: float = math.inf) -> int:
     """`value` as an int, if it is a whole number of at least `least`."""
-    if isinstance(value, bool) or not hasattr(value, "__index__") or value.__index__() < least:
+    try:
+        number = None if isinstance(value, bool) else operator.index(value)  # type: ignore[arg-type]
+    except TypeError:  # An array has `__index__` too, whatever it holds.
+        number = None
+    if number is None or number < least:
         raise UsageError(f"{name} must be a whole number of at least {least}, not {value!r}.")
-    if value.__index__() > most:
+    if number > most:
         raise UsageError(f"{name} must be at most {most}, not {value!r}.")
-    return int(value.__index__())
+    return number
 
 
 def real_number(

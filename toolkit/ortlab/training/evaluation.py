@@ -9,6 +9,7 @@ import numpy as np
 from ortlab.data.batches import Source
 from ortlab.errors import DataError, UsageError
 from ortlab.graph.signature import Array
+from ortlab.step.losses.penalty import Penalty
 from ortlab.step.objective import Batch
 from ortlab.training.engine import Engine
 from ortlab.typing import Metric
@@ -81,7 +82,9 @@ def evaluate(engine: Engine, source: Source, metrics: Mapping[str, Metric]) -> d
             _, parts, outputs = engine.eval_program(batch).run(batch)
             add_parts(sums, batch, parts, repeats)
             by_output = {
-                each[0].heads[0].name: each for each in zip(batch.terms, outputs, batch.targets, strict=True)
+                each[0].heads[0].name: each
+                for each in zip(batch.terms, outputs, batch.targets, strict=True)
+                if not isinstance(each[0].loss, Penalty)  # It reads no output.
             }
             for name, (term, output, target) in by_output.items():
                 prefix = f"{name}_" if len(by_output) > 1 else ""
