@@ -16,13 +16,13 @@ IMPORTS = "import ipywidgets, numpy as np, ortlab\nfrom ortlab.widgets import Pl
 @pytest.fixture(scope="module")
 def opened(lab):
     with lab.notebook() as notebook:
-        notebook.run(IMPORTS)
         yield notebook
 
 
 @pytest.fixture
 def notebook(opened):
     """One kernel serves all tests, since it takes longer to start than most of them take to run."""
+    opened.run(IMPORTS)
     yield opened
     opened.command("notebook:clear-all-cell-outputs")
     errors, opened.errors[:] = list(opened.errors), []
@@ -237,3 +237,13 @@ ortlab.sweep(model, data, optimizers=choices, seeds=3, progress=False)"""
     expect(names).to_have_text(["<b>still", "good (best)", "wild"])
     shown.locator("th", has_text="Choice").click()
     expect(names).to_have_text(["wild", "<b>still", "good (best)"])
+
+
+def test_nothing_can_be_drawn_after_a_restart(notebook):
+    shown = notebook.run("Playground('empty')")
+    expect(shown.locator(".invitation")).to_be_visible()
+    box = shown.locator(".surface").bounding_box()
+    notebook.restart()
+    expect(shown.locator(".ortlab-controls")).to_contain_text("Run the cell again")
+    notebook.page.mouse.click(box["x"] + 150, box["y"] + 150)
+    expect(shown.locator(".fresh circle")).to_have_count(0)

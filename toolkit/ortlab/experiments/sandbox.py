@@ -33,7 +33,8 @@ class Sandbox(Callback):
         self.settings, self.points, self.targets = settings, points, points.targets()
         self.is_regression = settings.task == REGRESSION
         self.held_out = np.zeros(len(points.x), bool)
-        held, among = self._share = Fraction(settings.holdout).limit_denominator(10**5).as_integer_ratio()
+        share = Fraction(min(settings.holdout, 0.9999))  # Below 1, so that the first point always trains.
+        held, among = self._share = share.limit_denominator(10**5).as_integer_ratio()
         # The named sets are shuffled. Other points may come in any order, so each class is split by itself.
         for rows in [np.arange(COUNT)] if settings.data in toys.DATA_SETS else points.groups():
             self.held_out[rows] = np.arange(len(rows)) * held % among >= among - held

@@ -47,7 +47,7 @@ class Playground(Panel):
         hide: Iterable[str] | str = (),
         **settings: Setting,
     ) -> None:
-        hidden = [hide] if isinstance(hide, str) else list(hide)
+        hidden = list(hide) if isinstance(hide, Iterable) and not isinstance(hide, str) else [str(hide)]
         for name in set(hidden).difference(_HIDEABLE):
             raise UsageError(f"There is no control {name!r} to hide. {suggestion(str(name), _HIDEABLE)}")
         hidden += NAMES if "settings" in hidden else []

@@ -4,6 +4,7 @@ import threading
 from typing import Any
 
 import ipywidgets
+import traitlets
 
 from ortlab.errors import DivergedError
 from ortlab.experiments.sandbox import Sandbox
@@ -56,6 +57,10 @@ class PlaygroundControls(RunControls):
 
 
 class PlaygroundCurves(LossPlot):
+    @traitlets.validate("data")
+    def _without_an_end(self, proposal: Any) -> Any:
+        return proposal.value | {"until": None}
+
     def follow(self, box: Sandbox) -> None:
         with self._switching():
             self._runs, self._window = {}, None

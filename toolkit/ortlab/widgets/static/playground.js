@@ -44,5 +44,7 @@ export default widget("ortlab-playground", (given) => {
   onMessage(({ export: name }, [content]) => (downloading && download(name, content, "application/octet-stream"), (downloading = false)));
   const save = h("button", { hidden: !tools.shows("export"), onclick: once(() => ((downloading = true), send("export"))),
     ...helped("Save the network as it is now. The file takes points in the units of the axes.") }, "Download ONNX");
-  return [settingsForm(tools), help, h("div", { class: "scene" }, network.element, plane.element), h("header", {}, score, save)];
+  const form = settingsForm(tools);
+  watchKernel(tools, (isGone) => [form, network.element, plane.element, save].forEach((part) => (part.inert ||= isGone)));
+  return [form, help, h("div", { class: "scene" }, network.element, plane.element), h("header", {}, score, save)];
 });

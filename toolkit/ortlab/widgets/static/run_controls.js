@@ -48,7 +48,8 @@ export default widget("ortlab-controls", (tools) => {
       settings.batch_size.value = "as given";
       labels.batch_size.title = "The data comes in ready batches";
     }
-    const pace = speed && (speed < 1 ? `${short(1 / speed)} s a step` : `${Number(speed.toPrecision(2)).toLocaleString("en")} steps/s`);
+    // An endless run's pace is a setting. Here it would wrap the line, and move the canvas under the pen.
+    const pace = speed && !get("state").endless && (speed < 1 ? `${short(1 / speed)} s a step` : `${Number(speed.toPrecision(2)).toLocaleString("en")} steps/s`);
     const parts = [gone ? "no kernel" : status, counted(epochs, "epoch"), counted(steps, "step"), !gone && pace, !gone && left !== null && `${duration(left)} left`];
     text.textContent = steps || active || gone ? parts.filter(Boolean).join(" · ") : has_data ? "ready" : "no points yet";
     why.textContent = gone ? "The kernel has restarted or stopped, and this is how things last stood. Run the cell again."
