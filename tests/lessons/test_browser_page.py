@@ -53,7 +53,9 @@ def test_the_page_trains_as_a_session_does_and_its_state_comes_back(tmp_path):
             page.route(f"{address}**", from_the_package)
             page.goto(f"http://127.0.0.1:{server.server_port}/")
             page.get_by_role("button", name="Train").click()
-            expect(page.get_by_role("log")).to_contain_text("Epoch 3")
+            log = page.get_by_role("log")
+            expect(log).to_contain_text(re.compile("Epoch 3|failed"), timeout=300_000)
+            assert "failed" not in log.inner_text()
             with page.expect_download() as download:
                 page.get_by_role("button", name="Save the state").click()
             download.value.save_as(web / download.value.suggested_filename)
