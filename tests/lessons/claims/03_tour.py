@@ -7,7 +7,7 @@ def it_goes_from_guessing_to_reading(model, before, after, y_val):
 
 
 def the_worst_samples_are_misread(report, y_val):
-    assert (report.predictions != y_val)[report.worst(6)].all()
+    assert (report.predictions != y_val)[report.worst(8)].all()
 
 
 def the_saved_file_answers_alike(scores, session, x_val):

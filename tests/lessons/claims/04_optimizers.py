@@ -1,9 +1,9 @@
 """What lesson 4 claims. notebooks/conftest.py calls these with its variables."""
 
 
-def plain_sgd_is_far_behind_and_adamw_ends_lowest(first_race):
+def plain_sgd_is_far_behind_and_the_others_are_close(first_race):
     plain, *others = first_race.values()
-    assert plain > 2 * max(others) and min(first_race, key=first_race.get) == "AdamW, one cycle"
+    assert plain > 2 * max(others) and max(others) - min(others) < 0.1
 
 
 def signum_wins_by_a_wide_margin(second_race):

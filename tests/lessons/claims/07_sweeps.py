@@ -11,8 +11,8 @@ def what_learns_matters_beyond_luck(result, accuracies):
     assert min(accuracies["all"]) > max(accuracies["head"])
 
 
-def the_winner_may_be_lucky(result):
-    assert "may be luck" in repr(result)
+def the_table_weighs_the_lead(result):
+    assert "spread" in repr(result)
 
 
 def try_1(faster):
