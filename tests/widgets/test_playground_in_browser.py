@@ -209,8 +209,10 @@ def test_a_run_that_diverged_before_it_was_shown_says_so(notebook):
 
 
 def test_playgrounds_in_a_box_stop_when_their_cell_runs_again_or_is_cleared(notebook):
-    other = notebook.run("made = [Playground(speed=1).start()]\nmade[0]")
-    shown = notebook.run("made += [Playground(speed=1).start() for _ in 'ab']\nipywidgets.HBox(made[-2:])")
+    # One small step a second, so that a busy machine's browser keeps up with three runs.
+    notebook.run("slow = dict(layers=0, speed=1, batch_size=500, hide=['curves', 'neurons', 'settings'])")
+    other = notebook.run("made = [Playground(**slow).start()]\nmade[0]")
+    shown = notebook.run("made += [Playground(**slow).start() for _ in 'ab']\nipywidgets.HBox(made[-2:])")
     cell, statuses = notebook.page.locator(".jp-Cell").count() - 1, "*[each.session.status for each in made]"
     expect(shown.get_by_role("status")).to_contain_text(["running"] * 2)
     notebook.rerun(cell)
