@@ -14,6 +14,7 @@ import statistics
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -223,7 +224,9 @@ def report_steps(name, rate):
 
     ways = (*WAYS, "stock") if name in WITH_STOCK else WAYS
     with contenders(name, ways) as turn:
-        check({way: [turn(way)[1] for _ in range(2)] for way in ways})
+        with ThreadPoolExecutor() as pool:  # The first steps export and compile, and are not timed.
+            firsts = pool.map(lambda way: [turn(way)[1] for _ in range(2)], ways)
+            check(dict(zip(ways, firsts, strict=True)))
         rounds = [{way: turn(way, TURN) for way in ways} for _ in range(ROUNDS)]
     times = {way: np.array([each[way][0] for each in rounds]) for way in ways}
     best = min(("torch", "compiled"), key=lambda way: np.median(times[way]))
