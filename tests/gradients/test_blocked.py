@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn import functional
 
 import ortlab
+from ortlab.graph import walking
 from ortlab.runtime import api
 from support import export
 
@@ -151,6 +152,22 @@ def test_what_lies_between_convolutions(first, others, count, axes, free):
     agree((2, 3, *(19, 17)[:axes]), free, conv(3, count, 3, 1, 1), *layers, conv(count, 9, 3, 1, 1))
 
 
+@pytest.mark.parametrize("axes", [1, 3])
+@pytest.mark.parametrize("stride", [1, 2])
+def test_groups_avoid_the_kernel_that_writes_out_of_bounds(axes, stride, monkeypatch):
+    """What it overwrites depends on the arena, so right numbers alone would prove little."""
+    nodes, open_session = [], api.open_session
+
+    def listing(model, *arguments, **options):
+        nodes.extend(node for owner in walking.owners(model) for node in owner.node)
+        return open_session(model, *arguments, **options)
+
+    monkeypatch.setattr(api, "open_session", listing)
+    torch.manual_seed(0)
+    agree((2, 8, *[7] * axes), "batch", getattr(nn, f"Conv{axes}d")(8, 12, 3, stride, 1, groups=2))
+    assert nodes and not [node for node in nodes if node.op_type == "ConvGrad" and node.output[0]]
+
+
 def test_equal_values_in_a_window_give_their_gradient_to_the_first():
     torch.manual_seed(0)
     steps = Applied(lambda x: x + (x.round() - x).detach())
@@ -192,7 +209,7 @@ def test_ortmodule_keeps_its_blocks_from_forward_to_backward():
         assert_equal_gradients({name: each.grad for name, each in module.named_parameters()}, theirs)
 
 
-def test_a_selection_of_no_samples_adds_nothing():
+def test_a_selection_of_no_samples_adds_nothing(layout):
     torch.manual_seed(0)
     inner = nn.Sequential(nn.Conv2d(16, 16, 3, 2, 1), nn.ReLU(), nn.Conv2d(16, 16, 3, 1, 1, groups=16))
     chosen = Applied(lambda x, own: x + own(x[x.mean((1, 2, 3)) > 5]).sum(), inner)

@@ -10,7 +10,7 @@ from ortlab.autodiff.blocked.convolution import Convolution
 from ortlab.autodiff.builder import Builder
 from ortlab.autodiff.shapes import Type
 from ortlab.autodiff.targets import CONV_GRADIENT, CONV_INPUT_GRADIENT, CONV_WEIGHT_GRADIENT
-from ortlab.autodiff.tensors import END, concatenated, move_axis
+from ortlab.autodiff.tensors import END, concatenated, either, move_axis, zeros_like
 from ortlab.autodiff.values import FLOAT, Value
 
 Form = dict[str, Any]  # A Conv's dilations, group, pads and strides, all spelled out.
@@ -21,8 +21,9 @@ def input_gradient(g: Builder, dy: Value, x: Value, weight: Value, form: Form) -
     if (blocked := _blocked(g, dy, x, weight, form)) and blocked.has_input_gradient:
         inputs = [dy, weight, *g.dims(x)[2:]]
         return g.emit(CONV_INPUT_GRADIENT, inputs, form, types=[Type(FLOAT, x.shape)])[0]
-    if CONV_GRADIENT in g.target.kernels:
-        return _by_kernel(g, dy, x, weight, form)[0]
+    # With groups, and other than two axes, the kernel writes zeros past the end of this gradient.
+    if CONV_GRADIENT in g.target.kernels and (form["group"] == 1 or weight.rank == 4):
+        return _by_kernel(g, dy, x, weight, form, 0)
     spatial, kernel = weight.rank - 2, [size for size in weight.sizes[2:] if isinstance(size, int)]
     if max(form["strides"]) == 1 and len(kernel) == spatial:
         reach = [(taps - 1) * step for taps, step in zip(kernel, form["dilations"], strict=True)]
@@ -41,7 +42,7 @@ def weight_gradient(g: Builder, dy: Value, x: Value, weight: Value, form: Form) 
     if (blocked := _blocked(g, dy, x, weight, form)) and blocked.has_weight_gradient:
         return g.emit(CONV_WEIGHT_GRADIENT, [dy, x], form, types=[Type(FLOAT, weight.shape)])[0]
     if CONV_GRADIENT in g.target.kernels:
-        return _by_kernel(g, dy, x, weight, form)[1]
+        return _by_kernel(g, dy, x, weight, form, 1)
     rank, groups = weight.rank, form["group"]
     sizes = [size for size in weight.sizes if isinstance(size, int)]
     if (
@@ -99,10 +100,15 @@ def _blocked(g: Builder, dy: Value, x: Value, weight: Value, form: Form) -> Conv
     )
 
 
-def _by_kernel(g: Builder, dy: Value, x: Value, weight: Value, form: Form) -> list[Value]:
-    """Of its two outputs, the kernel skips one that nothing reads."""
-    return g.emit(
-        CONV_GRADIENT, [dy, x, weight], form, types=[Type(FLOAT, x.shape), Type(FLOAT, weight.shape)]
+def _by_kernel(g: Builder, dy: Value, x: Value, weight: Value, form: Form, which: int) -> Value:
+    """Of its two outputs, the kernel skips the one that nothing reads. No samples would kill the process."""
+    like, types = (x, weight)[which], [Type(FLOAT, x.shape), Type(FLOAT, weight.shape)]
+    return either(
+        g,
+        g.dim(x, 0) > 0,
+        lambda: g.emit(CONV_GRADIENT, [dy, x, weight], form, types=types)[which],
+        lambda: zeros_like(g, like),
+        like.shape,
     )
 
 
