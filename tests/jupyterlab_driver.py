@@ -4,19 +4,16 @@ import contextlib
 import json
 import os
 import secrets
-import shutil
 import subprocess
 import sys
 import time
 from pathlib import Path
 
 import nbformat
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-QUIET = (
-    "--disable-gpu --disable-quic --no-first-run --disable-background-networking "
-    "--disable-component-update --disable-sync"
-)
+from chromium_driver import browser
+
 KERNEL = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
 SETTINGS = {
     "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
@@ -163,11 +160,8 @@ def running_lab(folder):
         while not (found := [path for path in home.glob("runtime/jpserver-*.json") if path.stat().st_size]):
             assert server.poll() is None and time.monotonic() < deadline, (home / "log").read_text()
             time.sleep(0.2)
-        with sync_playwright() as playwright:
-            chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-            browser = playwright.chromium.launch(executable_path=chromium, args=QUIET.split())
-            yield Lab(folder, browser, json.loads(found[0].read_text())["url"], token)
-            browser.close()
+        with browser() as chromium:
+            yield Lab(folder, chromium, json.loads(found[0].read_text())["url"], token)
     finally:
         server.terminate()
         server.wait(60)

@@ -1,20 +1,11 @@
 """The exported step in Chromium, on the current onnxruntime-web, served on loopback."""
 
-import functools
-import http.server
-import os
-import shutil
-import subprocess
-import tarfile
-import threading
-
 import numpy as np
 import pytest
-from playwright.sync_api import sync_playwright
 from sklearn.datasets import load_digits
 
 import ortlab
-from jupyterlab_driver import QUIET
+from chromium_driver import served, unpack_from_npm
 from support import assert_close, graph, normal, weights
 
 TRAIN = """async ([batches, all]) => {
@@ -38,31 +29,17 @@ def digits_session():
 
 @pytest.mark.slow
 def test_the_digits_train_in_a_browser_and_come_back(tmp_path):
-    chromium, npm = shutil.which("chromium") or shutil.which("chromium-browser"), shutil.which("npm")
-    if not chromium or not npm:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("This needs Chromium and npm.")
-    subprocess.run([npm, "pack", "--silent", "onnxruntime-web"], cwd=tmp_path, check=True, timeout=300)
-    with tarfile.open(next(tmp_path.glob("*.tgz"))) as archive:
-        archive.extractall(tmp_path, filter="data")
+    unpack_from_npm("onnxruntime-web", tmp_path)
     x, y = load_digits(return_X_y=True)
     x = (x / 16).astype(np.float32)
     batches = [(x[at::28], y[at::28]) for at in range(28)] * 2
     session, twin = digits_session(), digits_session()
     session.export_step(tmp_path / "step")
 
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
-    with (
-        http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server,
-        sync_playwright() as playwright,
-    ):
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        try:
-            page = playwright.chromium.launch(executable_path=chromium, args=QUIET.split()).new_page()
-            page.goto(f"http://127.0.0.1:{server.server_port}/")
-            given = [[[a.ravel().tolist(), b.tolist()] for a, b in batches], x.ravel().tolist()]
-            losses, logits, state = page.evaluate(TRAIN, given)
-        finally:
-            server.shutdown()
+    with served(tmp_path) as (page, home):
+        page.goto(home)
+        given = [[[a.ravel().tolist(), b.tolist()] for a, b in batches], x.ravel().tolist()]
+        losses, logits, state = page.evaluate(TRAIN, given)
 
     np.testing.assert_allclose(losses, [twin.step(*batch) for batch in batches], atol=1e-4)
     (tmp_path / "step/state.safetensors").write_bytes(bytes(state))
