@@ -3,6 +3,8 @@
 import dataclasses
 import gc
 import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -31,6 +33,13 @@ def both(model=None, **settings):
 def assert_alike(gpu, cpu, x=X, y=Y, steps=3):
     np.testing.assert_allclose(*([each.step(x, y) for _ in range(steps)] for each in (gpu, cpu)), atol=1e-4)
     assert_close(weights(gpu.model), weights(cpu.model), 1e-4)
+
+
+def test_it_starts_after_a_graph_was_drawn():
+    script = """import ortlab, pygraphviz
+ortlab.Session(ortlab.toys.mlp([2, 2]), device="webgpu").step([[0, 1]], [0])"""
+    fresh = {name: value for name, value in os.environ.items() if name != "NODEVICE_SELECT"}
+    assert subprocess.run([sys.executable, "-c", script], env=fresh, timeout=300).returncode == 0
 
 
 @pytest.mark.parametrize("name", NETWORKS)

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import os
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -125,6 +126,8 @@ def _webgpu() -> Any:
             f"WebGPU needs a recent plain onnxruntime, and this is {api.ort.__version__}. In an environment "
             "without the training wheel, run: pip install onnxruntime onnxruntime-ep-webgpu"
         )
+    # Mesa's Vulkan layer only sorts the GPUs, and crashes once pygraphviz has loaded its own libxcb.
+    os.environ.setdefault("NODEVICE_SELECT", "1")
     try:
         plugin = importlib.import_module("onnxruntime_ep_webgpu")
     except ImportError as error:
