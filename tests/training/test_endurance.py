@@ -189,7 +189,7 @@ def test_running_out_of_memory_is_an_error_and_the_session_goes_on():
     in_new_process("""
     import pytest, resource
     resource.setrlimit(resource.RLIMIT_DATA, (2**30, 2**30))
-    model, (x, y) = ortlab.toys.mlp([4, 4096, 3]), points(100_000)
+    model, (x, y) = ortlab.toys.mlp([4, 4096, 3]), points(64_000)  # A shard's first tensor fits.
     session, predictor, spared = ortlab.Session(model), ortlab.Predictor(model), ortlab.Session(model.copy())
     huge = np.broadcast_to(np.float64(0), (10**9, 4))
     for call in (lambda: session.step(x, y), lambda: session.evaluate((x, y), 10**6), lambda: predictor(x),

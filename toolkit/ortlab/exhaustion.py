@@ -35,7 +35,10 @@ def guarded(public: Guarded) -> Guarded:
         except (MemoryError, OSError) as error:
             if isinstance(error, MemoryError):
                 # A notebook keeps the last traceback, and with it all that the call had allocated.
-                traceback.clear_frames(error.__traceback__)
+                link: BaseException | None = error
+                while link is not None:
+                    traceback.clear_frames(link.__traceback__)
+                    link = link.__context__
             if isinstance(error, Error) or not _is_exhaustion(error):
                 raise
             raise _restated(error) from error

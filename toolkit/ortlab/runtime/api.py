@@ -55,7 +55,8 @@ FAILURES = (
     RuntimeError,
 )
 _NO_MEMORY = re.compile(
-    "bad.alloc|failed to allocate memory|out of memory|cannot allocate memory", re.IGNORECASE
+    "bad.alloc|failed to allocate memory|out of memory|cannot allocate memory|can't start new thread",
+    re.IGNORECASE,
 )
 
 

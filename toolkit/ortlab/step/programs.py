@@ -9,6 +9,7 @@ import numpy as np
 
 from ortlab import heap
 from ortlab.autodiff.values import Value
+from ortlab.errors import OutOfMemoryError
 from ortlab.graph.signature import Array
 from ortlab.runtime.bound import BoundGraph, Seed
 from ortlab.runtime.devices import CPU
@@ -82,7 +83,11 @@ class TrainingProgram:
     def run(self, batch: Batch, seed: Seed = (0, 0)) -> tuple[float, list[float]]:
         """The loss and its parts."""
         if shards := self._sharding and self._sharding.cut(batch):
-            self._in_shards(len(shards)).run(shards, self._names)
+            try:
+                self._in_shards(len(shards)).run(shards, self._names)
+            except OutOfMemoryError:
+                self._sharded = {}  # Its arena would keep all that the other shards had taken.
+                raise
         else:
             self.bound.run(batch.named(self._names), seed)
         if self._leaves_garbage:
