@@ -1,5 +1,8 @@
 """A batch that is shared out among threads gives the whole batch's step. The oracle is torch."""
 
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +10,7 @@ from torch.nn import functional
 
 import ortlab
 from ortlab import losses
+from ortlab.runtime import in_place
 from ortlab.step import shards
 from support import assert_close, assert_same, graph, mlp, normal, points, torch_twin, weights
 
@@ -109,3 +113,13 @@ def test_a_failure_in_one_shard_changes_nothing(counts, row):
     assert counts == [2]
     assert session.step(good, y) == twin.step(good, y)
     assert_same(weights(session.model), weights(twin.model))
+
+
+def test_a_job_runs_once_where_no_thread_can_start():
+    """A pool keeps the job whose thread failed in its queue, and runs it once a later thread starts."""
+    pool, runs = ThreadPoolExecutor(1), []
+    with pool, mock.patch.object(in_place, "_helpers", lambda process: pool):
+        with mock.patch("threading.Thread.start", side_effect=RuntimeError("can't start new thread")):
+            in_place.run_shares([[lambda: runs.append("own")], [lambda: runs.append("refused")]])
+        in_place.run_shares([[], [lambda: runs.append("later")]])
+    assert runs == ["own", "refused", "later"]

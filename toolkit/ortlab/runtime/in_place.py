@@ -48,14 +48,26 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def _fulfil(future: Future[Any], job: Job) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(job())
+        except BaseException as error:
+            future.set_exception(error)
+
+
 def hand_out(jobs: Sequence[Job]) -> tuple[list[Future[Any]], list[Job]]:
-    """Starts each on a thread. Also returns those that the caller must run, since Python is shutting down."""
+    """Starts each on a thread. Also returns those that the caller must run, since no thread could start."""
     started, left = [], []
     for each in jobs:
+        future = Future[Any]()
         try:
-            started.append(_helpers(os.getpid()).submit(each))
-        except RuntimeError:
-            left.append(each)
+            _helpers(os.getpid()).submit(_fulfil, future, each)
+        except RuntimeError:  # The job may be in the pool's queue all the same, and must not run twice.
+            if future.cancel():
+                left.append(each)
+                continue
+        started.append(future)
     return started, left
 
 
