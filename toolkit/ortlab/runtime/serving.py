@@ -97,7 +97,7 @@ class Server:
         self._session.run_with_iobinding(binding, options)
         if on_gpu:
             binding.synchronize_outputs()
-        values, results = binding.get_outputs(), []
+        values, results = binding.get_outputs() if on_gpu else _host_outputs(binding), []
         for at, name in enumerate(self.outputs):
             if out and name in out:
                 results.append(out[name])
@@ -122,3 +122,9 @@ class Server:
             list(tensor.shape),
             tensor.data_ptr(),
         )
+
+
+def _host_outputs(binding: Any) -> list[Any]:
+    """The training wheel's `get_outputs` ends its loop by a C++ exception, which outlasts a small run."""
+    values = binding.get_outputs_as_ortvaluevector()
+    return [api.ort.OrtValue(values[at]) for at in range(len(values))]
