@@ -137,7 +137,17 @@ def options(model: ModelProto, threads: int | None = None, for_serving: bool = F
     settings.enable_mem_reuse = False
     # Otherwise one session's idle workers spin on the cores that the next session needs.
     settings.add_session_config_entry("session.force_spinning_stop", "1")
+    if not TRAINING_WHEEL:
+        _free_tensors_early(settings, {node.op_type for node in model.graph.node})
     return settings
+
+
+def _free_tensors_early(settings: Any, operators: set[str]) -> None:
+    """Plain onnxruntime's defaults suit inference. They would double a training step's memory."""
+    if "Shape" in operators:  # Otherwise a tensor lives on until the backward pass asks for its shape.
+        settings.execution_order = ort.ExecutionOrder.PRIORITY_BASED
+    # A pattern takes one block for the second run, beside those of the first. It pays only in a loop's body.
+    settings.enable_mem_pattern = "Scan" in operators
 
 
 def open_session(
