@@ -129,7 +129,7 @@ def _weight(loss: Loss, target: Target) -> float:
     if not isinstance(loss, CrossEntropy) or array.dtype != INT64:
         return array.size
     counted = array[array != loss.ignore_index]
-    return counted.size if loss.weight is None else float(np.take(loss.weight, counted).sum())
+    return counted.size if loss.weight is None else float(np.asarray(loss.weight)[counted].sum())
 
 
 def _rows(array: Array, axis: int | None, rows: slice) -> Array:
