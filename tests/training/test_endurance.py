@@ -187,7 +187,8 @@ def test_a_child_forked_during_a_run_trains_old_and_new_sessions():
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux enforces this limit.")
 def test_running_out_of_memory_is_an_error_and_the_session_goes_on():
     in_new_process("""
-    import pytest, resource
+    import gc, pytest, resource
+    gc.disable()  # The memory must come back at once.
     resource.setrlimit(resource.RLIMIT_DATA, (2**30, 2**30))
     model, (x, y) = ortlab.toys.mlp([4, 4096, 3]), points(64_000)  # A shard's first tensor fits.
     session, predictor, spared = ortlab.Session(model), ortlab.Predictor(model), ortlab.Session(model.copy())

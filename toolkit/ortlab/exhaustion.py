@@ -35,15 +35,19 @@ def guarded(public: Guarded) -> Guarded:
         except (MemoryError, OSError) as error:
             if isinstance(error, MemoryError):
                 # A notebook keeps the last traceback, and with it all that the call had allocated.
-                link: BaseException | None = error
-                while link is not None:
-                    traceback.clear_frames(link.__traceback__)
-                    link = link.__context__
+                clear_frames(error)
             if isinstance(error, Error) or not _is_exhaustion(error):
                 raise
             raise _restated(error) from error
 
     return cast(Guarded, call)
+
+
+def clear_frames(error: BaseException | None) -> None:
+    """Drops the locals that an error keeps, and those of the errors that led to it."""
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
 
 
 def _is_exhaustion(error: MemoryError | OSError) -> bool:

@@ -4,6 +4,7 @@ The runtime shares out each node by itself, and many not at all: transposes, pad
 layer. A thread that takes its samples through the whole graph never waits, and keeps them in its own cache.
 """
 
+import copy
 import functools
 import math
 import threading
@@ -17,6 +18,7 @@ from ortlab import packing
 from ortlab.autodiff import costs, rules
 from ortlab.autodiff.dims import Symbol
 from ortlab.autodiff.emitting import needed
+from ortlab.errors import OutOfMemoryError
 from ortlab.graph.signature import Array
 from ortlab.locking import Uninterrupted
 from ortlab.runtime import in_place, op_support, running
@@ -143,7 +145,7 @@ class Sharded:
         copies = [packing.packed([np.zeros_like(each) for each in buffers.values()]) for _ in range(1, count)]
         self._graphs = [first, *(first.writing_to(dict(zip(buffers, own, strict=True))) for own in copies)]
         self._pieces = packing.shares(packing.pieces(zip(buffers.values(), *copies, strict=True)), count)
-        self._helping: list[Future[None]] = []
+        self._helping: list[Future[BaseException | None]] = []
 
     def run(self, shards: Sequence[Shard], target_names: list[str]) -> None:
         feeds = [shard.batch.named(target_names) for shard in shards]
@@ -155,14 +157,18 @@ class Sharded:
         """If this thread's job fails or is interrupted, the others are ended."""
         abandoned, stoppers = threading.Event(), list[running.Stopper]()
 
-        def help_with(job: Callable[[], object]) -> None:
+        def help_with(job: Callable[[], object]) -> BaseException | None:
             stopper = running.own_stopper()
             stoppers.append(stopper)
             stopper.gives_up = abandoned.is_set
             try:
                 job()
+            except (OutOfMemoryError, running.Abandoned) as error:
+                # Raised into the future, it would close a cycle that keeps the shards' memory.
+                return copy.copy(error)
             finally:
                 stopper.gives_up = bool
+            return None
 
         try:
             with Uninterrupted():
@@ -181,7 +187,7 @@ class Sharded:
             with Uninterrupted():
                 wait(self._helping)
                 helped, self._helping = self._helping, []
-                failures = [failure for each in helped if (failure := each.exception())]
+                failures = [failure for each in helped if (failure := each.exception() or each.result())]
         for failure in failures:
             raise failure
 

@@ -8,12 +8,12 @@ import os
 import queue
 import threading
 import time
-import traceback
 import weakref
 from collections.abc import Callable
 from typing import Literal
 
 from ortlab.errors import UsageError, warn
+from ortlab.exhaustion import clear_frames
 from ortlab.locking import FairLock, Uninterrupted
 from ortlab.runtime.running import Stopper, own_stopper
 
@@ -86,7 +86,7 @@ class Control:
             self.run(loop)
         except Exception as error:  # It is kept for `wait` and the widgets, but not the arrays of its frames.
             del loop
-            traceback.clear_frames(error.__traceback__)
+            clear_frames(error)
 
     def proceed(self) -> bool:
         if self._paused:
