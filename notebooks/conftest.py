@@ -18,6 +18,7 @@ from nbval.plugin import IPyNbCell, IPyNbFile
 HERE = Path(__file__).parent
 CLAIMS = HERE.parent / "tests/lessons/claims"
 SOLUTION = re.compile(r"<summary>Solution</summary>.*?```python\n(.*?)```", re.DOTALL)
+SLOW = {"11_image_head", "12_lora", "14_language_model"}  # Each tunes a pretrained model.
 
 # A reader may skip a Try, so no solution may see the names that another made.
 KEEP_NAMES = "_lesson = dict(globals())"
@@ -59,6 +60,8 @@ def further_cells(lesson: IPyNbFile) -> dict[str, str]:
 def pytest_make_collect_report(collector):
     report = yield
     if isinstance(collector, IPyNbFile) and report.result:
+        if collector.path.stem in SLOW:
+            collector.add_marker(pytest.mark.slow)
         report.result += [
             IPyNbCell.from_parent(
                 collector, name=name, cell_num=number, cell=new_code_cell(code), options=defaultdict(bool)

@@ -10,6 +10,8 @@ from playwright.sync_api import expect
 
 from support import run_plain
 
+pytestmark = pytest.mark.slow
+
 IMPORTS = "import ipywidgets, numpy as np, ortlab\nfrom ortlab.widgets import Playground\n"
 
 

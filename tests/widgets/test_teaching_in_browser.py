@@ -3,6 +3,8 @@ import re
 import pytest
 from playwright.sync_api import expect
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_plot_zooms_and_tells_values(lab):
     with lab.notebook() as notebook:
