@@ -6,6 +6,7 @@ channels:
 dependencies:
   - python=3.12
   - pytorch-cpu=2.13
+  - torchvision=*=cpu* # Only an oracle, for tests and benchmarks.
   - pip
   - pip:
       - -e .[test]

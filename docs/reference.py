@@ -5,6 +5,7 @@ python docs/reference.py
 
 import ast
 import functools
+import importlib
 import inspect
 import itertools
 import pkgutil
@@ -28,11 +29,11 @@ MODULES = (
 )
 # The classes that calls return. Users never make one, so these have attributes and no arguments.
 RESULTS = {
-    "data.reader": "Split",
+    "api.reading": "Split",
     "drawing.selection": "Selection",
     "experiments.rates": "RateSearch",
     "experiments.results": "Sweep Trial",
-    "inference.timing": "Timing",
+    "api.timing": "Timing",
     "inspection.gradient_check": "GradientReport Comparison",
     "inspection.health": "Health Layer Problem",
     "inspection.inside": "Profile",
@@ -147,11 +148,15 @@ def groups():
 def type_names():
     """What each name in `ortlab.typing` stands for."""
     found = {"PathLike": "A path, as a string or a `pathlib.Path`."}
-    for node, following in itertools.pairwise(ast.parse(inspect.getsource(ortlab.typing)).body):
-        if isinstance(node, ast.ClassDef):
-            found[node.name] = ast.get_docstring(node)
-        elif isinstance(node, ast.AnnAssign):
-            found[node.target.id] = following.value.value
+    imports = [n for n in ast.parse(inspect.getsource(ortlab.typing)).body if isinstance(n, ast.ImportFrom)]
+    for home in (inspect.getsource(importlib.import_module(each.module)) for each in imports):
+        for node, following in itertools.pairwise(ast.parse(home).body):
+            if isinstance(node, ast.ClassDef) and node.name in ortlab.typing.__all__:
+                found[node.name] = ast.get_docstring(node)
+            elif isinstance(node, ast.AnnAssign) and node.target.id in set(ortlab.typing.__all__) - {
+                "PathLike"
+            }:
+                found[node.target.id] = following.value.value
     return {name: " ".join(found[name].split()) for name in sorted(found)}
 
 

@@ -13,7 +13,7 @@ from IPython.core.oinspect import Inspector
 
 import ortlab
 from ortlab.model import custom_ops
-from ortlab.step.optimizers.base import DEFINED
+from ortlab.optim.base import DEFINED
 
 reference = runpy.run_path(Path(__file__).parents[1] / "docs/reference.py")
 ENTRIES = [entry for entries in reference["groups"]().values() for entry in entries]
@@ -22,7 +22,7 @@ CLASSES = [entry for entry in ENTRIES if isinstance(entry.value, type)]
 # From Python and other packages; and ortlab's own, where the argument's text explains it.
 FAMILIAR = set(
     "Callable Iterable Mapping Sequence Literal Path Self Executor Client DataFrame Figure ModelProto Module "
-    "Tensor PreTrainedModel Builder Value Loss Kind Status Contents ModelCore".split()
+    "Tensor PreTrainedModel Builder Value Loss Kind Status Contents ModelState".split()
 )
 
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 import ortlab
-from ortlab import arrays, packing
+from ortlab.base import arrays, packing
 from support import assert_close, detached, graph, normal, run_plain, weights
 
 

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 import ortlab
 from ortlab import optim, schedules
-from ortlab.step.optimizers import base
+from ortlab.optim import base
 from support import assert_close, assert_same, detached, graph, mlp, normal, points, torch_twin, weights
 
 X, Y = points(64)

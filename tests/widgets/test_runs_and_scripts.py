@@ -140,8 +140,8 @@ def test_a_regression_is_offered_its_head_and_loss():
 
 
 def test_the_picker_lists_a_new_kind_and_edits_by_pattern(monkeypatch):
-    monkeypatch.setattr("ortlab.step.optimizers.base.DEFINED", defined := {})
-    monkeypatch.setattr("ortlab.step.optimizers.choosing.DEFINED", defined)
+    monkeypatch.setattr("ortlab.optim.base.DEFINED", defined := {})
+    monkeypatch.setattr("ortlab.optim.choosing.DEFINED", defined)
     session = ortlab.Session(mlp())
     picker = OptimizerPicker(session)
 

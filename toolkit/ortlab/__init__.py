@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from ortlab.errors import (
+from ortlab.base.errors import (
     DataError,
     DivergedError,
     Error,
@@ -14,27 +14,27 @@ from ortlab.errors import (
     OutOfMemoryError,
     UsageError,
 )
-from ortlab.installation import doctor
+from ortlab.base.installation import doctor
 
 if TYPE_CHECKING:
     from ortlab import extensions, losses, optim, schedules, toys, widgets
-    from ortlab.data.reader import read_data
+    from ortlab.api.callbacks import Callback, EarlyStopping
+    from ortlab.api.checkpoint import Checkpoint
+    from ortlab.api.generator import Generator
+    from ortlab.api.loading import load
+    from ortlab.api.model import Model
+    from ortlab.api.predictor import Predictor
+    from ortlab.api.reading import read_data
+    from ortlab.api.session import Session
+    from ortlab.api.tensorboard import TensorBoard
+    from ortlab.api.timing import time_binding
     from ortlab.experiments.rates import find_lr
     from ortlab.experiments.sweeps import sweep
-    from ortlab.inference.generator import Generator
-    from ortlab.inference.predictor import Predictor
-    from ortlab.inference.timing import time_binding
-    from ortlab.model.loading import load
-    from ortlab.model.model import Model
     from ortlab.model.parameter import Parameter
     from ortlab.pytorch.importing import from_torch, to_torch
     from ortlab.pytorch.language_models import export_generator
     from ortlab.pytorch.module import ORTModule
-    from ortlab.training.callbacks import Callback, EarlyStopping
-    from ortlab.training.checkpoint import Checkpoint
     from ortlab.training.history import History
-    from ortlab.training.session import Session
-    from ortlab.training.tensorboard import TensorBoard
 
 __all__ = [
     "Callback",
@@ -76,24 +76,24 @@ __all__ = [
 
 # Imported on first use, so that `import ortlab` is quick, and `doctor` works when the runtime does not.
 _HOMES = {
-    "read_data": "data.reader",
+    "read_data": "api.reading",
     "find_lr": "experiments.rates",
     "sweep": "experiments.sweeps",
     "export_generator": "pytorch.language_models",
-    "time_binding": "inference.timing",
-    "Predictor": "inference.predictor",
-    "Generator": "inference.generator",
-    "Callback": "training.callbacks",
-    "EarlyStopping": "training.callbacks",
-    "Checkpoint": "training.checkpoint",
-    "TensorBoard": "training.tensorboard",
+    "time_binding": "api.timing",
+    "Predictor": "api.predictor",
+    "Generator": "api.generator",
+    "Callback": "api.callbacks",
+    "EarlyStopping": "api.callbacks",
+    "Checkpoint": "api.checkpoint",
+    "TensorBoard": "api.tensorboard",
     "History": "training.history",
-    "Model": "model.model",
+    "Model": "api.model",
     "ORTModule": "pytorch.module",
     "Parameter": "model.parameter",
-    "Session": "training.session",
+    "Session": "api.session",
     "from_torch": "pytorch.importing",
-    "load": "model.loading",
+    "load": "api.loading",
     "to_torch": "pytorch.importing",
 }
 

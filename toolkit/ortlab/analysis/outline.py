@@ -11,7 +11,7 @@ from ortlab.analysis.items import Item, Path
 from ortlab.analysis.kinds import LAYER_SLOTS
 from ortlab.analysis.modules import Modules
 from ortlab.analysis.nesting import Nesting
-from ortlab.errors import UnknownNameError, suggestion
+from ortlab.base.errors import UnknownNameError, suggestion
 from ortlab.graph import walking
 from ortlab.graph.signature import inputs_of
 

@@ -14,7 +14,7 @@ from onnx import ModelProto
 from ortlab.analysis.axis_flow import AxisFlow, Label
 from ortlab.analysis.subscripts import BATCH, RECURRENT_BATCH, TIME
 from ortlab.autodiff.values import Value
-from ortlab.errors import ModelError, UsageError, suggestion, whole_number
+from ortlab.base.errors import ModelError, UsageError, suggestion, whole_number
 from ortlab.graph import metadata
 from ortlab.graph.signature import Dim, Port, inputs_of, shape_text
 

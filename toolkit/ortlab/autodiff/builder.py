@@ -14,7 +14,7 @@ from ortlab.autodiff.shapes import Inference, Type
 from ortlab.autodiff.shortcuts import SHORTCUTS
 from ortlab.autodiff.targets import STANDARD, Target
 from ortlab.autodiff.values import FLOAT, INT, Body, Function, Node, Origin, Phase, Unsupported, Value
-from ortlab.errors import ModelError
+from ortlab.base.errors import ModelError
 from ortlab.graph.signature import FLOATS, Array, to_float32
 
 MAX_NODES = 5_000_000

@@ -14,7 +14,7 @@ from ortlab.autodiff import ranks, rules, versions
 from ortlab.autodiff.builder import Builder
 from ortlab.autodiff.shapes import Type, common_type, plain, type_proto
 from ortlab.autodiff.values import FLOAT, Body, Origin, Unsupported, Value
-from ortlab.errors import Error, ModelError
+from ortlab.base.errors import Error, ModelError
 from ortlab.graph import walking
 from ortlab.graph.reading import check_divisors
 from ortlab.graph.signature import FLOATS, shape_of, to_float32, working_type

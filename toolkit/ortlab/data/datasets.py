@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ortlab.arrays import Array, as_array
+from ortlab.base.arrays import Array, as_array
+from ortlab.base.errors import DataError
 from ortlab.data.feeds import Feeds
 from ortlab.data.items import split_item
-from ortlab.errors import DataError
 
 if TYPE_CHECKING:
     from ortlab.inference.forward import Forward

@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from onnx import TensorProto
 
-from ortlab.arrays import as_array, numbers, texts
+from ortlab.base.arrays import as_array, numbers, texts
+from ortlab.base.errors import DataError, listing, suggestion, warn
 from ortlab.data import frames, language
 from ortlab.data.roles import Roles
 from ortlab.data.schema import Schema
-from ortlab.errors import DataError, listing, suggestion, warn
 from ortlab.graph.signature import Array, Port, shape_text, working_type
 
 if TYPE_CHECKING:
-    from ortlab.model.core import ModelCore
+    from ortlab.model.state import ModelState
 
 Feeds = dict[str, Array]
 Sizes = tuple[int, ...]
@@ -65,7 +65,7 @@ class Signature:
         self.batched = list(self.axes)
 
     @classmethod
-    def of(cls, core: "ModelCore") -> "Signature":
+    def of(cls, core: "ModelState") -> "Signature":
         runnable = core.runnable()
         roles = Roles.of(core.contents.uses, (port.name for port in runnable.inputs))
         return cls(

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ortlab.arrays import Array, numbers, surely_finite, texts
+from ortlab.base.arrays import Array, numbers, surely_finite, texts
+from ortlab.base.errors import DataError, listing, suggestion, warn
 from ortlab.data.schema import Schema
-from ortlab.errors import DataError, listing, suggestion, warn
 
 
 def is_frame(given: Any) -> bool:

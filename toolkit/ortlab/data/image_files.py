@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ortlab.errors import DataError, FileError, UsageError, suggestion, whole_number
+from ortlab.base.errors import DataError, FileError, UsageError, suggestion, whole_number
 from ortlab.graph.signature import Array, Port, shape_text
 
 SUFFIXES = frozenset(".png .jpg .jpeg .jfif .bmp .gif .webp .tif .tiff .ppm .pgm .avif .heic".split())

@@ -3,9 +3,9 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from ortlab.base.errors import DataError
 from ortlab.data.feeds import LABEL_KEYS, Signature
 from ortlab.data.frames import is_frame
-from ortlab.errors import DataError
 
 
 def split_item(item: Any, signature: Signature, outputs: Collection[str], what: str) -> tuple[Any, Any]:

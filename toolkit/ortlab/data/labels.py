@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from ortlab.arrays import Array, as_array, texts
+from ortlab.base.arrays import Array, as_array, texts
+from ortlab.base.errors import DataError, listing
 from ortlab.data.schema import Schema
-from ortlab.errors import DataError, listing
 
 
 def as_text(given: Any) -> Array | None:

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ortlab.arrays import as_array
-from ortlab.errors import DataError, ModelError
+from ortlab.base.arrays import as_array
+from ortlab.base.errors import DataError, ModelError
 from ortlab.graph.signature import Array, Port
 
 PAST, PRESENT = "past_key_values.", "present."

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ortlab.arrays import Array, as_array
+from ortlab.base.arrays import Array, as_array
 
 PIECE = 2**20  # Elements that are converted and checked at a time.
 Index = slice | Array

@@ -8,7 +8,7 @@ from typing import Any
 
 from onnx import ModelProto
 
-from ortlab.errors import ModelError
+from ortlab.base.errors import ModelError
 
 _KEYS = {f"ortlab.{name}": name for name in ("columns", "categories", "classes")}
 

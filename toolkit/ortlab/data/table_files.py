@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from ortlab import files
-from ortlab.errors import DataError, FileError, InstallationError, listing, suggestion
+from ortlab.base import files
+from ortlab.base.errors import DataError, FileError, InstallationError, listing, suggestion
 from ortlab.graph.signature import Array
 
 MOST_CSV_BYTES = 500 * 2**20

@@ -5,10 +5,10 @@ from typing import Any
 
 from onnx import TensorProto
 
-from ortlab.arrays import renumber
+from ortlab.base.arrays import renumber
+from ortlab.base.errors import DataError
 from ortlab.data.feeds import Feeds, Signature
 from ortlab.data.rows import Index, Rows, checksum
-from ortlab.errors import DataError
 
 
 class WholeInputs:

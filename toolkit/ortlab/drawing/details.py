@@ -10,17 +10,17 @@ import numpy as np
 from onnx import NodeProto, numpy_helper
 
 from ortlab.analysis.items import Item
+from ortlab.base.errors import Error
+from ortlab.base.tables import counted, shown
 from ortlab.drawing.documentation import Documentation
 from ortlab.drawing.marks import causes_of, marks_of
 from ortlab.drawing.properties import properties_of
 from ortlab.drawing.selection import Selection, selection_of
 from ortlab.drawing.statistics import statistics
 from ortlab.drawing.tensor_details import Tensors, link_to
-from ortlab.errors import Error
 from ortlab.graph import walking
 from ortlab.graph.signature import shape_text
 from ortlab.graph.writing import RUNTIME_OPSET
-from ortlab.tables import counted, shown
 
 _FIRST_LISTED, _MOST_HISTOGRAMS, _MOST_INLINE, _MOST_TENSORS, _MOST_MARKS = 12, 4, 8, 64, 6
 

@@ -2,17 +2,17 @@
 
 from collections.abc import Iterable
 
-from ortlab import gc_pause
 from ortlab.analysis.items import Item, Link, reached
 from ortlab.analysis.outline import Outline
+from ortlab.api.model import Model
+from ortlab.api.session import Session
 from ortlab.autodiff import rules
+from ortlab.base import gc_pause
+from ortlab.base.tables import counted
 from ortlab.drawing.search import search
 from ortlab.drawing.training_outline import MOST_IN_DETAIL, TrainingOutline
 from ortlab.graph import walking
 from ortlab.model.graph_info import Described
-from ortlab.model.model import Model
-from ortlab.tables import counted
-from ortlab.training.session import Session
 
 _FIRST_BOXES, _FIRST_BOXES_A_PHASE = 14, 6
 MOST_BOXES = 250  # Beyond this the scopes that were opened first close again, so that layout stays quick.

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from ortlab.base.tables import shown
 from ortlab.drawing.curves import Curves, across_seeds, smoothed
 from ortlab.experiments.rates import RateSearch
-from ortlab.tables import shown
 from ortlab.training.history import History
 
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from xml.etree.ElementTree import Element, tostring
 
 from ortlab.analysis.items import Item, Link
+from ortlab.base.tables import count_text, counted, shown
 from ortlab.drawing import legend, looks, svg
 from ortlab.drawing.edge_labels import Point
 from ortlab.drawing.explorer import Explorer
@@ -15,7 +16,6 @@ from ortlab.drawing.looks import LABEL_SIZE
 from ortlab.drawing.marks import Mark, marks_of
 from ortlab.drawing.overlays import Kinds, Numbers, Overlay, kind_of
 from ortlab.drawing.svg import add, group_at, text_width
-from ortlab.tables import count_text, counted, shown
 
 STYLE = looks.css(looks.THEMED, ":is(.ortlab-graph, .ortlab-key)")
 _MARGIN, _TICK_ROOM, _LEGEND_WIDTH = 10, 22, 280

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from ortlab.analysis.items import Item
+from ortlab.base.errors import listing
+from ortlab.base.tables import counted
 from ortlab.drawing.explorer import Explorer
-from ortlab.errors import listing
-from ortlab.tables import counted
 
 
 class Mark(NamedTuple):

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ortlab.analysis.items import Item
+from ortlab.base.errors import UsageError, listing
+from ortlab.base.tables import count_text
 from ortlab.drawing.explorer import Explorer
 from ortlab.drawing.training_outline import TrainingOutline
-from ortlab.errors import UsageError, listing
 from ortlab.inspection.inside import Profile
-from ortlab.tables import count_text
 
 NAMED = ("parameters", "gradients", "moved", "time", "kinds")
 _KINDS = {

@@ -3,8 +3,8 @@
 from collections import Counter
 from typing import Any
 
+from ortlab.api.model import Model
 from ortlab.graph import walking
-from ortlab.model.model import Model
 
 
 def properties_of(model: Model) -> dict[str, Any]:

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from ortlab.base.tables import shown
 from ortlab.drawing.figures import new_figure
 from ortlab.inspection.report import Report, caption
-from ortlab.tables import shown
 
 _MOST_CLASSES, _WORST = 20, 8
 

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from ortlab.arrays import Array
+from ortlab.apps.sandbox import Sandbox
+from ortlab.base.arrays import Array
 from ortlab.drawing.figures import new_figure
-from ortlab.experiments.sandbox import Sandbox
 
 CLASS_COLOURS = ["#e8790c", "#1976d2", "#2e9d5b", "#9c4dcc", "#d32f2f", "#8d6e63"]
 _SIDE = 96

@@ -7,16 +7,16 @@ import numpy as np
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from ortlab.analysis.items import Item
+from ortlab.base.errors import Error, UnknownNameError, UsageError, suggestion
+from ortlab.base.tables import shown
+from ortlab.base.typing import Inputs, Targets
 from ortlab.drawing.explorer import Explorer
 from ortlab.drawing.statistics import statistics
 from ortlab.drawing.training_outline import TrainingOutline
-from ortlab.errors import Error, UnknownNameError, UsageError, suggestion
 from ortlab.graph import walking
 from ortlab.graph.signature import Array
 from ortlab.model.contents import Contents
 from ortlab.model.graph_info import Described
-from ortlab.tables import shown
-from ortlab.typing import Inputs, Targets
 
 _MOST_LINKS, _MOST_PRINTED = 50, 400
 

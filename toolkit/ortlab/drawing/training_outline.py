@@ -9,27 +9,27 @@ from onnx import NodeProto, helper
 from ortlab.analysis import grouping
 from ortlab.analysis.items import Item, reached
 from ortlab.analysis.outline import Outline
+from ortlab.api.model import Model
+from ortlab.api.session import Session
 from ortlab.autodiff import emitting
 from ortlab.autodiff.rehearsal import rehearse
 from ortlab.autodiff.shapes import plain
 from ortlab.autodiff.values import FLOAT, Body, Node, Origin, Value
-from ortlab.errors import ModelError
+from ortlab.base.errors import ModelError
 from ortlab.graph.signature import Array
 from ortlab.model.graph_info import describe_all
-from ortlab.model.model import Model
 from ortlab.model.pull_back import pull_back
 from ortlab.model.tensor import Tensor
 from ortlab.model.traced import Traced
 from ortlab.runtime import api
 from ortlab.step.compiling import StepGraph, StepSpec
-from ortlab.training.session import Session
 
 MOST_IN_DETAIL = 4000  # Nodes. Writing the whole backward pass of more would take seconds.
 
 
 def _with_loss(model: Model, session: Session | None) -> tuple[Traced, Value, dict[Tensor, Value]]:
     if session is not None:
-        graph = StepGraph(model, StepSpec.of(model, *session.core.engine.usual_loss(), tuned=True))
+        graph = StepGraph(model.core, StepSpec.of(model.core, *session.core.engine.usual_loss(), tuned=True))
         return graph, graph.loss, graph.gradients
     traced = Traced(
         model.core.contents.without_weights, model.core.contents, model.core.trainable, api.cpu_target()

@@ -7,9 +7,9 @@ import warnings
 from collections.abc import Generator, Mapping, Sequence
 from typing import Any
 
-from ortlab.errors import UsageError
+from ortlab.base.errors import UsageError
 from ortlab.experiments.job import Job, Outcome, Setting, described, run_trial
-from ortlab.experiments.parcels import Parcel
+from ortlab.experiments.pickling import Parcel
 from ortlab.training.history import History
 
 _SENDINGS = 3

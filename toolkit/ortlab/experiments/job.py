@@ -12,19 +12,19 @@ from typing import Any, NamedTuple
 
 from onnx import ModelProto
 
-from ortlab import files
+from ortlab.api.callbacks import EarlyStopping, FolderCallback, as_callbacks
+from ortlab.api.model import Model
+from ortlab.api.session import Session
+from ortlab.base import files
 from ortlab.data.schema import Schema
 from ortlab.graph.signature import Array
 from ortlab.model import custom_ops
 from ortlab.model.contents import Contents
-from ortlab.model.model import Model
 from ortlab.model.tensor import Tensor
+from ortlab.optim.base import Optimizer
 from ortlab.runtime import libraries, op_support, python_ops
 from ortlab.step.objective import as_losses
-from ortlab.step.optimizers.base import Optimizer
-from ortlab.training.callbacks import EarlyStopping, FolderCallback, as_callbacks
 from ortlab.training.history import History
-from ortlab.training.session import Session
 
 
 class Setting(NamedTuple):

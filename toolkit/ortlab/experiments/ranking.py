@@ -4,7 +4,7 @@ import math
 import statistics
 from typing import NamedTuple
 
-from ortlab.tables import shown
+from ortlab.base.tables import shown
 
 
 class Score(NamedTuple):

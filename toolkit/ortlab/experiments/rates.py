@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from ortlab import display
-from ortlab.data.batches import as_source
-from ortlab.errors import DataError, DivergedError, UsageError, real_number, whole_number
-from ortlab.exhaustion import guarded
+from ortlab.api.session import Session
+from ortlab.base import display
+from ortlab.base.errors import DataError, DivergedError, UsageError, real_number, whole_number
+from ortlab.base.resource_errors import guarded
+from ortlab.base.typing import Data
 from ortlab.training.engine import Engine
-from ortlab.training.session import Session
-from ortlab.typing import Data
+from ortlab.training.sources import as_source
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

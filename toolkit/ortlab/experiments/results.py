@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ortlab import display, tables
+from ortlab.api.model import Model
+from ortlab.base import display, tables
+from ortlab.base.files import PathLike
 from ortlab.experiments import ranking
-from ortlab.files import PathLike
-from ortlab.model.model import Model
 from ortlab.training.history import History
 
 if TYPE_CHECKING:

@@ -8,22 +8,23 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ortlab import display
-from ortlab.errors import DataError, UsageError, listing, suggestion, warn, whole_number
-from ortlab.exhaustion import guarded
+from ortlab.api.callbacks import Callbacks, sign_of
+from ortlab.api.model import Model
+from ortlab.api.session import Session
+from ortlab.base import display
+from ortlab.base.errors import DataError, UsageError, listing, suggestion, warn, whole_number
+from ortlab.base.resource_errors import guarded
+from ortlab.base.typing import Data, Metrics
 from ortlab.experiments import executors
 from ortlab.experiments.job import Job, Outcome, Setting, Trained
 from ortlab.experiments.results import Sweep, Trial
-from ortlab.model.model import Model
+from ortlab.losses.base import LossLike
 from ortlab.model.presets import PRESETS
-from ortlab.step.optimizers.base import Optimizer
-from ortlab.step.optimizers.choosing import as_optimizer
-from ortlab.training.callbacks import sign_of
+from ortlab.optim.base import Optimizer, OptimizerLike
+from ortlab.optim.choosing import as_optimizer
 from ortlab.training.history import History
 from ortlab.training.loop import Loop
-from ortlab.training.session import Session
 from ortlab.training.source_code import code_of
-from ortlab.typing import Callbacks, Data, LossLike, Metrics, OptimizerLike
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor

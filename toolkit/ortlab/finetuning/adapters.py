@@ -6,7 +6,7 @@ keeps its integer kernel, and `x @ a @ b` is added to the layer's result.
 """
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, helper
@@ -14,16 +14,14 @@ from onnx import ModelProto, NodeProto, TensorProto, helper
 from ortlab.analysis import fused
 from ortlab.analysis.quantization import float_name
 from ortlab.analysis.uses import Use
-from ortlab.errors import ModelError, UsageError, listing
+from ortlab.base.errors import ModelError, UsageError, listing
 from ortlab.finetuning import integer_layers
 from ortlab.graph import editing, modes, reading, walking
 from ortlab.graph.signature import Array
 from ortlab.model.contents import Contents
 from ortlab.model.quantized import QuantizedTensor, quantized_tensors
+from ortlab.model.state import ModelState
 from ortlab.model.tensor import Tensor
-
-if TYPE_CHECKING:
-    from ortlab.model.model import Model
 
 # Metadata keys on each added node. On the Add, the value is the name of the adapted initializer.
 _MARK = "ortlab.adapter"
@@ -89,15 +87,15 @@ def thin(contents: Contents) -> set[str]:
     return {tensor.name for each in found_in(contents) for tensor in (each.down, each.up)}
 
 
-def matching(model: "Model", pattern: str | None) -> list[Tensor]:
+def matching(model: ModelState, pattern: str | None) -> list[Tensor]:
     """The weights that match and can take an adapter. A new head takes one only by its exact name."""
-    contents, matched = model.core.contents, model.core.matching(pattern or "*")
+    contents, matched = model.contents, model.matching(pattern or "*")
     done = {tensor for each in found_in(contents) for tensor in each[:3]}
     free = [each for each in matched if each not in done]
     if not free:
         raise UsageError(f"'{matched[0].name}' has an adapter already.")
     matrices = [each for each in free if is_adaptable(contents, each)]
-    chosen = [each for each in matrices if each.name not in model.core.head or each.name == pattern]
+    chosen = [each for each in matrices if each.name not in model.head or each.name == pattern]
     if matrices and not chosen:
         raise UsageError(
             f"The only matrix that '{pattern or '*'}' matches is the new head's, '{matrices[0].name}', which "
@@ -112,7 +110,7 @@ def matching(model: "Model", pattern: str | None) -> list[Tensor]:
         chosen = [each for each in chosen if not is_table(contents, each)] or chosen
     floats = [each for each in chosen if not isinstance(each, QuantizedTensor)]
     if len(floats) == len(chosen):
-        return model.core.able(chosen)
+        return model.able(chosen)
     return [each for each in chosen if each not in floats or each.name not in model.diagnose().stuck]
 
 

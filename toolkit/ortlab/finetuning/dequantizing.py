@@ -8,7 +8,7 @@ from onnx import ModelProto, NodeProto, TensorProto, helper
 from ortlab.analysis.quantization import Encoding, Quantization, attributes_of, float_name, input_at
 from ortlab.autodiff import quantized_ops
 from ortlab.autodiff.quantized_ops import QUANTIZED
-from ortlab.errors import ModelError
+from ortlab.base.errors import ModelError
 from ortlab.finetuning.adapters import BESIDE
 from ortlab.graph import editing, walking
 from ortlab.graph.external import External

@@ -6,7 +6,7 @@ from onnx import NodeProto, TensorProto, helper
 
 from ortlab.analysis.quantization import Product, Quantization, attributes_of, input_at
 from ortlab.autodiff.quantized_ops import QUANTIZED
-from ortlab.errors import ModelError
+from ortlab.base.errors import ModelError
 from ortlab.graph import editing, walking
 from ortlab.model.contents import Contents
 

@@ -9,7 +9,7 @@ from ortlab.analysis import labels
 from ortlab.analysis.probabilities import Probabilities, Reader
 from ortlab.analysis.quantization import input_at
 from ortlab.autodiff.quantized_ops import QUANTIZED, ROUNDING
-from ortlab.errors import ModelError, UsageError, suggestion
+from ortlab.base.errors import ModelError, UsageError, suggestion
 from ortlab.finetuning.adapters import BESIDE
 from ortlab.graph import coefficients, walking
 from ortlab.graph.signature import FLOATS

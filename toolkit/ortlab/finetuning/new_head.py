@@ -6,7 +6,7 @@ import numpy as np
 from onnx import NodeProto, TensorProto, helper
 
 from ortlab.analysis import naming
-from ortlab.errors import ModelError, warn
+from ortlab.base.errors import ModelError, warn
 from ortlab.finetuning.adapters import new_weight
 from ortlab.finetuning.last_layer import REPEATED, Layer, Search, main_output
 from ortlab.finetuning.last_layer import last_layer as last_layer

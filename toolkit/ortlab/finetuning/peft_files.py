@@ -7,24 +7,22 @@ import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors
 import safetensors.numpy
 from onnx import TensorProto, helper
 
-from ortlab import files
-from ortlab.arrays import numbers
-from ortlab.errors import FileError, ModelError, UsageError, listing, suggestion
+from ortlab.base import files
+from ortlab.base.arrays import numbers
+from ortlab.base.errors import FileError, ModelError, UsageError, listing, suggestion
+from ortlab.base.json_files import read_object
 from ortlab.finetuning import adapters
 from ortlab.graph.signature import Array
-from ortlab.json_files import read_object
 from ortlab.model.quantized import QuantizedTensor, quantized_tensors
+from ortlab.model.state import ModelState
 from ortlab.model.tensor import Tensor
-
-if TYPE_CHECKING:
-    from ortlab.model.model import Model
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _PREFIX = "base_model.model."
@@ -63,8 +61,8 @@ def _module(tensor: Tensor) -> str:
     return _torch_name(tensor).removesuffix(".weight")
 
 
-def save(model: "Model", folder: files.PathLike) -> None:
-    target, core = files.as_path(folder), model.core
+def save(model: ModelState, folder: files.PathLike) -> None:
+    target, core = files.as_path(folder), model
     with core.lock:
         found = adapters.found_in(core.contents)
         if not found:
@@ -83,7 +81,7 @@ def save(model: "Model", folder: files.PathLike) -> None:
             alphas[module] = float(f"{scale * ranks[module]:.7g}")
         head = [each for each in core.contents.tensors if each.name in core.head]
         arrays |= {each.name: each.array.copy() for each in head}
-        left_out = [name for name in model.trainable if name not in core.head | adapters.thin(core.contents)]
+        left_out = model.in_layer_order(model.trainable - core.head - adapters.thin(core.contents))
     if left_out:
         warnings.warn(
             f"{listing(left_out)} can learn too, but no adapter file holds them. model.save keeps them.",
@@ -107,11 +105,11 @@ def save(model: "Model", folder: files.PathLike) -> None:
         settings.write(json.dumps(config, indent=2).encode())
 
 
-def read(model: "Model", folder: files.PathLike) -> tuple[list[Stored], dict[Tensor, Array]]:
+def read(model: ModelState, folder: files.PathLike) -> tuple[list[Stored], dict[Tensor, Array]]:
     """The adapters, and the whole tensors beside them, such as a head. All are checked against `model`."""
     home = files.as_path(folder)
     config, arrays = _config(home / CONFIG), _arrays(home / WEIGHTS)
-    contents = model.core.contents
+    contents = model.contents
     names = _Names([*contents.tensors, *quantized_tensors(contents)], home)
     pairs, whole = defaultdict[str, dict[str, Array]](dict), {}
     for key, array in arrays.items():
@@ -151,10 +149,10 @@ def read(model: "Model", folder: files.PathLike) -> tuple[list[Stored], dict[Ten
     return stored, whole
 
 
-def _whole(model: "Model", tensor: Tensor, key: str, array: Array) -> Array:
+def _whole(model: ModelState, tensor: Tensor, key: str, array: Array) -> Array:
     if isinstance(tensor, QuantizedTensor):
         raise ModelError(f"The adapter replaces '{key}', which is quantized here. Load with dequantize=True.")
-    contents = model.core.contents
+    contents = model.contents
     if adapters.is_adaptable(contents, tensor) and not adapters.outputs_first(contents, tensor):
         array = array.T
     if array.shape != tensor.shape:

@@ -4,50 +4,48 @@ import contextlib
 import math
 import warnings
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
-from ortlab import files
-from ortlab.errors import ModelError, UsageError, listing, real_number, whole_number
+from ortlab.base import files
+from ortlab.base.errors import ModelError, UsageError, listing, real_number, whole_number
+from ortlab.base.locking import Uninterrupted
 from ortlab.finetuning import adapters, peft_files
 from ortlab.finetuning.new_head import Graft
-from ortlab.locking import Uninterrupted
-
-if TYPE_CHECKING:
-    from ortlab.model.model import Model
+from ortlab.model import parameter
+from ortlab.model.state import ModelState
 
 MOST_CLASSES, MOST_RANK, MOST_ALPHA = 1_000_000, 4096, 1e6
 
 
-def replace_head(model: "Model", classes: int, output: str | None, seed: int) -> None:
+def replace_head(model: ModelState, classes: int, output: str | None, seed: int) -> None:
     classes, seed = whole_number("classes", classes, most=MOST_CLASSES), whole_number("seed", seed, least=0)
     with _operating(model):
-        before = adapters.found_in(model.core.contents)
-        graft = Graft(model.core.contents, classes, output, seed)
+        before = adapters.found_in(model.contents)
+        graft = Graft(model.contents, classes, output, seed)
         graft.commit()
-        model.core.head = frozenset(tensor.name for tensor in graft.added)
-        model.core.adopt(
+        model.head = frozenset(tensor.name for tensor in graft.added)
+        model.adopt(
             graft.contents,
-            model.core.trainable | model.core.head,
+            model.trainable | model.head,
             _call("replace_head", classes, output=output, seed=seed),
         )
-        model.core.schema.forget_outputs(model.inputs)
-    _warn_of_lost_adapters(before, adapters.found_in(model.core.contents))
+        model.schema.forget_outputs(model.inputs)
+    _warn_of_lost_adapters(before, adapters.found_in(model.contents))
 
 
-def add_lora(model: "Model", patterns: tuple[str, ...], rank: int, alpha: float | None, seed: int) -> None:
+def add_lora(model: ModelState, patterns: tuple[str, ...], rank: int, alpha: float | None, seed: int) -> None:
     rank, seed = whole_number("rank", rank, most=MOST_RANK), whole_number("seed", seed, least=0)
     scale = 1.0 if alpha is None else real_number("alpha", alpha, below=MOST_ALPHA, positive=True) / rank
     with _operating(model):
         chosen = {each for pattern in patterns or [None] for each in adapters.matching(model, pattern)}
-        in_order = (each for name in model.parameters if (each := model.core.by_any_name[name]) in chosen)
+        in_order = (each for each in parameter.in_order(model) if each in chosen)
         call = _call("add_lora", *patterns, rank=rank, alpha=alpha, seed=seed)
         _adapt(model, [adapters.Request(tensor, rank, scale) for tensor in in_order], seed, call)
 
 
-def load_adapter(model: "Model", folder: files.PathLike) -> None:
+def load_adapter(model: ModelState, folder: files.PathLike) -> None:
     with _operating(model):
         stored, values = peft_files.read(model, folder)
-        present = {each.base.name: each for each in adapters.found_in(model.core.contents)}
+        present = {each.base.name: each for each in adapters.found_in(model.contents)}
         for each in stored:
             if (own := present.pop(each.base.name, None)) and own.down.size != each.down.size:
                 raise ModelError(
@@ -56,24 +54,24 @@ def load_adapter(model: "Model", folder: files.PathLike) -> None:
                 )
         if present:
             warnings.warn(f"The adapters of {listing(present)} are not in the file, and stay.", stacklevel=4)
-        adapted = {each.base for each in adapters.found_in(model.core.contents)}
+        adapted = {each.base for each in adapters.found_in(model.contents)}
         requests = [
             adapters.Request(new.base, len(new.down), new.scale) for new in stored if new.base not in adapted
         ]
         if requests:
             _adapt(model, requests, 0, _call("load_adapter", str(folder)))
-        present = {each.base.name: each for each in adapters.found_in(model.core.contents)}
+        present = {each.base.name: each for each in adapters.found_in(model.contents)}
         for base, down, up, scale in stored:
             own = present[base.name]
             if not math.isclose(scale, own.scale, rel_tol=1e-6):
                 up = up * (scale / own.scale)
             values |= {own.down: down, own.up: up} if own.outputs_first else {own.down: down.T, own.up: up.T}
-        model.core.write(values)
-    model.core.events.emit("values")
+        model.write(values)
+    model.events.emit("values")
 
 
-def _adapt(model: "Model", requests: list[adapters.Request], seed: int, call: str) -> None:
-    core = model.core
+def _adapt(model: ModelState, requests: list[adapters.Request], seed: int, call: str) -> None:
+    core = model
     contents = adapters.with_adapters(core.contents, requests, seed)
     thin = adapters.thin(contents)
     staying = core.trainable & (core.head | thin)
@@ -88,14 +86,13 @@ def _warn_of_lost_adapters(before: list[adapters.Adapter], after: list[adapters.
 
 
 @contextlib.contextmanager
-def _operating(model: "Model") -> Iterator[None]:
-    if any(run.active for run in model.core.runs):
+def _operating(model: ModelState) -> Iterator[None]:
+    if any(run.active for run in model.runs):
         raise UsageError("The graph cannot change during a run. Stop the session first.")
-    with model.core.toggling, model.core.lock, Uninterrupted():
+    with model.toggling, model.lock, Uninterrupted():
         yield
-    len(model.parameters)  # Rebuilds the parameter list. The old list keeps the old graph in memory.
-    model.core.events.emit("graph")
-    model.core.events.emit("trainable")
+    model.events.emit("graph")
+    model.events.emit("trainable")
 
 
 def _call(name: str, *arguments: object, **options: object) -> str:

@@ -13,8 +13,8 @@ import numpy as np
 import onnx
 from onnx import TensorProto
 
-from ortlab import files
-from ortlab.errors import FileError
+from ortlab.base import files
+from ortlab.base.errors import FileError
 from ortlab.graph.signature import Array
 
 _MOST_HELD = 32  # Some models have a file for each tensor.

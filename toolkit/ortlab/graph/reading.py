@@ -9,12 +9,12 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import ModelProto, NodeProto, TensorProto, numpy_helper
 
-from ortlab import files
-from ortlab.errors import FileError, ModelError, UsageError
+from ortlab.base import files
+from ortlab.base.errors import FileError, ModelError, UsageError
+from ortlab.base.packing import SMALL
 from ortlab.graph import walking
 from ortlab.graph.external import DataFile, External
 from ortlab.graph.signature import FLOATS, Array
-from ortlab.packing import SMALL
 
 Source = files.PathLike | bytes | ModelProto
 OLDEST_OPSET = 7

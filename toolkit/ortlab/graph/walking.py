@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import onnx
 from onnx import GraphProto, ModelProto, NodeProto
 
-from ortlab.errors import ModelError
+from ortlab.base.errors import ModelError
 
 MAX_NODES = 1_000_000
 MAX_NESTING = 24

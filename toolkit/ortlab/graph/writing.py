@@ -8,8 +8,8 @@ from pathlib import Path
 import onnx
 from onnx import ModelProto, TensorProto
 
-from ortlab import files
-from ortlab.errors import ModelError
+from ortlab.base import files
+from ortlab.base.errors import ModelError
 from ortlab.graph import coefficients, walking
 from ortlab.graph.external import External
 from ortlab.graph.modes import copy_of

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ortlab.errors import DivergedError, UsageError, listing, real_number, whole_number
+from ortlab.base.errors import DivergedError, UsageError, listing, real_number, whole_number
 from ortlab.graph.signature import Array
 
 # Settings of transformers that are not followed, each with the value at which it does nothing.

@@ -8,54 +8,54 @@ from typing import Any
 import numpy as np
 
 from ortlab.autodiff import dims
-from ortlab.data.batches import DEFAULT_BATCH
+from ortlab.base.errors import DataError
 from ortlab.data.datasets import Samples, is_dataset
 from ortlab.data.feeds import LABEL_KEYS, Feeds, Signature
 from ortlab.data.items import split_item, split_labels
 from ortlab.data.whole import WholeInputs
-from ortlab.errors import DataError
 from ortlab.graph.signature import FLOATS, Port
 from ortlab.inference.joining import in_pieces, joined
-from ortlab.model.model import Model
 from ortlab.model.runnable import inference_graph
+from ortlab.model.state import ModelState
 from ortlab.runtime.bound import BoundGraph
+from ortlab.training.sources import DEFAULT_BATCH
 
 _LARGEST = 2**22  # Elements that the largest tensor of one run of `predict` should have at most.
 _UNKNOWN_ROWS = 64  # Of one run, where the size of some tensor shows only when it runs.
 
 
 class Forward:
-    def __init__(self, model: Model, threads: int | None) -> None:
-        self.signature = Signature.of(model.core)
-        self.output_axes = model.core.runnable().output_axes
+    def __init__(self, model: ModelState, threads: int | None) -> None:
+        self.signature = Signature.of(model)
+        self.output_axes = model.runnable().output_axes
         self._model, self._threads = model, threads
         self._built: tuple[int, BoundGraph] | None = None
-        ports = map(Port.of, model.core.contents.without_weights.graph.output)
+        ports = map(Port.of, model.contents.without_weights.graph.output)
         self._float_types = {port.name: port.numpy_type for port in ports if port.dtype in FLOATS}
         self._limit: tuple[Any, int] = None, 1  # The shapes of a sample, and the rows of one run for them.
 
     def run(self, feeds: Feeds) -> dict[str, Any]:
         """Every output by name, for one batch that the graph takes."""
         model = self._model
-        with model.core.lock:
-            if self._built is None or self._built[0] != model.core.revision:
+        with model.lock:
+            if self._built is None or self._built[0] != model.revision:
                 self._built = (
-                    model.core.revision,
-                    inference_graph(model.core.runnable().skeleton, model.core.contents, self._threads),
+                    model.revision,
+                    inference_graph(model.runnable().skeleton, model.contents, self._threads),
                 )
             return self._built[1].run(feeds)
 
     def predict(self, inputs: Any) -> Any:
-        with self._model.core.lock:  # One set of weights for all batches, also during a background run.
+        with self._model.lock:  # One set of weights for all batches, also during a background run.
             if (batches := self._batches(inputs)) is None:
                 outputs = self._predict(inputs)
             else:
-                self._model.core.runnable().require_axes()
+                self._model.runnable().require_axes()
                 outputs = joined(list(map(self._predict, batches)), self.output_axes)
         return next(iter(outputs.values())) if len(outputs) == 1 else outputs
 
     def _predict(self, inputs: Any) -> dict[str, Any]:
-        signature, runnable = self.signature, self._model.core.runnable()
+        signature, runnable = self.signature, self._model.runnable()
         if isinstance(inputs, Mapping) and (
             "input_ids" in inputs or not inputs.keys().isdisjoint(LABEL_KEYS)
         ):
@@ -85,7 +85,7 @@ class Forward:
             return 1
         shapes = {name: getattr(array, "shape", ()) for name, array in whole.take(slice(0, 1)).items()}
         if shapes != self._limit[0]:
-            contents = self._model.core.contents
+            contents = self._model.contents
             types = {
                 name: kind.shape for name, kind in contents.types.items() if name in contents.uses.from_inputs
             }

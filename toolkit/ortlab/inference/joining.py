@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from ortlab.base.errors import DataError
 from ortlab.data.feeds import Feeds, Signature
 from ortlab.data.rows import Index
-from ortlab.errors import DataError
 
 Outputs = dict[str, Any]
 Axes = Mapping[str, int | None]

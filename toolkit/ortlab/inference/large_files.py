@@ -5,7 +5,7 @@ from typing import Any
 
 from onnx import ModelProto
 
-from ortlab.errors import ModelError
+from ortlab.base.errors import ModelError
 from ortlab.graph import reading, walking
 from ortlab.graph.writing import RUNTIME_IR
 from ortlab.runtime.serving import Server

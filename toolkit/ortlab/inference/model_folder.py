@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from onnx import ModelProto
 
-from ortlab.errors import FileError, ModelError, listing
+from ortlab.base.errors import FileError, ModelError, listing
+from ortlab.base.json_files import read_object
 from ortlab.inference.decoding import SETTINGS
-from ortlab.json_files import read_object
 
 # The metadata key under which `export_generator` repeats the settings, so that they go with the graph.
 EMBEDDED = "ortlab.generation_config"

@@ -5,15 +5,15 @@ from typing import Any, NamedTuple
 
 from onnx import ModelProto, TensorProto, helper
 
-from ortlab import files
-from ortlab.errors import ModelError
+from ortlab.base import files
+from ortlab.base.errors import ModelError
 from ortlab.graph import modes, reading, walking, writing
 from ortlab.graph.external import External
 from ortlab.graph.signature import Array, Port
 from ortlab.inference.large_files import open_by_path
 from ortlab.model.contents import Contents
-from ortlab.model.model import Model
 from ortlab.model.runnable import Runnable, as_written, first_that_opens, on_first_axes, runs_as_it_is
+from ortlab.model.state import ModelState
 from ortlab.runtime import op_support
 from ortlab.runtime.serving import Server
 
@@ -61,17 +61,17 @@ def _may_need_cutting(runnable: Runnable) -> bool:
     return runnable.only_batch is not None or not ops.isdisjoint(("RNN", "GRU", "LSTM", "Scan", "Loop"))
 
 
-def serve_model(model: Model, settings: tuple[Any, ...]) -> Served:
+def serve_model(model: ModelState, settings: tuple[Any, ...]) -> Served:
     """The weights are inputs, so that they are read where the model keeps them."""
-    runnable = model.core.runnable()
+    runnable = model.runnable()
 
     def serve(proto: ModelProto) -> Served:
         graph = _with_plain_ports(proto)
         return _served(
-            Server(graph.SerializeToString(), graph, *settings), graph, runnable, model.core.contents.fed()
+            Server(graph.SerializeToString(), graph, *settings), graph, runnable, model.contents.fed()
         )
 
-    return first_that_opens(runnable.skeleton, model.core.contents, serve)
+    return first_that_opens(runnable.skeleton, model.contents, serve)
 
 
 def _served(server: Server, graph: ModelProto, runnable: Runnable, weights: dict[str, Array]) -> Served:

@@ -7,13 +7,13 @@ import numpy as np
 from onnx import ModelProto
 
 from ortlab.analysis.padding import hides_tokens
+from ortlab.base.errors import ModelError, listing
 from ortlab.data.language import PAST, PRESENT, empty_cache
-from ortlab.errors import ModelError, listing
 from ortlab.graph import reading
 from ortlab.graph.signature import Array
 from ortlab.inference.served import Served, serve_file, serve_model
 from ortlab.model.contents import Contents, uses_in
-from ortlab.model.model import Model
+from ortlab.model.state import ModelState
 
 
 class Graph:
@@ -33,12 +33,12 @@ class Graph:
         try:
             served = serve_file(path, settings)
         except ModelError:  # Too new for the runtime as it is. A real fault comes up again.
-            return cls.of_model(Model(Contents.of(reading.read(path)), ()), settings, path.name)
+            return cls.of_model(ModelState(Contents.of(reading.read(path)), ()), settings, path.name)
         return cls(path.name, served, reading.parse_file(path))
 
     @classmethod
-    def of_model(cls, model: Model, settings: tuple[Any, ...], name: str = "The model") -> "Graph":
-        return cls(name, serve_model(model, settings), model.core.contents.without_weights)
+    def of_model(cls, model: ModelState, settings: tuple[Any, ...], name: str = "The model") -> "Graph":
+        return cls(name, serve_model(model, settings), model.contents.without_weights)
 
     def run(self, known: dict[str, Any]) -> dict[str, Any]:
         if unknown := [name for name in self.ports if name not in known]:

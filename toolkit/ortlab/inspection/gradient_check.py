@@ -12,11 +12,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ortlab.autodiff import quantized_ops
-from ortlab.errors import DivergedError, ModelError
+from ortlab.base.errors import DivergedError, ModelError
 from ortlab.graph import modes, walking
 from ortlab.graph.signature import Array
 from ortlab.inference.forward import Forward
-from ortlab.model.model import Model
+from ortlab.model.state import ModelState
 from ortlab.model.traced import Traced
 from ortlab.runtime.bound import BoundGraph
 from ortlab.step.compiling import StepGraph, StepSpec
@@ -140,8 +140,8 @@ def check(engine: Engine, batch: Batch) -> GradientReport:
         program.run(batch)
         return np.asarray(program.gradients.get(name, np.zeros(())))
 
-    for name in model.trainable:
-        weight = model.core.by_any_name[name].array
+    for name in model.in_layer_order(model.trainable):
+        weight = model.by_any_name[name].array
         gradient = gradients.pop(name, np.zeros_like(weight)).astype(np.float64)
         if not np.isfinite(gradient).all():
             raise DivergedError(
@@ -154,7 +154,7 @@ def check(engine: Engine, batch: Batch) -> GradientReport:
             for direction in directions
         ]
         tensors[name] = max(found, key=lambda each: (not each.ok, each.measurable, each.error))
-    nodes = (node for graph in walking.owners(model.core.contents.without_weights) for node in graph.node)
+    nodes = (node for graph in walking.owners(model.contents.without_weights) for node in graph.node)
     on_purpose = any(walking.stops_gradient(node) or node.op_type in quantized_ops.STEPWISE for node in nodes)
     return GradientReport(tensors, _forward_error(engine, model, batch), on_purpose)
 
@@ -244,11 +244,9 @@ def _unmeasured(analytic: float) -> Comparison:
     return Comparison(analytic, math.nan, math.inf, abs(analytic))
 
 
-def _forward_error(engine: Engine, model: Model, batch: Batch) -> float:
+def _forward_error(engine: Engine, model: ModelState, batch: Batch) -> float:
     """Compares the training graph's outputs with the user's. Finite differences miss a wrong rewrite."""
-    traced = Traced(
-        modes.for_inference(model.core.runnable().skeleton), model.core.contents, model.core.trainable
-    )
+    traced = Traced(modes.for_inference(model.runnable().skeleton), model.contents, model.trainable)
     if traced.g.draws:
         return 0.0  # Its outputs are random even in inference.
     names = {
@@ -257,7 +255,7 @@ def _forward_error(engine: Engine, model: Model, batch: Batch) -> float:
     if not names:
         return 0.0
     outputs = {name: traced.scores(name) for name in names}
-    lowered = BoundGraph(traced.to_model(outputs), model.core.contents.fed(), threads=engine.threads).run(
+    lowered = BoundGraph(traced.to_model(outputs), model.contents.fed(), threads=engine.threads).run(
         batch.feeds
     )
     own, errors = Forward(model, engine.threads).run(batch.feeds), []

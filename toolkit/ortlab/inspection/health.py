@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
-from ortlab import tables
-from ortlab.arrays import sum_of_squares
 from ortlab.autodiff.values import FLOAT
-from ortlab.errors import UnknownNameError, suggestion
+from ortlab.base import tables
+from ortlab.base.arrays import sum_of_squares
+from ortlab.base.errors import UnknownNameError, suggestion
 from ortlab.graph.signature import Array
 from ortlab.inspection.layers import Site, sites_of
 from ortlab.step.compiling import StepGraph, StepSpec
@@ -143,7 +143,7 @@ class Examiner:
         self._key: object = None
 
     def examine(self, batch: Batch) -> Health:
-        engine, core = self._engine, self._engine.model.core
+        engine, core = self._engine, self._engine.model
         with core.lock:
             if (key := (core.revision, core.trainable, batch.terms, batch.forms)) != self._key:
                 self._build(batch)
@@ -173,9 +173,9 @@ class Examiner:
         model = self._engine.model
         graph = StepGraph(model, StepSpec.of(model, batch.terms, batch.forms))
         gradients = {
-            tensor: each for tensor, each in graph.gradients.items() if tensor.name in model.core.trainable
+            tensor: each for tensor, each in graph.gradients.items() if tensor.name in model.trainable
         }
-        self._sites, self._learning = sites_of(model.core.contents), [tensor.name for tensor in gradients]
+        self._sites, self._learning = sites_of(model.contents), [tensor.name for tensor in gradients]
         wanted = dict.fromkeys(name for site in self._sites for name in (site.before, site.after))
         self._values = [
             name

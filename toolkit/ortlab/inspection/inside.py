@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 from onnx import ModelProto, ValueInfoProto
 
-from ortlab import tables
+from ortlab.base import tables
+from ortlab.base.errors import UnknownNameError, UsageError, suggestion, whole_number
 from ortlab.data.feeds import Feeds, Signature
-from ortlab.errors import UnknownNameError, UsageError, suggestion, whole_number
 from ortlab.graph import editing, modes, walking
 from ortlab.model import runnable, trials
 from ortlab.runtime.profiling import Timed
@@ -20,16 +20,16 @@ from ortlab.runtime.profiling import Timed
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-    from ortlab.model.model import Model
+    from ortlab.model.state import ModelState
 
 
-def _feeds(model: Model, inputs: Any) -> Feeds:
-    return Signature.of(model.core).clean(inputs)
+def _feeds(model: ModelState, inputs: Any) -> Feeds:
+    return Signature.of(model).clean(inputs)
 
 
-def intermediates(model: Model, inputs: Any, names: tuple[str, ...]) -> dict[str, Any]:
+def intermediates(model: ModelState, inputs: Any, names: tuple[str, ...]) -> dict[str, Any]:
     wanted = {key: tensor for name in names or ["*"] for key, tensor in _tensors(model, name).items()}
-    feeds, skeleton = _feeds(model, inputs), modes.for_inference(model.core.runnable().skeleton)
+    feeds, skeleton = _feeds(model, inputs), modes.for_inference(model.runnable().skeleton)
     graph = skeleton.graph
     made = {name for node in graph.node for name in node.output}
     # BatchNorm has extra outputs only in training.
@@ -37,17 +37,17 @@ def intermediates(model: Model, inputs: Any, names: tuple[str, ...]) -> dict[str
     needed = editing.needed_for(graph, outputs)
     editing.replace(graph.node, [node for node in graph.node if not needed.isdisjoint(node.output)])
     editing.replace(graph.output, [ValueInfoProto(name=name) for name in outputs])
-    with model.core.lock:
-        results = runnable.inference_graph(skeleton, model.core.contents).run(feeds) if outputs else {}
+    with model.lock:
+        results = runnable.inference_graph(skeleton, model.contents).run(feeds) if outputs else {}
     results |= {name: feeds[name].copy() for name in wanted.values() if name in feeds}
     return {key: results[tensor] for key, tensor in wanted.items() if tensor in results}
 
 
-def _tensors(model: Model, name: str) -> dict[str, str]:
+def _tensors(model: ModelState, name: str) -> dict[str, str]:
     """The tensors that a name or a glob stands for, each by the name that found it."""
     if not isinstance(name, str):
         raise UsageError(f"A name is a string, not {name!r:.60}. Unpack a list with *.")
-    graph, outline = model.core.contents.without_weights.graph, model.core.graph_info().outline
+    graph, outline = model.contents.without_weights.graph, model.graph_info().outline
     made = {tensor: tensor for node in graph.node for tensor in node.output if tensor} | {
         n: n for n in model.inputs
     }
@@ -85,11 +85,11 @@ class Profile(Mapping[str, float]):
             there. Arithmetic on sizes and labels does not count.
     """
 
-    def __init__(self, model: Model, timed: list[Timed], made_up: bool = False, on_gpu: bool = False) -> None:
+    def __init__(
+        self, model: ModelState, timed: list[Timed], made_up: bool = False, on_gpu: bool = False
+    ) -> None:
         self.made_up = made_up
-        self._ops = {
-            walking.label(node): node.op_type for node in model.core.contents.without_weights.graph.node
-        }
+        self._ops = {walking.label(node): node.op_type for node in model.contents.without_weights.graph.node}
         self._phases: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
         self.on_cpu: dict[str, list[str]] = {}
         for name, phase, milliseconds, on_host in timed:
@@ -171,15 +171,15 @@ class Profile(Mapping[str, float]):
         return tables.as_html(table, 2, [note])
 
 
-def profile(model: Model, inputs: Any, runs: int) -> Profile:
+def profile(model: ModelState, inputs: Any, runs: int) -> Profile:
     """It takes no lock, since a time does not depend on the weights' values."""
-    runs, skeleton = whole_number("runs", runs, most=1000), model.core.runnable().skeleton
+    runs, skeleton = whole_number("runs", runs, most=1000), model.runnable().skeleton
     if inputs is None and runnable.has_unchecked_kernels(skeleton):
         raise UsageError(
             "This graph has operators that may crash on made-up inputs. Pass real ones as inputs=."
         )
     feeds = _made_up(skeleton) if inputs is None else _feeds(model, inputs)
-    graph = runnable.inference_graph(skeleton, model.core.contents, profiled=True)
+    graph = runnable.inference_graph(skeleton, model.contents, profiled=True)
     for _ in range(runs + 1):
         graph.run(feeds)
     return Profile(model, graph.timings(), made_up=inputs is None)

@@ -5,7 +5,7 @@ import contextlib
 import numpy as np
 
 from ortlab.autodiff.values import FLOAT
-from ortlab.errors import DivergedError, ModelError, whole_number
+from ortlab.base.errors import DivergedError, ModelError, whole_number
 from ortlab.graph.signature import Array
 from ortlab.inspection.inside import Profile
 from ortlab.runtime.bound import BoundGraph
@@ -20,7 +20,7 @@ def input_gradients(engine: Engine, batch: Batch) -> dict[str, Array]:
     names = [name for name, port in engine.forward.signature.ports.items() if port.dtype == FLOAT]
     if not names:
         raise ModelError("The model has no float input. Integers and text have no gradient.")
-    with engine.model.core.lock:
+    with engine.model.lock:
         spec = StepSpec.of(engine.model, batch.terms, batch.forms, learning=frozenset(names), training=False)
         graph = StepGraph(engine.model, spec)
         reached = graph.input_gradients
@@ -41,7 +41,7 @@ def profile(engine: Engine, batch: Batch, runs: int) -> Profile:
         model, batch.terms, batch.forms, target=engine.device.target, tuned=True, prepack=on_host
     )
     # A time does not depend on the weights' values. But a device's buffers are not for two threads at once.
-    with contextlib.nullcontext() if on_host else model.core.step_lock:
+    with contextlib.nullcontext() if on_host else model.step_lock:
         program = TrainingProgram(StepGraph(model, spec), engine.threads, engine.memory, profiled=True)
         for _ in range(runs + 1):
             program.run(batch)

@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from ortlab import display, tables
-from ortlab.data.batches import as_source
-from ortlab.errors import UsageError, whole_number
+from ortlab.base import display, tables
+from ortlab.base.errors import UsageError, whole_number
 from ortlab.graph.signature import Array
-from ortlab.inspection.answers import IGNORED, Answers, answers_of
+from ortlab.inspection.confusion_matrix import Tally
+from ortlab.inspection.predictions import IGNORED, Answers, answers_of
 from ortlab.inspection.samples import Sample, depict
-from ortlab.inspection.tally import Tally
 from ortlab.step.objective import Batch
 from ortlab.training.engine import Engine
+from ortlab.training.sources import as_source
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -208,7 +208,7 @@ def caption(report: Report, index: int) -> str:
 def report(engine: Engine, data: Any, batch_size: int) -> Report:
     source, parts = as_source(engine, data, batch_size), list[Answers]()
     gallery = _Gallery(engine, getattr(data, "columns", None))
-    with engine.model.core.lock:  # One set of weights for all batches, also during a background run.
+    with engine.model.lock:  # One set of weights for all batches, also during a background run.
         for batch, repeats in source.whole():
             part = answers_of(engine, batch)
             if repeats > 1:
@@ -216,7 +216,7 @@ def report(engine: Engine, data: Any, batch_size: int) -> Report:
             gallery.add(batch, part)
             parts.append(part)
         head = batch.terms[0].heads[0]
-        names = engine.model.core.schema.classes.get(head.name) or head.classes
+        names = engine.model.schema.classes.get(head.name) or head.classes
     return Report(parts, names, gallery.samples())
 
 
@@ -250,7 +250,7 @@ class _Gallery:
         return self._cells[cell] <= most
 
     def _depict(self, batch: Batch, row: int) -> Sample:
-        axes = self._engine.model.core.runnable().input_axes
+        axes = self._engine.model.runnable().input_axes
         own = {
             name: np.asarray(array.take([row], axes[name]).squeeze(axes[name]))
             for name, array in batch.feeds.items()

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ortlab.base.tables import shown
 from ortlab.graph.signature import Array
-from ortlab.tables import shown
 
 _MOST_SIDE, _MOST_VALUES = 96, 16
 _FLAT_IMAGES = (64, 784, 1024)  # The digits, MNIST and grey CIFAR.

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from onnx import TensorProto
 
-from ortlab import gc_pause, tables
 from ortlab.analysis.items import Item
+from ortlab.base import gc_pause, tables
+from ortlab.base.errors import whole_number
 from ortlab.data.feeds import Feeds, Signature
 from ortlab.data.roles import Roles
-from ortlab.errors import whole_number
 from ortlab.graph.signature import Port, inputs_of, shape_text
 from ortlab.model.graph_info import Shapes
 from ortlab.model.quantized import quantized_tensors
@@ -21,7 +21,7 @@ from ortlab.model.tensor import Tensor
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-    from ortlab.model.model import Model
+    from ortlab.model.state import ModelState
 
 _MOST_ROWS = 32
 # What stands in for a free size, when there is no example.
@@ -65,8 +65,8 @@ class Summary:
     """
 
     @gc_pause.paused()
-    def __init__(self, model: Model, inputs: Any, depth: int | None) -> None:
-        info, trainable = model.core.graph_info(), model.core.trainable
+    def __init__(self, model: ModelState, inputs: Any, depth: int | None) -> None:
+        info, trainable = model.graph_info(), model.trainable
         outline, tensors = info.outline, info.contents.tensors
         feeds = None if inputs is None else _example(model, inputs)
         self.shapes = _usual_shapes(model) if feeds is None else _shapes_of(feeds)
@@ -199,30 +199,30 @@ def _work(count: int | None) -> str:
     return "?" if count is None else tables.count_text(count)
 
 
-def _stored_bytes(model: Model, quantized: Iterable[Tensor]) -> int:
+def _stored_bytes(model: ModelState, quantized: Iterable[Tensor]) -> int:
     names = {tensor.initializer for tensor in quantized}
-    stored = (t for t in model.core.contents.without_weights.graph.initializer if t.name in names)
+    stored = (t for t in model.contents.without_weights.graph.initializer if t.name in names)
     return sum(
         math.prod(t.dims) // (2 if t.data_type in (TensorProto.INT4, TensorProto.UINT4) else 1)
         for t in stored
     )
 
 
-def _ports(model: Model) -> list[Port]:
-    return [Port.of(entry) for entry in inputs_of(model.core.contents.without_weights.graph)]
+def _ports(model: ModelState) -> list[Port]:
+    return [Port.of(entry) for entry in inputs_of(model.contents.without_weights.graph)]
 
 
-def _example(model: Model, inputs: Any) -> Feeds:
+def _example(model: ModelState, inputs: Any) -> Feeds:
     free = [port._replace(shape=(None, *port.shape[1:])) if port.shape else port for port in _ports(model)]
-    roles = Roles.of(model.core.contents.uses, model.inputs)
-    return Signature(free, None, schema=model.core.schema, roles=roles).clean(inputs)
+    roles = Roles.of(model.contents.uses, model.inputs)
+    return Signature(free, None, schema=model.schema, roles=roles).clean(inputs)
 
 
 def _shapes_of(feeds: Feeds) -> Shapes:
     return {name: array.shape for name, array in feeds.items() if hasattr(array, "shape")}
 
 
-def _usual_shapes(model: Model) -> Shapes:
+def _usual_shapes(model: ModelState) -> Shapes:
     """One sample, with usual sizes for what the file leaves free."""
     return {
         port.name: tuple(

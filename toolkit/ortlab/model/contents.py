@@ -6,11 +6,11 @@ from collections.abc import Mapping
 import numpy as np
 from onnx import ModelProto
 
-from ortlab import packing
-from ortlab.analysis import judging, naming, ties
+from ortlab.analysis import naming, tensor_kinds, ties
 from ortlab.analysis.uses import Uses
 from ortlab.autodiff.shapes import Type
-from ortlab.errors import warn
+from ortlab.base import packing
+from ortlab.base.errors import warn
 from ortlab.graph import coefficients, hoisting, walking
 from ortlab.graph.external import External
 from ortlab.graph.reading import Opened
@@ -53,7 +53,7 @@ class Contents:
     def of_top_graph(cls, opened: Opened) -> "Contents":
         skeleton, arrays, unread = opened
         uses = uses_in(skeleton)
-        verdicts = judging.classify(skeleton, arrays, uses)
+        verdicts = tensor_kinds.classify(skeleton, arrays, uses)
         tied = ties.find_ties(
             {name: a for name, a in arrays.items() if verdicts[name].kind == "weight"}, uses
         )

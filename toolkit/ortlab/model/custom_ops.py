@@ -14,20 +14,20 @@ from typing import Any
 
 from onnx import ModelProto, TensorProto, defs, helper
 
-from ortlab import files
 from ortlab.autodiff import rules
 from ortlab.autodiff.builder import Builder
 from ortlab.autodiff.shapes import Type
 from ortlab.autodiff.tensors import Gradients
 from ortlab.autodiff.values import FLOAT, INT, Node, Unsupported, Value
-from ortlab.errors import ExtensionError, UsageError, suggestion
-from ortlab.events import Events
-from ortlab.files import PathLike
+from ortlab.base import files
+from ortlab.base.errors import ExtensionError, UsageError, suggestion
+from ortlab.base.events import Events
+from ortlab.base.files import PathLike
+from ortlab.base.typing import ArrayLike, Backward
 from ortlab.graph import walking
 from ortlab.runtime import api, libraries, op_support, python_ops
 from ortlab.runtime.libraries import REGISTERED, Library
 from ortlab.runtime.python_ops import BACKWARDS, DOMAIN, FORWARDS, PACKAGE
-from ortlab.typing import ArrayLike, Backward
 
 EVENTS = Events()
 _EDITING = threading.RLock()

@@ -16,7 +16,7 @@ from ortlab.analysis.uses import Uses
 from ortlab.autodiff.backward import refusals, upstream
 from ortlab.autodiff.emitting import needed
 from ortlab.autodiff.values import BOOL, UNKNOWN_RANK, Node, Origin, Value
-from ortlab.errors import ModelError, listing
+from ortlab.base.errors import ModelError, listing
 from ortlab.graph import coefficients, walking
 from ortlab.model import quantized
 from ortlab.model.contents import Contents

@@ -8,14 +8,14 @@ from typing import NamedTuple
 import onnx
 from onnx import TensorProto, helper
 
-from ortlab import gc_pause
 from ortlab.analysis.outline import Outline
 from ortlab.autodiff import costs
 from ortlab.autodiff.dims import Size, Symbol
 from ortlab.autodiff.rehearsal import rehearse
 from ortlab.autodiff.shapes import Type
 from ortlab.autodiff.values import INT, Value
-from ortlab.errors import Error, ModelError
+from ortlab.base import gc_pause
+from ortlab.base.errors import Error, ModelError
 from ortlab.graph import walking
 from ortlab.graph.signature import Array, Port, inputs_of
 from ortlab.model.contents import Contents

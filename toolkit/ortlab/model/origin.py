@@ -4,13 +4,11 @@ import os
 import weakref
 from collections.abc import Collection
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ortlab import files
+from ortlab.base import files
+from ortlab.model.state import ModelState
 from ortlab.model.tensor import Tensor
-
-if TYPE_CHECKING:
-    from ortlab.model.model import Model
 
 
 class Origin:
@@ -31,24 +29,24 @@ class Origin:
 _ORIGINS = weakref.WeakKeyDictionary[object, Origin]()
 
 
-def remember(model: "Model", source: object, **options: Any) -> None:
+def remember(model: ModelState, source: object, **options: Any) -> None:
     if isinstance(source, str | os.PathLike):
         given = {key: each for key, each in options.items() if each is not None and each is not False}
-        origin = _ORIGINS[model.core] = Origin(source, given)
-        model.core.watch(origin)
+        origin = _ORIGINS[model] = Origin(source, given)
+        model.watch(origin)
 
 
-def origin_of(model: "Model") -> Origin | None:
+def origin_of(model: ModelState) -> Origin | None:
     """None for a model that came from memory, or that has changed since."""
-    origin = _ORIGINS.get(model.core)
-    return origin if origin and not origin.touched and not model.core.operations else None
+    origin = _ORIGINS.get(model)
+    return origin if origin and not origin.touched and not model.operations else None
 
 
 def _stamp(path: Path) -> tuple[int, int] | None:
     return (path.stat().st_mtime_ns, path.stat().st_size) if path.is_file() else None
 
 
-def path_of(model: "Model") -> Path | None:
+def path_of(model: ModelState) -> Path | None:
     """The file that the model was opened from, whatever has changed since."""
-    origin = _ORIGINS.get(model.core)
+    origin = _ORIGINS.get(model)
     return origin.path if origin else None

@@ -7,13 +7,13 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from ortlab.analysis.kinds import Kind
-from ortlab.arrays import numbers
-from ortlab.errors import DataError, ModelError, UnknownNameError, suggestion
+from ortlab.base.arrays import numbers
+from ortlab.base.errors import DataError, ModelError, UnknownNameError, suggestion
+from ortlab.base.typing import ArrayLike
 from ortlab.graph.signature import Array
-from ortlab.model.core import ModelCore
 from ortlab.model.quantized import QuantizedTensor, quantized_tensors
+from ortlab.model.state import ModelState
 from ortlab.model.tensor import Tensor
-from ortlab.typing import ArrayLike
 
 
 class Parameter:
@@ -32,7 +32,7 @@ class Parameter:
 
     __slots__ = ("_core", "_tensor")
 
-    def __init__(self, core: ModelCore, tensor: Tensor) -> None:
+    def __init__(self, core: ModelState, tensor: Tensor) -> None:
         self._core, self._tensor = core, tensor
 
     @property
@@ -96,7 +96,7 @@ class Parameter:
         return f"Parameter({self.name!r}, {list(self.shape)}, {state})"
 
 
-def _in_order(core: ModelCore) -> list[Tensor]:
+def in_order(core: ModelState) -> list[Tensor]:
     """A quantized weight stands before its scale, which is a float tensor and so has a place."""
     by_scale: dict[str, list[Tensor]] = {}
     for tensor in quantized_tensors(core.contents):
@@ -109,8 +109,8 @@ def _in_order(core: ModelCore) -> list[Tensor]:
 class Parameters(Mapping[str, Parameter]):
     """A read-only dict of `Parameter` by name, in layer order. A name from the file works as a key too."""
 
-    def __init__(self, core: ModelCore) -> None:
-        self._by_name = {tensor.name: Parameter(core, tensor) for tensor in _in_order(core)}
+    def __init__(self, core: ModelState) -> None:
+        self._by_name = {tensor.name: Parameter(core, tensor) for tensor in in_order(core)}
         self._by_any_name = {alias: self._by_name[tensor.name] for alias, tensor in core.by_any_name.items()}
 
     def __getitem__(self, name: str) -> Parameter:

@@ -5,11 +5,11 @@ from typing import Any
 from onnx import ModelProto
 
 from ortlab.model.contents import Contents
-from ortlab.model.core import ModelCore
+from ortlab.model.state import ModelState
 from ortlab.model.tensor import Tensor
 
 
-def reduced(make: type, core: ModelCore) -> tuple[Any, ...]:
+def reduced(make: type, core: ModelState) -> tuple[Any, ...]:
     """What `__reduce__` returns. External data is read in, so the pickle needs no other file."""
     with core.lock:
         for tensor in core.contents.tensors:
@@ -29,7 +29,7 @@ def _restored(
 ) -> Any:
     for tensor in tensors:  # Pickle's protocol 5 can hand over memory that is shared or read-only.
         tensor.array = tensor.array.copy()
-    core = ModelCore(Contents(ModelProto.FromString(graph), tensors), trainable)
+    core = ModelState(Contents(ModelProto.FromString(graph), tensors), trainable)
     core.head = head
     core.schema.restore(schema)
     return make(core)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from ortlab.autodiff.backward import backward
 from ortlab.autodiff.values import Node, Value
-from ortlab.errors import ModelError, listing
+from ortlab.base.errors import ModelError, listing
 from ortlab.model.diagnosis import describe
 from ortlab.model.traced import Traced
 

@@ -9,7 +9,7 @@ from onnx import numpy_helper
 
 from ortlab.analysis.quantization import Encoding, Quantization, Weight
 from ortlab.autodiff import quantized_ops
-from ortlab.errors import ModelError, listing
+from ortlab.base.errors import ModelError, listing
 from ortlab.graph.external import External
 from ortlab.graph.signature import Array
 from ortlab.model.tensor import Tensor

@@ -10,7 +10,7 @@ from onnx import ModelProto, helper
 from ortlab.analysis import batch
 from ortlab.analysis.sample_axes import Axes, declared
 from ortlab.autodiff.rules import LOWERINGS
-from ortlab.errors import Error, ModelError
+from ortlab.base.errors import Error, ModelError
 from ortlab.graph import modes, walking, writing
 from ortlab.graph.signature import Port, inputs_of
 from ortlab.model.contents import Contents

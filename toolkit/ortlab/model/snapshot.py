@@ -7,7 +7,7 @@ from ortlab.graph.signature import Array
 from ortlab.model.tensor import Tensor
 
 if TYPE_CHECKING:
-    from ortlab.model.model import Model
+    from ortlab.model.state import ModelState
 
 
 class Watcher(Protocol):
@@ -18,13 +18,13 @@ class Watcher(Protocol):
 class Snapshot:
     """Each tensor is copied only when it is about to change."""
 
-    def __init__(self, model: "Model") -> None:
+    def __init__(self, model: "ModelState") -> None:
         self.values: dict[Tensor, Array] = {}
         self._model = model
-        model.core.watch(self)
+        model.watch(self)
 
     def before_change(self, tensors: Collection[Tensor]) -> None:
         self.values.update({each: each.array.copy() for each in tensors if each not in self.values})
 
     def restore(self) -> None:
-        self._model.core.assign(self.values)
+        self._model.assign(self.values)

@@ -7,7 +7,7 @@ import threading
 import numpy as np
 
 from ortlab.analysis.kinds import Kind
-from ortlab.errors import ModelError
+from ortlab.base.errors import ModelError
 from ortlab.graph.external import External
 from ortlab.graph.signature import Array, to_float32
 

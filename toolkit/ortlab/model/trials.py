@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto, TensorProto, helper
 
-from ortlab.errors import Error, ModelError
+from ortlab.base.errors import Error, ModelError
 from ortlab.graph import modes
 from ortlab.graph.signature import FLOATS, Array, Port, inputs_of
 from ortlab.model.contents import Contents

@@ -9,14 +9,14 @@ import onnx
 import torch
 from onnx import numpy_helper
 
-from ortlab.arrays import as_array
-from ortlab.errors import ModelError, UsageError, listing
-from ortlab.exporter import running
+from ortlab.base.arrays import as_array
+from ortlab.base.errors import ModelError, UsageError, listing
 from ortlab.graph import reading, walking
 from ortlab.graph.signature import shape_text
 from ortlab.model.contents import Contents
 from ortlab.model.tensor import Tensor
 from ortlab.pytorch import structure
+from ortlab.torch_export import running
 
 _INSIDE, _COUNTER = "wrapped.", "num_batches_tracked"
 _MOST_REMAINDERS = 4

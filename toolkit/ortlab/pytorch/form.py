@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.autograd.function import once_differentiable
 
-from ortlab.errors import ModelError, listing
+from ortlab.base.errors import ModelError, listing
 from ortlab.model.trials import observe_ranks
 from ortlab.pytorch import probing, structure, watching
 from ortlab.pytorch.capture import Call, Flat, capture

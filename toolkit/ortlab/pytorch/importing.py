@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from ortlab.errors import ModelError, UsageError, listing, warn
-from ortlab.exhaustion import guarded
-from ortlab.model.loading import warn_of_blockers
-from ortlab.model.model import Model
+from ortlab.api.loading import warn_of_blockers
+from ortlab.api.model import Model
+from ortlab.base.errors import ModelError, UsageError, listing, warn
+from ortlab.base.resource_errors import guarded
+from ortlab.base.typing import TensorTree
 from ortlab.pytorch import structure
 from ortlab.pytorch.capture import Call, Flat, capture
 from ortlab.pytorch.probing import name_dimensions, refuse_custom_gradients
-from ortlab.typing import TensorTree
 
 
 @guarded

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ortlab import files
+from ortlab.base import files
+from ortlab.base.errors import ModelError, UsageError
+from ortlab.base.files import PathLike
 from ortlab.data.language import PAST, PRESENT
-from ortlab.errors import ModelError, UsageError
-from ortlab.exporter import running
-from ortlab.files import PathLike
 from ortlab.graph import reading, writing
 from ortlab.inference.model_folder import EMBEDDED
+from ortlab.torch_export import running
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel

@@ -12,12 +12,12 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from ortlab.errors import DataError, ModelError, UsageError, listing
-from ortlab.model.model import Model
+from ortlab.api.model import Model
+from ortlab.base.errors import DataError, ModelError, UsageError, listing
+from ortlab.base.typing import Setting, TensorTree
 from ortlab.pytorch import structure, watching
 from ortlab.pytorch.capture import Call
 from ortlab.pytorch.form import Form
-from ortlab.typing import Setting, TensorTree
 
 MOST_FORMS = 32
 _OWN = ("module", "input_names", "skip_checks")

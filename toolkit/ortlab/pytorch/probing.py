@@ -11,7 +11,7 @@ import onnx
 import torch
 from torch.autograd.function import BackwardCFunction
 
-from ortlab.errors import ModelError
+from ortlab.base.errors import ModelError
 from ortlab.pytorch import structure, watching
 from ortlab.pytorch.capture import Call, Flat
 

@@ -12,10 +12,10 @@ from typing import Any
 
 from onnx import ModelProto, ValueInfoProto, helper, parser
 
-from ortlab import files, installation
 from ortlab.autodiff import targets
-from ortlab.errors import Error, InstallationError, ModelError, OutOfMemoryError, whole_number
-from ortlab.exhaustion import ADVICE
+from ortlab.base import files, installation
+from ortlab.base.errors import Error, InstallationError, ModelError, OutOfMemoryError, whole_number
+from ortlab.base.resource_errors import ADVICE
 from ortlab.graph.writing import RUNTIME_IR, RUNTIME_OPSET
 from ortlab.runtime import op_support
 

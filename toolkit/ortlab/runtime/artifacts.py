@@ -8,8 +8,8 @@ from pathlib import Path
 
 from onnx import ModelProto, TensorProto, helper
 
-from ortlab import files
-from ortlab.errors import ModelError
+from ortlab.base import files
+from ortlab.base.errors import ModelError
 from ortlab.graph import walking
 from ortlab.graph.signature import Array
 from ortlab.runtime import api, checkpoints, op_support, python_ops

@@ -10,7 +10,7 @@ from typing import Any
 import onnx
 from onnx import ModelProto, TensorProto, helper
 
-from ortlab.errors import ModelError
+from ortlab.base.errors import ModelError
 from ortlab.graph.writing import RUNTIME_IR, RUNTIME_OPSET
 from ortlab.runtime import optimizer
 

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto, TensorProto
 
-from ortlab.errors import DataError, ModelError
+from ortlab.base.errors import DataError, ModelError
+from ortlab.base.locking import FairLock, Uninterrupted
 from ortlab.graph import walking
 from ortlab.graph.signature import Array
 from ortlab.graph.writing import SEED
-from ortlab.locking import FairLock, Uninterrupted
 from ortlab.runtime import api, python_ops
 from ortlab.runtime.devices import CPU, Device
 from ortlab.runtime.profiling import Profiler, Timed

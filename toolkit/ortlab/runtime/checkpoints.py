@@ -12,8 +12,8 @@ import flatbuffers
 import numpy as np
 from onnx import helper
 
-from ortlab import files
-from ortlab.errors import FileError
+from ortlab.base import files
+from ortlab.base.errors import FileError
 from ortlab.graph.signature import Array
 from ortlab.runtime import api
 

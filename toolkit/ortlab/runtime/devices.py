@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ortlab.autodiff import targets
-from ortlab.errors import InstallationError, UsageError, listing
+from ortlab.base.errors import InstallationError, UsageError, listing
 from ortlab.graph.signature import Array
 from ortlab.runtime import api, forking
 

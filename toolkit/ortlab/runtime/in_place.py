@@ -8,7 +8,7 @@ from typing import Any
 
 from onnx import ModelProto
 
-from ortlab.errors import ModelError
+from ortlab.base.errors import ModelError
 from ortlab.graph.signature import Array
 from ortlab.runtime import api
 from ortlab.runtime.bound import on_host

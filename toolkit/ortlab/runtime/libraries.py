@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ortlab.errors import ExtensionError, listing
+from ortlab.base.errors import ExtensionError, listing
 from ortlab.runtime import library_trial
 
 PATIENCE = 60  # Seconds for a trial.

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import onnx
 
-from ortlab.errors import listing
+from ortlab.base.errors import listing
 from ortlab.graph import walking
 from ortlab.runtime import python_ops
 from ortlab.runtime.libraries import REGISTERED, Library

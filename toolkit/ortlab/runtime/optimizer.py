@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 from onnx import ModelProto, TensorProto, helper
 
-from ortlab.errors import ModelError, listing
+from ortlab.base.errors import ModelError, listing
 from ortlab.graph.signature import Array
 from ortlab.graph.writing import RUNTIME_IR, RUNTIME_OPSET
 from ortlab.runtime import api

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from onnx import ModelProto
 
-from ortlab.errors import FileError
+from ortlab.base.errors import FileError
 from ortlab.graph import walking
 
 

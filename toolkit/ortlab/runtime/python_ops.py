@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from ortlab.errors import ExtensionError
+from ortlab.base.errors import ExtensionError
 from ortlab.graph.signature import Array
 
 PACKAGE, DOMAIN, DISPATCHER = "onnxruntime_extensions", "ai.onnx.contrib", "OrtlabPython"

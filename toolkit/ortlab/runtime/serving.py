@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto
 
-from ortlab.errors import DataError
+from ortlab.base.errors import DataError
+from ortlab.base.locking import Uninterrupted
 from ortlab.graph import walking
-from ortlab.locking import Uninterrupted
 from ortlab.runtime import api, op_support, python_ops
 from ortlab.runtime.bound import on_host
 from ortlab.runtime.devices import CPU, Device

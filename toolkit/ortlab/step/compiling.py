@@ -9,18 +9,18 @@ from ortlab.autodiff import emitting
 from ortlab.autodiff.shapes import Type
 from ortlab.autodiff.targets import Target
 from ortlab.autodiff.values import FLOAT, Origin, Value
-from ortlab.data.batches import Reuse
 from ortlab.graph import modes
-from ortlab.model.model import Model
+from ortlab.losses.base import Form
 from ortlab.model.pull_back import pull_back
+from ortlab.model.state import ModelState
 from ortlab.model.traced import Traced
 from ortlab.runtime import api
 from ortlab.runtime.bound import BoundGraph
 from ortlab.runtime.devices import CPU, Device
 from ortlab.step.feature_cache import Reusing
-from ortlab.step.losses.base import Form
 from ortlab.step.objective import Term
 from ortlab.step.prepacking import Prepacked
+from ortlab.training.sources import Reuse
 
 
 class StepSpec(NamedTuple):
@@ -42,11 +42,13 @@ class StepSpec(NamedTuple):
     cache: Hashable = None
 
     @classmethod
-    def of(cls, model: Model, terms: tuple[Term, ...], forms: tuple[Form, ...], **changes: Any) -> "StepSpec":
+    def of(
+        cls, model: ModelState, terms: tuple[Term, ...], forms: tuple[Form, ...], **changes: Any
+    ) -> "StepSpec":
         """A training step of all that learns, on this runtime's CPU; except for `changes`."""
         own = {tensor.name for term in terms for tensor in term.loss.tensors()}
-        learning = model.core.trainable | own if own else model.core.trainable
-        spec = cls(model.core.revision, terms, forms, learning, True, api.cpu_target())
+        learning = model.trainable | own if own else model.trainable
+        spec = cls(model.revision, terms, forms, learning, True, api.cpu_target())
         return spec._replace(**changes)
 
 
@@ -54,17 +56,17 @@ class StepGraph(Traced):
     """`gradients` is for each learning weight that the loss depends on, and `input_gradients` likewise.
     `statistics` has the next value of each BatchNorm statistic that changes."""
 
-    def __init__(self, model: Model, spec: StepSpec, reuse: Reuse | None = None) -> None:
-        skeleton = model.core.runnable().skeleton
+    def __init__(self, model: ModelState, spec: StepSpec, reuse: Reuse | None = None) -> None:
+        skeleton = model.runnable().skeleton
         super().__init__(
             skeleton if spec.training else modes.for_inference(skeleton),
-            model.core.contents,
+            model.contents,
             spec.learning,
             spec.target,
             reuse and dict(reuse.shapes),
             tuned=spec.tuned,
         )
-        g, moving = self.g, spec.learning or model.core.trainable
+        g, moving = self.g, spec.learning or model.trainable
         self.model, self.spec, self.reuse = model, spec, reuse
         self.frozen = [
             t for t, value in self.weights.items() if t.name not in moving and value not in g.updates

@@ -3,8 +3,8 @@
 import math
 import warnings
 
-from ortlab.errors import listing
-from ortlab.model.model import Model
+from ortlab.base.errors import listing
+from ortlab.model.state import ModelState
 from ortlab.runtime import api
 from ortlab.runtime.bound import Seed
 from ortlab.step.compiling import StepGraph
@@ -15,7 +15,7 @@ from ortlab.step.programs import TrainingProgram
 _TOLERANCE = 0.02  # Far above rounding, which can also move a value across a Relu's kink.
 
 
-def cross_check(model: Model, program: TrainingProgram, loss: float, batch: Batch, seed: Seed) -> None:
+def cross_check(model: ModelState, program: TrainingProgram, loss: float, batch: Batch, seed: Seed) -> None:
     """`program` has just run on this batch. Only its gradients' norms are read."""
     memory = HostMemory(model)
     memory.prepare()

@@ -8,23 +8,23 @@ import numpy as np
 from ortlab.autodiff import emitting
 from ortlab.autodiff.shapes import Type
 from ortlab.autodiff.values import FLOAT, Value
-from ortlab.errors import UsageError
+from ortlab.base.errors import UsageError
 from ortlab.graph.signature import Array
-from ortlab.model.model import Model
+from ortlab.model.state import ModelState
 from ortlab.model.tensor import Tensor
+from ortlab.optim.base import Optimizer, Setting
+from ortlab.optim.foreign import Block, Torch
 from ortlab.runtime.bound import BoundGraph
 from ortlab.runtime.devices import Device
 from ortlab.step import formulas
 from ortlab.step.memory import Buffer, HostMemory, Update
-from ortlab.step.optimizers.base import Optimizer, Setting
-from ortlab.step.optimizers.foreign import Block, Torch
 from ortlab.step.programs import numbered
 from ortlab.step.state import State, groups, shape_of
 from ortlab.step.updates import undone
 
 
 class DeviceMemory(HostMemory):
-    def __init__(self, model: Model, device: Device) -> None:
+    def __init__(self, model: ModelState, device: Device) -> None:
         super().__init__(model)
         self.device = device
         self._copies = _Copies(device)

@@ -8,12 +8,12 @@ import numpy as np
 
 from ortlab.autodiff import costs, prefix
 from ortlab.autodiff.values import Value
-from ortlab.data.batches import Reuse
+from ortlab.base.errors import DataError
 from ortlab.data.feeds import Feeds
-from ortlab.errors import DataError
 from ortlab.graph.signature import Array
 from ortlab.model.tensor import Tensor
 from ortlab.runtime.bound import BoundGraph, Seed
+from ortlab.training.sources import Reuse
 
 if TYPE_CHECKING:
     from ortlab.step.compiling import StepGraph
@@ -81,7 +81,7 @@ class Reusing:
         found = [self._kept.get(key) for key in keys]
         if missing := [at for at, entry in enumerate(found) if entry is None]:
             if not self._kept:
-                self._model.core.watch(self)
+                self._model.watch(self)
             for at, entry in zip(missing, self._compute(inputs, missing), strict=True):
                 found[at] = entry
                 if (len(self._kept) + 1) * (

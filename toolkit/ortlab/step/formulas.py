@@ -13,11 +13,11 @@ from ortlab.autodiff.shapes import Type
 from ortlab.autodiff.targets import STANDARD, Target
 from ortlab.autodiff.tensors import concatenated
 from ortlab.autodiff.values import FLOAT, Origin, Unsupported, Value
-from ortlab.errors import Error, UsageError, listing
+from ortlab.base.errors import Error, UsageError, listing
 from ortlab.graph.signature import Array
 from ortlab.model.tensor import Tensor
+from ortlab.optim.base import Moments, Optimizer, Updated
 from ortlab.runtime.bound import BoundGraph
-from ortlab.step.optimizers.base import Moments, Optimizer, Updated
 
 Shape = tuple[int, ...]
 Number = TypeVar("Number", float, Value)

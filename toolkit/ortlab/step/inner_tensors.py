@@ -3,18 +3,18 @@
 from collections.abc import Iterable
 
 from ortlab.autodiff.values import FLOAT
+from ortlab.base.errors import UsageError, suggestion
 from ortlab.data.feeds import Feeds
-from ortlab.errors import UsageError, suggestion
 from ortlab.graph import modes, walking
-from ortlab.model.model import Model
+from ortlab.losses.heads import Head, head_of
+from ortlab.model.state import ModelState
 from ortlab.model.traced import Traced
 from ortlab.runtime.bound import BoundGraph
-from ortlab.step.losses.heads import Head, head_of
 
 
 class InnerTensors:
-    def __init__(self, model: Model) -> None:
-        self._core = model.core
+    def __init__(self, model: ModelState) -> None:
+        self._core = model
         self.heads: dict[str, Head] = {}
         self._graph: tuple[int, BoundGraph] | None = None
 

@@ -6,13 +6,13 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ortlab import packing
-from ortlab.arrays import sum_of_squares
+from ortlab.base import packing
+from ortlab.base.arrays import sum_of_squares
 from ortlab.graph.signature import Array
-from ortlab.model.model import Model
+from ortlab.model.state import ModelState
 from ortlab.model.tensor import Tensor
+from ortlab.optim.base import Optimizer, Setting
 from ortlab.runtime.devices import CPU, Device
-from ortlab.step.optimizers.base import Optimizer, Setting
 from ortlab.step.state import State
 from ortlab.step.updates import Updater
 
@@ -29,8 +29,8 @@ class HostMemory:
 
     device: Device = CPU
 
-    def __init__(self, model: Model) -> None:
-        self._core = model.core
+    def __init__(self, model: ModelState) -> None:
+        self._core = model
 
     def prepare(self) -> None:
         """Before a run: make the buffers hold the model's current weights."""

@@ -8,26 +8,26 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ortlab.arrays import Array, as_array
 from ortlab.autodiff import dims
 from ortlab.autodiff.values import FLOAT
+from ortlab.base.arrays import Array, as_array
+from ortlab.base.errors import DataError, ModelError, UsageError, listing, suggestion
 from ortlab.data import frames, labels
-from ortlab.data.batches import Reuse
 from ortlab.data.feeds import Feeds
 from ortlab.data.items import split_labels
-from ortlab.errors import DataError, ModelError, UsageError, listing, suggestion
 from ortlab.graph import modes
 from ortlab.inference.forward import Forward
-from ortlab.model.model import Model
+from ortlab.losses import classification, graphs, language, regression
+from ortlab.losses.base import FLOAT32, Form, Loss, Sizes, Target
+from ortlab.losses.heads import Head, head_of
+from ortlab.losses.penalty import Penalty
+from ortlab.losses.probability_check import ProbabilityCheck
+from ortlab.losses.torch_loss import Torch
+from ortlab.model.state import ModelState
 from ortlab.model.traced import Traced
 from ortlab.runtime import blocks
 from ortlab.step.inner_tensors import InnerTensors
-from ortlab.step.losses import classification, graphs, language, regression
-from ortlab.step.losses.base import FLOAT32, Form, Loss, Sizes, Target
-from ortlab.step.losses.heads import Head, head_of
-from ortlab.step.losses.penalty import Penalty
-from ortlab.step.losses.probability_check import ProbabilityCheck
-from ortlab.step.losses.torch_loss import Torch
+from ortlab.training.sources import Reuse
 
 NAMED: dict[str, type[Loss]] = {
     "cross_entropy": classification.CrossEntropy,
@@ -102,9 +102,9 @@ def as_losses(given: Any) -> list[Loss]:
 
 
 class Objective:
-    def __init__(self, model: Model, forward: Forward, given: Any) -> None:
+    def __init__(self, model: ModelState, forward: Forward, given: Any) -> None:
         self._forward, self._model = forward, model
-        traced = Traced(modes.for_inference(model.core.runnable().skeleton), model.core.contents)
+        traced = Traced(modes.for_inference(model.runnable().skeleton), model.contents)
         self.heads = {
             name: head_of(traced, name) for name in traced.outputs if traced.scores(name).dtype in (FLOAT, 0)
         }
@@ -137,10 +137,10 @@ class Objective:
             if all(isinstance(each, graphs.InGraph) for each in self.losses)
             else [*self.heads, *self._inner.heads]
         )
-        self._revision = model.core.revision
+        self._revision = model.revision
         # An output that is only an index does not show the shape of its scores.
         self._inner.heads |= {name: head for name, head in self.heads.items() if head.hidden}
-        self._probabilities = ProbabilityCheck(model.core)
+        self._probabilities = ProbabilityCheck(model)
         self._terms: dict[Any, tuple[Term, ...]] = {}
 
     def terms(self, named: tuple[str, ...] = ()) -> tuple[Term, ...]:
@@ -198,7 +198,7 @@ class Objective:
                 axes = [self._forward.output_axes.get(head.name) or 0 for head in term.heads]
                 own = [_for_rows(shape, axis, count, rows) for shape, axis in zip(own, axes, strict=True)]
             if "input_ids" in feeds or isinstance(term.loss, language.CausalLM):
-                given = language.checked_labels(term.loss, given, feeds, self._model.core.contents.uses, rows)
+                given = language.checked_labels(term.loss, given, feeds, self._model.contents.uses, rows)
             if own[0] and own[0][0] != (rows or count):
                 given = _flattened(given, rows or count, own[0][0])
             target = term.loss.prepare(given, term.heads, own)
@@ -225,8 +225,8 @@ class Objective:
     def output_shapes(self, feeds: Feeds, terms: tuple[Term, ...]) -> dict[str, Sizes]:
         """Of the outputs that `terms` are on: from the inputs' shapes if certain, or else from a run."""
         key = _key(feeds, terms)
-        if self._revision != self._model.core.revision:  # A redefined op may give other shapes.
-            self._shapes, self._revision = {}, self._model.core.revision
+        if self._revision != self._model.revision:  # A redefined op may give other shapes.
+            self._shapes, self._revision = {}, self._model.revision
         if key not in self._shapes:
             given = {
                 s: n

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from onnx import ModelProto, numpy_helper
 
 from ortlab.graph import editing, walking
-from ortlab.model.model import Model
+from ortlab.model.state import ModelState
 from ortlab.model.tensor import Tensor
 
 _LEAST = 2**15  # Weights in a matrix.
@@ -16,7 +16,7 @@ _MOST = 2**24  # Weights in all. Each is held up to three times.
 class Prepacked:
     """`stale` tells that a weight has changed since it was built in."""
 
-    def __init__(self, model: Model, frozen: Collection[Tensor]) -> None:
+    def __init__(self, model: ModelState, frozen: Collection[Tensor]) -> None:
         self.stale = False
         self._model, self._frozen = model, frozen
         self._tensors: set[Tensor] = set()
@@ -41,7 +41,7 @@ class Prepacked:
             editing.replace(
                 proto.graph.input, [entry for entry in proto.graph.input if entry.name not in names]
             )
-            self._model.core.watch(self)
+            self._model.watch(self)
         return names
 
     def before_change(self, tensors: Collection[Tensor]) -> None:

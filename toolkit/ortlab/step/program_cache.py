@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from ortlab.data.batches import Reuse
-from ortlab.model.model import Model
+from ortlab.model.state import ModelState
 from ortlab.step.compiling import NothingToReuse, StepGraph, StepSpec
 from ortlab.step.memory import Memory
 from ortlab.step.objective import Batch
 from ortlab.step.programs import EvalProgram, TrainingProgram
+from ortlab.training.sources import Reuse
 
 _MOST = 4  # Of each kind. Steps may alternate between heads, and each program has gradients of its own.
 
@@ -15,7 +15,7 @@ _MOST = 4  # Of each kind. Steps may alternate between heads, and each program h
 class ProgramCache:
     """A program is None where a feature cache was asked for and would not pay."""
 
-    def __init__(self, model: Model, memory: Memory, threads: int | None) -> None:
+    def __init__(self, model: ModelState, memory: Memory, threads: int | None) -> None:
         self._model, self._memory, self._threads = model, memory, threads
         self._training: dict[StepSpec, TrainingProgram | None] = {}
         self._evaluation: dict[StepSpec, EvalProgram | None] = {}
@@ -27,7 +27,7 @@ class ProgramCache:
         """It has a feature cache if the batch allows one, and if that pays."""
         reuse = batch.reuse if self._on_host else None
         # Most steps are like the last. Comparing with that is quicker than making a spec and hashing it.
-        asked = self._model.core.revision, batch.terms, batch.forms, learning, reuse and reuse.key
+        asked = self._model.revision, batch.terms, batch.forms, learning, reuse and reuse.key
         if self._last is not None and asked == self._last[0] and not self._last[1].prepacked.stale:
             return self._last[1]
         self._last = None
@@ -52,7 +52,7 @@ class ProgramCache:
         return self._evaluation[spec] or self.evaluation(batch._replace(reuse=None))
 
     def _spec(self, batch: Batch, learning: frozenset[str], reuse: Reuse | None, training: bool) -> StepSpec:
-        core, target = self._model.core, self._memory.device.target
+        core, target = self._model, self._memory.device.target
         cache = reuse and (reuse.key, core.trainable)
         prepack = training and self._prepacks
         return StepSpec(
@@ -60,7 +60,7 @@ class ProgramCache:
         )
 
     def _build(self, kept: dict[StepSpec, Any], kind: Any, spec: StepSpec, reuse: Reuse | None) -> Any:
-        core = self._model.core
+        core = self._model
         if self._built_for != (now := (core.revision, core.trainable)):  # Free all that is stale first.
             self._built_for, self._last = now, None
             self._training.clear()

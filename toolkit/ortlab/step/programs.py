@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ortlab import heap
 from ortlab.autodiff.values import Value
-from ortlab.errors import OutOfMemoryError
+from ortlab.base import heap
+from ortlab.base.errors import OutOfMemoryError
 from ortlab.graph.signature import Array
 from ortlab.runtime.bound import BoundGraph, Seed
 from ortlab.runtime.devices import CPU
@@ -42,7 +42,7 @@ class TrainingProgram:
         self.spec, self.prepacked = graph.spec, graph.prepacked
         self.needs_cross_check = memory.device != CPU
         # Integer weights are part of the graph, which is copied several times on its way into the runtime.
-        self._leaves_garbage = graph.model.core.contents.without_floats.ByteSize() > _LARGE
+        self._leaves_garbage = graph.model.contents.without_floats.ByteSize() > _LARGE
         values: list[Value] = [*graph.gradients.values(), *graph.statistics.values()]
         buffers = [*self.gradients.values(), *self.statistics.values()]
         # On a device the graph sums the squares itself, so that only those sums come back.

@@ -14,20 +14,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ortlab import packing
 from ortlab.autodiff import costs, rules
 from ortlab.autodiff.dims import Symbol
 from ortlab.autodiff.emitting import needed
-from ortlab.errors import OutOfMemoryError
+from ortlab.base import packing
+from ortlab.base.errors import OutOfMemoryError
+from ortlab.base.locking import Uninterrupted
 from ortlab.graph.signature import Array
-from ortlab.locking import Uninterrupted
+from ortlab.losses.base import INT64, Loss, Target
+from ortlab.losses.classification import BCE, CrossEntropy
+from ortlab.losses.language import CausalLM
+from ortlab.losses.regression import L1, MSE, Huber
 from ortlab.runtime import in_place, op_support, running
 from ortlab.runtime.bound import BoundGraph
 from ortlab.step.compiling import StepGraph
-from ortlab.step.losses.base import INT64, Loss, Target
-from ortlab.step.losses.classification import BCE, CrossEntropy
-from ortlab.step.losses.language import CausalLM
-from ortlab.step.losses.regression import L1, MSE, Huber
 from ortlab.step.objective import Batch
 
 # Multiply-adds of one shard's forward pass: in all, and for each weight, of which it has its own gradient.
@@ -49,7 +49,7 @@ class Sharding:
 
     def __init__(self, graph: StepGraph, threads: int) -> None:
         self.threads, self._inputs = threads, graph.inputs
-        self._axes = graph.model.core.runnable().input_axes
+        self._axes = graph.model.runnable().input_axes
         self._nodes = needed(graph.g.nodes, [graph.loss])
         weights = sum(tensor.size for tensor in graph.weights)
         self._least = max(LEAST_WORK, LEAST_WORK_PER_WEIGHT * weights)
@@ -59,7 +59,7 @@ class Sharding:
     @classmethod
     def of(cls, graph: StepGraph, threads: int | None) -> "Sharding | None":
         """None unless it is proved that the shards' results add up to the batch's."""
-        core, threads = graph.model.core, threads or in_place.cores()
+        core, threads = graph.model, threads or in_place.cores()
         runnable, terms = core.runnable(), graph.spec.terms
         if threads < 2 or graph.reuse or graph.statistics or not graph.gradients or not runnable.apart:
             return None

@@ -4,12 +4,12 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ortlab import packing
+from ortlab.base import packing
 from ortlab.graph.signature import Array
 from ortlab.model.tensor import Tensor
+from ortlab.optim.base import Optimizer, Setting
+from ortlab.optim.foreign import Torch
 from ortlab.step import formulas
-from ortlab.step.optimizers.base import Optimizer, Setting
-from ortlab.step.optimizers.foreign import Torch
 
 
 @dataclass

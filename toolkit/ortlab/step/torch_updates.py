@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from ortlab.errors import UsageError
-from ortlab.exporter.running import import_torch
+from ortlab.base.errors import UsageError
 from ortlab.graph.signature import Array
-from ortlab.step.optimizers.base import Setting
-from ortlab.step.optimizers.foreign import Torch
-from ortlab.step.schedules import Schedule, rate_at
+from ortlab.optim.base import Setting
+from ortlab.optim.foreign import Torch
+from ortlab.schedules import Schedule, rate_at
 from ortlab.step.state import State
+from ortlab.torch_export.running import import_torch
 
 
 class TorchUpdate:

@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from ortlab import packing
-from ortlab.arrays import sum_of_squares
-from ortlab.errors import DivergedError
+from ortlab.base import packing
+from ortlab.base.arrays import sum_of_squares
+from ortlab.base.errors import DivergedError
 from ortlab.graph.signature import Array
+from ortlab.optim.base import Optimizer, Setting
+from ortlab.optim.foreign import Block, Torch
+from ortlab.optim.rules import Adam, AdamW
 from ortlab.runtime import api, in_place
 from ortlab.runtime.optimizer import OptimizerKernel, Recipe, write_graph
 from ortlab.step import formulas
-from ortlab.step.optimizers.base import Optimizer, Setting
-from ortlab.step.optimizers.foreign import Block, Torch
-from ortlab.step.optimizers.rules import Adam, AdamW
 from ortlab.step.state import Group, State, groups
 from ortlab.step.torch_updates import TorchUpdate
 

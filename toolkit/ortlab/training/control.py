@@ -12,9 +12,9 @@ import weakref
 from collections.abc import Callable
 from typing import Literal
 
-from ortlab.errors import UsageError, warn
-from ortlab.exhaustion import clear_frames
-from ortlab.locking import FairLock, Uninterrupted
+from ortlab.base.errors import UsageError, warn
+from ortlab.base.locking import FairLock, Uninterrupted
+from ortlab.base.resource_errors import clear_frames
 from ortlab.runtime.running import Stopper, own_stopper
 
 Status = Literal["idle", "running", "paused", "finished", "stopped", "failed"]

@@ -4,14 +4,14 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from ortlab.errors import UsageError
-from ortlab.events import Events
-from ortlab.locking import FairLock, Uninterrupted
+from ortlab.base.errors import UsageError
+from ortlab.base.events import Events
+from ortlab.base.locking import FairLock, Uninterrupted
+from ortlab.base.typing import Metric
 from ortlab.training.control import Control
 from ortlab.training.engine import Engine
 from ortlab.training.explosion import ExplosionAlarm
 from ortlab.training.loop import Loop
-from ortlab.typing import Metric
 
 
 @dataclass(eq=False)
@@ -39,6 +39,6 @@ class SessionCore:
             loop = make_loop()
             # The earlier run is freed here, and Python drops an interrupt that comes in a finalizer.
             with Uninterrupted():
-                self.engine.model.core.runs.add(control)
+                self.engine.model.runs.add(control)
                 self.loop, self.control = loop, control
         return loop

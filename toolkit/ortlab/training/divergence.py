@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ortlab.arrays import Array
 from ortlab.autodiff import emitting
 from ortlab.autodiff.values import FLOAT, Node, Value
-from ortlab.errors import DivergedError, Error, LoneSampleError, listing
+from ortlab.base.arrays import Array
+from ortlab.base.errors import DivergedError, Error, LoneSampleError, listing
 from ortlab.step.compiling import StepGraph, StepSpec
 from ortlab.step.objective import Batch
 from ortlab.step.programs import TrainingProgram, numbered
@@ -128,7 +128,7 @@ class _Search:
 
     def _run(self, values: list[Value]) -> list[Array]:
         engine, graph = self._engine, self._graph
-        with engine.model.core.lock:  # It brings a device's weights to the host.
+        with engine.model.lock:  # It brings a device's weights to the host.
             bound = graph.bind(numbered(values), {}, engine.threads)
             feeds = self._batch.named([each.name for each in graph.targets])
             return list(bound.run(feeds, (engine.seed, engine.progress.steps)).values())
@@ -149,7 +149,7 @@ def _described(fault: _Fault, later: bool) -> str:
 
 
 def _advice(engine: "Engine", batch: Batch, faults: list[_Fault]) -> str:
-    with engine.model.core.lock:
+    with engine.model.lock:
         tensors = [each for each in engine.tensors().values() if each.kind != "constant"]
         sizes = {tensor: _largest(tensor.array) for tensor in tensors}
     for tensor, size in sizes.items():

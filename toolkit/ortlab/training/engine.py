@@ -7,21 +7,21 @@ from typing import Any
 
 import numpy as np
 
-from ortlab.errors import DataError, NothingToTrainError, UsageError
+from ortlab.base.errors import DataError, NothingToTrainError, UsageError
+from ortlab.base.locking import Uninterrupted
 from ortlab.graph.signature import Array
 from ortlab.inference.forward import Forward
-from ortlab.locking import Uninterrupted
-from ortlab.model.model import Model
+from ortlab.losses.base import Form
 from ortlab.model.snapshot import Snapshot
+from ortlab.model.state import ModelState
 from ortlab.model.tensor import Tensor
+from ortlab.optim.base import Optimizer
+from ortlab.optim.patterns import ByPattern
 from ortlab.runtime.devices import CPU, Device
 from ortlab.step.cross_check import cross_check
 from ortlab.step.device_memory import DeviceMemory
-from ortlab.step.losses.base import Form
 from ortlab.step.memory import HostMemory
 from ortlab.step.objective import Batch, Objective, Term
-from ortlab.step.optimizers.base import Optimizer
-from ortlab.step.optimizers.patterns import ByPattern
 from ortlab.step.program_cache import ProgramCache
 from ortlab.step.programs import EvalProgram, TrainingProgram
 from ortlab.training import divergence, marks
@@ -34,7 +34,7 @@ from ortlab.training.updating import Updating
 class Engine:
     def __init__(
         self,
-        model: Model,
+        model: ModelState,
         loss: Any,
         optimizer: Optimizer,
         accumulate: int,
@@ -44,18 +44,18 @@ class Engine:
     ) -> None:
         self.model, self.optimizer = model, optimizer
         self.accumulate, self.seed, self.threads, self.device = accumulate, seed, threads, device
-        self._loss, self._contents = loss, model.core.contents
+        self._loss, self._contents = loss, model.contents
         self._forward = Forward(model, threads)
         self._objective: Objective | None = Objective(model, self._forward, loss)
         self._loss_tensors = _tensors_of(self._objective)
         self.first_values = Snapshot(model)
-        model.core.first_values = weakref.ref(self.first_values)
+        model.first_values = weakref.ref(self.first_values)
         self.progress = Progress()
         self.last_batch: Batch | None = None  # Without its data: an export needs its forms.
         self._last_forms: tuple[Form, ...] = ()
         self._fast_check: FastCheck | None = None
         self._allocate()
-        self.used = optimizer, model.core.trainable  # In the last step.
+        self.used = optimizer, model.trainable  # In the last step.
         self._used_loss = loss
 
     def _allocate(self) -> None:
@@ -66,7 +66,7 @@ class Engine:
 
     @property
     def forward(self) -> Forward:
-        if self._contents is not self.model.core.contents:
+        if self._contents is not self.model.contents:
             self.follow_graph()
         return self._forward
 
@@ -79,8 +79,8 @@ class Engine:
 
     def follow_graph(self) -> None:
         """After `replace_head` or `add_lora`, drop what was built or gathered for the old graph."""
-        with self.model.core.lock:
-            if (contents := self.model.core.contents) is self._contents:
+        with self.model.lock:
+            if (contents := self.model.contents) is self._contents:
                 return
             self._forward, self._objective = Forward(self.model, self.threads), None
             self.last_batch = None
@@ -96,16 +96,16 @@ class Engine:
 
     def set_loss(self, loss: Any) -> None:
         objective = Objective(self.model, self.forward, loss)
-        with self.model.core.step_lock, Uninterrupted():
+        with self.model.step_lock, Uninterrupted():
             self._loss_tensors = _tensors_of(objective)
             self._loss, self._objective, self._fast_check, self.last_batch = loss, objective, None, None
 
     def tensors(self) -> dict[str, Tensor]:
         """The model's, and those of a loss that has parameters of its own."""
-        return {tensor.name: tensor for tensor in self.model.core.contents.tensors} | self._loss_tensors
+        return {tensor.name: tensor for tensor in self.model.contents.tensors} | self._loss_tensors
 
     def learning(self) -> frozenset[str]:
-        trainable = self.model.core.trainable
+        trainable = self.model.trainable
         return trainable.union(self._loss_tensors) if self._loss_tensors else trainable
 
     def check_patterns(self, optimizer: Optimizer) -> None:
@@ -124,7 +124,7 @@ class Engine:
         return objective.terms(), tuple(term.loss.usual_form(term.heads) for term in objective.terms())
 
     def batch(self, inputs: Any, target: Any, learn: bool = False) -> Batch:
-        revision = self.model.core.revision
+        revision = self.model.revision
         if self._fast_check and (batch := self._fast_check.batch(inputs, target, revision)):
             return batch
         batch = self.objective.checked(inputs, target, learn)
@@ -133,7 +133,7 @@ class Engine:
 
     def fast_check(self, batch: Batch) -> FastCheck | None:
         """For later batches like this one, if their shapes alone decide which targets are valid."""
-        return FastCheck.of(batch, self.model.core.revision) if self.objective.follows_shapes else None
+        return FastCheck.of(batch, self.model.revision) if self.objective.follows_shapes else None
 
     def step(
         self,
@@ -142,7 +142,7 @@ class Engine:
         done: Callable[[list[float]], None] | None = None,
     ) -> float | None:
         """Either all of a step happens, `done` included, or none of it. Returns None if `cancelled`."""
-        core = self.model.core
+        core = self.model
         with core.step_lock:
             program, optimizer = self.training_program(batch), self.optimizer
             if not program.gradients:
@@ -166,7 +166,7 @@ class Engine:
         return loss
 
     def gradients(self, batch: Batch) -> dict[str, Array]:
-        with self.model.core.step_lock:
+        with self.model.step_lock:
             program = self.training_program(batch)
             self._run(program, batch)
             found = {name: self.memory.read(gradient).copy() for name, gradient in program.gradients.items()}
@@ -178,18 +178,18 @@ class Engine:
 
     def trial_update(self, gradients: Mapping[str, Array]) -> dict[str, Array]:
         """The weights that the optimizer would make of these gradients. Changes nothing."""
-        with self.model.core.step_lock:
+        with self.model.step_lock:
             self.memory.prepare()
             tensors = [tensor for name, tensor in self.tensors().items() if name in gradients]
             return self._updating.trial(self.progress.state, self.optimizer, tensors, gradients)
 
     def reset(self) -> None:
-        with self.model.core.lock, Uninterrupted():
+        with self.model.lock, Uninterrupted():
             self.progress = Progress()
             self._updating.release()
-            self.model.core.write(self.first_values.values)
+            self.model.write(self.first_values.values)
             self.meter.clear()
-        self.model.core.events.emit("values")  # Not under the lock, which a listener may want.
+        self.model.events.emit("values")  # Not under the lock, which a listener may want.
         self.meter.announce()
 
     def training_program(self, batch: Batch) -> TrainingProgram:
@@ -246,7 +246,7 @@ class Engine:
         reached = learning.intersection([*progress.pending, *program.gradients])
         tensors = [tensor for name, tensor in self.tensors().items() if name in reached]
         if not set(tensors).issubset(program.changes):
-            self.model.core.preserve(tensors)
+            self.model.preserve(tensors)
         means = updating.mean(progress, tensors, program.gradients)
         updating.update(progress, optimizer, learning, tensors, means, rates, None)
         return [*tensors, *program.statistics]

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ortlab.data.batches import Source
-from ortlab.errors import DataError, UsageError
+from ortlab.base.errors import DataError, UsageError
+from ortlab.base.typing import Metric
 from ortlab.graph.signature import Array
-from ortlab.step.losses.penalty import Penalty
+from ortlab.losses.penalty import Penalty
 from ortlab.step.objective import Batch
 from ortlab.training.engine import Engine
-from ortlab.typing import Metric
+from ortlab.training.sources import Source
 
 
 def as_metrics(given: Any) -> dict[str, Metric]:
@@ -77,7 +77,7 @@ def evaluate(engine: Engine, source: Source, metrics: Mapping[str, Metric]) -> d
     sums: list[list[float]] = []
     hits: dict[str, Any] = defaultdict(lambda: np.zeros(2))
     kept: dict[str, list[_Seen]] = defaultdict(list)
-    with engine.model.core.lock:  # One set of weights for all batches, also during a background run.
+    with engine.model.lock:  # One set of weights for all batches, also during a background run.
         for batch, repeats in source.whole():
             _, parts, outputs = engine.eval_program(batch).run(batch)
             add_parts(sums, batch, parts, repeats)

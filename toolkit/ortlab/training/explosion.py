@@ -2,7 +2,7 @@
 
 import math
 
-from ortlab.errors import warn
+from ortlab.base.errors import warn
 from ortlab.training.engine import Engine
 
 _GROWTH = 100  # Times the first loss.

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from ortlab.arrays import surely_finite
+from ortlab.base.arrays import surely_finite
 from ortlab.data.feeds import Feeds
 from ortlab.graph.signature import Array
-from ortlab.step.losses.base import Target
+from ortlab.losses.base import Target
 from ortlab.step.objective import Batch
 
 

@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, cast
 
-from ortlab import display, tables
-from ortlab.files import PathLike
+from ortlab.base import display, tables
+from ortlab.base.files import PathLike
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -6,21 +6,28 @@ from collections.abc import Iterator
 from numbers import Integral, Number
 from typing import TYPE_CHECKING, Any
 
-from ortlab.data.batches import Arrays, Source, as_source
+from ortlab.api.callbacks import Callback, as_callbacks
+from ortlab.base.errors import (
+    DataError,
+    LoneSampleError,
+    NothingToTrainError,
+    real_number,
+    warn,
+    whole_number,
+)
+from ortlab.base.locking import Uninterrupted
+from ortlab.base.resource_errors import guarded
 from ortlab.data.datasets import is_dataset
-from ortlab.data.streams import Ready
-from ortlab.errors import DataError, LoneSampleError, NothingToTrainError, real_number, warn, whole_number
-from ortlab.exhaustion import guarded
-from ortlab.locking import Uninterrupted
 from ortlab.runtime.running import Abandoned, own_stopper
 from ortlab.step.objective import Batch
 from ortlab.training import evaluation, progress_bar
-from ortlab.training.callbacks import Callback, as_callbacks
 from ortlab.training.control import Control
 from ortlab.training.progress import Cursor
+from ortlab.training.sources import Arrays, Source, as_source
+from ortlab.training.streams import Ready
 
 if TYPE_CHECKING:
-    from ortlab.training.session import Session
+    from ortlab.api.session import Session
 
 
 class Loop:
@@ -59,11 +66,11 @@ class Loop:
                 "An iterator gives its batches once, so it cannot serve several epochs. Pass a list or a "
                 "DataLoader."
             )
-        with engine.model.core.schema.kept_if_valid():
+        with engine.model.schema.kept_if_valid():
             self._source = as_source(engine, data, batch_size, shuffle, learn=True)
             self._source.announce_limits(batch_size)
             self._validation = self._check_validation()
-        self._first_trainable, self._running = engine.model.core.trainable, False
+        self._first_trainable, self._running = engine.model.trainable, False
         progress, cursor, count = engine.progress, engine.progress.cursor, self._source.count
         # An epoch that was broken off is finished first, and counts as one of `epochs`.
         self._resumes = bool(cursor.batches) and self._source.resumes(
@@ -78,7 +85,7 @@ class Loop:
             return None
         if isinstance(self._source, Arrays):
             return self._open_validation()
-        schema = self._engine.model.core.schema
+        schema = self._engine.model.schema
         before = schema.copy()
         as_source(self._engine, given, self.arguments["batch_size"], learn=True)
         schema.restore(before)
@@ -157,7 +164,7 @@ class Loop:
             "loss": evaluation.mean_loss(progress.cursor.sums),
             **{f"val_{name}": value for name, value in self._validate(session).items()},
         }
-        with self._engine.model.core.lock, Uninterrupted():
+        with self._engine.model.lock, Uninterrupted():
             progress.history.epochs.append(results)
             progress.epochs, progress.cursor = progress.epochs + 1, Cursor()
         session.core.events.emit("epoch")
@@ -166,7 +173,7 @@ class Loop:
 
     def _step(self, batch: Batch, control: Control) -> float | None:
         """None if the run was stopped. In the background it waits while all is frozen."""
-        core, stopper = self._engine.model.core, own_stopper()
+        core, stopper = self._engine.model, own_stopper()
         while True:
             before = core.trainable
             try:

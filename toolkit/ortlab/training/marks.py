@@ -4,10 +4,10 @@ import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from ortlab.errors import listing
-from ortlab.step.losses.base import Loss
-from ortlab.step.optimizers.base import Optimizer
-from ortlab.step.optimizers.foreign import Torch
+from ortlab.base.errors import listing
+from ortlab.losses.base import Loss
+from ortlab.optim.base import Optimizer
+from ortlab.optim.foreign import Torch
 
 _ARROW = "\N{RIGHTWARDS ARROW}"
 

@@ -4,11 +4,11 @@ import contextlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from ortlab import display
-from ortlab.locking import Uninterrupted
+from ortlab.base import display
+from ortlab.base.locking import Uninterrupted
 
 if TYPE_CHECKING:
-    from ortlab.training.session import Session
+    from ortlab.api.session import Session
 
 
 @contextlib.contextmanager

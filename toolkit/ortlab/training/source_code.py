@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from ortlab.step import schedules
-from ortlab.step.optimizers.base import DEFINED, Optimizer
-from ortlab.step.optimizers.rules import BUILT_IN
+from ortlab import schedules
+from ortlab.optim.base import DEFINED, Optimizer
+from ortlab.optim.rules import BUILT_IN
 
 SCHEDULES = {
     kind.__name__: kind

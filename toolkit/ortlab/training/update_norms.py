@@ -4,8 +4,7 @@ import math
 import time
 from collections.abc import Mapping, Sequence
 
-from ortlab.model.core import UpdateNorms
-from ortlab.model.model import Model
+from ortlab.model.state import ModelState, UpdateNorms
 from ortlab.model.tensor import Tensor
 from ortlab.step.memory import Buffer, Memory
 
@@ -15,8 +14,8 @@ _SHARE = 0.02  # Of the time, at most.
 class NormMeter:
     """`before` and `after` go around an update. Without a view they do nothing."""
 
-    def __init__(self, model: Model, memory: Memory) -> None:
-        self._core, self._memory, self._next = model.core, memory, 0.0
+    def __init__(self, model: ModelState, memory: Memory) -> None:
+        self._core, self._memory, self._next = model, memory, 0.0
         self._taken: list[tuple[Tensor, float, Buffer]] = []
         self._cost, self._fresh = 0.0, False
 

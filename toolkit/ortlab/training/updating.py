@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from ortlab.graph.signature import Array
 from ortlab.model.tensor import Tensor
+from ortlab.optim.base import Optimizer
 from ortlab.step.memory import Buffer, Memory, Update
-from ortlab.step.optimizers.base import Optimizer
 from ortlab.step.state import State
 from ortlab.step.updates import Updater
 from ortlab.training.progress import Progress

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from IPython.core.getipython import get_ipython
 
-from ortlab import files
-from ortlab.errors import FileError, UsageError
-from ortlab.model.model import Model
-from ortlab.tables import bytes_text, shown
-from ortlab.training.session import Session
+from ortlab.api.model import Model
+from ortlab.api.session import Session
+from ortlab.base import files
+from ortlab.base.errors import FileError, UsageError
+from ortlab.base.tables import bytes_text, shown
 
 _MOST_LISTED = 500
 _UPLOADS = "uploads"

@@ -5,10 +5,10 @@ from typing import Any
 
 import traitlets
 
-from ortlab.experiments.journal import Journal
-from ortlab.experiments.script import Opening, script_of
+from ortlab.api.session import Session
+from ortlab.apps.journal import Journal
+from ortlab.apps.script import Opening, script_of
 from ortlab.model import custom_ops
-from ortlab.training.session import Session
 from ortlab.widgets.throttle import Throttle
 from ortlab.widgets.view import View, script
 

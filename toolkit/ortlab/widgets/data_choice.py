@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from ortlab.data import image_files, matching, reader
+from ortlab.api import matching, reading
+from ortlab.api.model import Model
+from ortlab.apps.script import call_code
+from ortlab.base.errors import Error, UsageError
+from ortlab.base.tables import shown
+from ortlab.data import image_files
 from ortlab.data.table_files import Table
-from ortlab.errors import Error, UsageError
-from ortlab.experiments.script import call_code
 from ortlab.inspection.samples import depict
-from ortlab.model.model import Model
-from ortlab.tables import shown
 from ortlab.widgets import choosing
 from ortlab.widgets.results import as_page
 
@@ -63,7 +64,7 @@ class DataChoice:
                 self._with_target(choosing.variable(name.removeprefix("variable "))),
                 options.pop("target"),
             )
-        data, validation = reader.read_data(source, self._model, **options)
+        data, validation = reading.read_data(source, self._model, **options)
         line = (
             self._code
             and f"data, validation = {call_code('ortlab.read_data', self._code, 'model', **options)}"
@@ -94,7 +95,7 @@ class DataChoice:
         return (
             self._given
             if self._needs_a_target_variable()
-            else reader.open_source(self._given, self.options["decimal"])
+            else reading.open_source(self._given, self.options["decimal"])
         )
 
     def _needs_a_target_variable(self) -> bool:
@@ -167,7 +168,7 @@ class DataChoice:
         """Only a few are read, so that a change of an option shows at once."""
         options = self.options
         view |= {"resizings": image_files.RESIZINGS, "normalizings": list(image_files.NORMALIZINGS)}
-        found = reader.images_in(folder, self._model, options["holdout"], 0, options["size"])
+        found = reading.images_in(folder, self._model, options["holdout"], 0, options["size"])
         layout, chosen = found.layout, found.kept[:: max(len(found.kept) // _IMAGES, 1)][:_IMAGES]
         free = not all(
             isinstance(size, int) for size in (matching.input_ports(self._model)[0].shape or [0, None])[1:]

@@ -8,8 +8,8 @@ from typing import Any
 
 import traitlets
 
+from ortlab.api.model import Model
 from ortlab.model import custom_ops
-from ortlab.model.model import Model
 from ortlab.runtime import op_support, python_ops
 from ortlab.widgets.view import View, expect, script
 

@@ -4,10 +4,10 @@ from typing import Any
 
 import traitlets
 
+from ortlab.api.model import Model
+from ortlab.api.session import Session
+from ortlab.base.tables import shown
 from ortlab.finetuning import adapters, new_head
-from ortlab.model.model import Model
-from ortlab.tables import shown
-from ortlab.training.session import Session
 from ortlab.widgets.view import ModelView, script
 
 

@@ -8,16 +8,16 @@ from xml.etree.ElementTree import tostring
 import traitlets
 
 from ortlab.analysis.items import Item
+from ortlab.api.model import Model
+from ortlab.api.session import Session
+from ortlab.base.errors import Error
+from ortlab.base.tables import shown
 from ortlab.drawing import graph_picture, legend, overlays
 from ortlab.drawing.details import details_of, model_details
 from ortlab.drawing.explorer import Explorer
 from ortlab.drawing.selection import Selection, selection_of
 from ortlab.drawing.tensor_details import Tensors
-from ortlab.errors import Error
 from ortlab.inspection.inside import Profile
-from ortlab.model.model import Model
-from ortlab.tables import shown
-from ortlab.training.session import Session
 from ortlab.widgets.view import ModelView
 from ortlab.widgets.weight_watch import WeightWatch
 

@@ -8,21 +8,21 @@ from typing import Any
 
 import numpy as np
 
-from ortlab import files
+from ortlab.api.model import Model
+from ortlab.api.session import Session
+from ortlab.base import files
+from ortlab.base.errors import Error, UsageError
+from ortlab.base.files import PathLike
+from ortlab.base.tables import bytes_text
+from ortlab.base.typing import Inputs, Targets
 from ortlab.drawing import graph_picture, overlays
 from ortlab.drawing.marks import causes_of
 from ortlab.drawing.properties import properties_of
 from ortlab.drawing.tensor_details import as_npy, link_to
-from ortlab.errors import Error, UsageError
-from ortlab.files import PathLike
 from ortlab.graph import walking
 from ortlab.graph.signature import Array
 from ortlab.inspection.inside import Profile
 from ortlab.model import presets
-from ortlab.model.model import Model
-from ortlab.tables import bytes_text
-from ortlab.training.session import Session
-from ortlab.typing import Inputs, Targets
 from ortlab.widgets.graph_state import THE_MODEL, GraphState
 from ortlab.widgets.view import script, style
 

@@ -4,13 +4,13 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from ortlab.data.batches import as_source
-from ortlab.errors import DataError
-from ortlab.experiments.shelf import untrained
+from ortlab.api.session import Session
+from ortlab.apps.run_store import untrained
+from ortlab.base.errors import DataError
+from ortlab.base.tables import shown
 from ortlab.inspection.health import Examiner, Health
 from ortlab.step.objective import Batch
-from ortlab.tables import shown
-from ortlab.training.session import Session
+from ortlab.training.sources import as_source
 from ortlab.widgets.graph_view import GraphView
 from ortlab.widgets.view import script, style
 from ortlab.widgets.worker import MeasuringView

@@ -5,14 +5,14 @@ from typing import Any
 
 import traitlets
 
-from ortlab.data.batches import Arrays
-from ortlab.errors import Error
-from ortlab.experiments import fitting
+from ortlab.api.session import Session
+from ortlab.apps import fitting
+from ortlab.base.errors import Error
+from ortlab.base.tables import shown
+from ortlab.losses.graphs import InGraph
 from ortlab.model import custom_ops
-from ortlab.step.losses.graphs import InGraph
 from ortlab.step.objective import NAMED
-from ortlab.tables import shown
-from ortlab.training.session import Session
+from ortlab.training.sources import Arrays
 from ortlab.widgets.view import View, in_clicks, script, style
 
 _OWN, _IN_GRAPH = "own", "in_graph"

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 import traitlets
 
-from ortlab.arrays import numbers
+from ortlab.api.session import Session
+from ortlab.base.arrays import numbers
+from ortlab.base.errors import UsageError, whole_number
+from ortlab.base.tables import shown
+from ortlab.base.typing import ArrayLike
 from ortlab.drawing import curves, figures
-from ortlab.errors import UsageError, whole_number
 from ortlab.experiments.results import Sweep
 from ortlab.graph.signature import Array
-from ortlab.tables import shown
 from ortlab.training.history import History
-from ortlab.training.session import Session
-from ortlab.typing import ArrayLike
 from ortlab.widgets.throttle import Throttle
 from ortlab.widgets.view import View, script, style
 

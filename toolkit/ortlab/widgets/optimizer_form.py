@@ -5,10 +5,10 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ortlab.errors import UsageError
-from ortlab.step import schedules
-from ortlab.step.optimizers.base import Optimizer
-from ortlab.step.optimizers.choosing import kinds
+from ortlab import schedules
+from ortlab.base.errors import UsageError
+from ortlab.optim.base import Optimizer
+from ortlab.optim.choosing import kinds
 from ortlab.training.source_code import SCHEDULES
 
 CONSTANT, CUSTOM = "constant", "from Python"

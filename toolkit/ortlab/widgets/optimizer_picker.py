@@ -9,10 +9,10 @@ from typing import Any
 
 import traitlets
 
-from ortlab.errors import Error, UsageError
-from ortlab.step.optimizers import base
-from ortlab.step.schedules import Schedule, rate_at
-from ortlab.training.session import Session
+from ortlab.api.session import Session
+from ortlab.base.errors import Error, UsageError
+from ortlab.optim import base
+from ortlab.schedules import Schedule, rate_at
 from ortlab.training.source_code import SCHEDULES, code_of
 from ortlab.widgets import optimizer_form as forms
 from ortlab.widgets.throttle import Throttle

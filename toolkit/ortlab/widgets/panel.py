@@ -6,7 +6,7 @@ from typing import Any
 
 import ipywidgets
 
-from ortlab.widgets import lifetime, stills
+from ortlab.widgets import lifetime, static_previews
 from ortlab.widgets.view import View
 
 
@@ -42,7 +42,7 @@ class Panel(ipywidgets.VBox):  # type: ignore[misc]
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
         lifetime.shown(self)
-        return {**super()._repr_mimebundle_(**options), **stills.beside(self)}
+        return {**super()._repr_mimebundle_(**options), **static_previews.beside(self)}
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"

@@ -6,10 +6,10 @@ from typing import Any
 
 import traitlets
 
-from ortlab import tables
+from ortlab.api.model import Model
+from ortlab.api.session import Session
+from ortlab.base import tables
 from ortlab.graph.signature import shape_text
-from ortlab.model.model import Model
-from ortlab.training.session import Session
 from ortlab.widgets.view import ModelView, script, style
 
 _MOST_STILL = 16

@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from ortlab.api.session import Session
+from ortlab.apps.point_sets import PointSet, Sketchbook
+from ortlab.apps.sandbox import Sandbox
+from ortlab.apps.sandbox_settings import LIVE, NAMES, Settings
+from ortlab.base.errors import UsageError, suggestion
+from ortlab.base.files import PathLike
+from ortlab.base.typing import Array, ArrayLike, Setting
 from ortlab.drawing import figures
 from ortlab.drawing.sandbox_figure import sandbox_figure
-from ortlab.errors import UsageError, suggestion
-from ortlab.experiments.point_sets import PointSet, Sketchbook
-from ortlab.experiments.sandbox import Sandbox
-from ortlab.experiments.sandbox_settings import LIVE, NAMES, Settings
-from ortlab.files import PathLike
-from ortlab.training.session import Session
-from ortlab.typing import Array, ArrayLike, Setting
 from ortlab.widgets.panel import Panel
 from ortlab.widgets.playground_parts import PlaygroundCode, PlaygroundControls, PlaygroundCurves
 from ortlab.widgets.playground_view import PlaygroundView

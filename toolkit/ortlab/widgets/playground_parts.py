@@ -6,8 +6,8 @@ from typing import Any
 import ipywidgets
 import traitlets
 
-from ortlab.errors import DivergedError
-from ortlab.experiments.sandbox import Sandbox
+from ortlab.apps.sandbox import Sandbox
+from ortlab.base.errors import DivergedError
 from ortlab.widgets import lifetime
 from ortlab.widgets.code_view import CodeView
 from ortlab.widgets.loss_plot import LossPlot

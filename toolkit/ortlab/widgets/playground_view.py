@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import traitlets
 
-from ortlab.arrays import Array
+from ortlab import toys
+from ortlab.apps import sandbox_settings
+from ortlab.apps.point_sets import Sketchbook
+from ortlab.apps.sandbox import Sandbox
+from ortlab.base.arrays import Array
 from ortlab.drawing.sandbox_figure import CLASS_COLOURS
-from ortlab.experiments import sandbox_settings, toys
-from ortlab.experiments.point_sets import Sketchbook
-from ortlab.experiments.sandbox import Sandbox
 from ortlab.finetuning import adapters
 from ortlab.graph import modes, writing
 from ortlab.widgets.playground_fields import FIELDS, with_label

@@ -6,12 +6,12 @@ from typing import Any
 
 from IPython.display import display
 
+from ortlab.api.model import Model
+from ortlab.api.session import Session
 from ortlab.drawing.explorer import Explorer
 from ortlab.drawing.figures import history_figure, png_of, rate_figure, sweep_figure, timing_figure
 from ortlab.drawing.graph_picture import GraphPicture
 from ortlab.drawing.report_figure import report_figure
-from ortlab.model.model import Model
-from ortlab.training.session import Session
 from ortlab.widgets.loss_plot import SessionPlot
 
 __all__ = [

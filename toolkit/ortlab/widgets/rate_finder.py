@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from ortlab.api.session import Session
 from ortlab.experiments.rates import find_lr
-from ortlab.training.session import Session
 from ortlab.widgets.view import script, style
 from ortlab.widgets.worker import MeasuringView
 

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import traitlets
 
-from ortlab.errors import DataError
-from ortlab.experiments.shelf import untrained
+from ortlab.api.session import Session
+from ortlab.apps.run_store import untrained
+from ortlab.base.errors import DataError
+from ortlab.base.tables import shown
 from ortlab.inspection.report import SHOWN, Report, caption
 from ortlab.inspection.samples import Sample
-from ortlab.tables import shown
-from ortlab.training.session import Session
 from ortlab.widgets.view import script, style
 from ortlab.widgets.worker import MeasuringView
 

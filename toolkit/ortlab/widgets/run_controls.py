@@ -9,12 +9,12 @@ from typing import Any
 
 import traitlets
 
-from ortlab.data.batches import as_source
+from ortlab.api.session import Session
+from ortlab.base.errors import DivergedError, UsageError, whole_number
 from ortlab.data.datasets import is_dataset
-from ortlab.errors import DivergedError, UsageError, whole_number
 from ortlab.model import custom_ops
 from ortlab.training.control import Control
-from ortlab.training.session import Session
+from ortlab.training.sources import as_source
 from ortlab.widgets.throttle import Throttle
 from ortlab.widgets.view import View, in_clicks, script
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import traitlets
 
-from ortlab import tables
-from ortlab.errors import Error, UsageError
-from ortlab.experiments.fitting import loss_name
-from ortlab.experiments.shelf import Shelf
+from ortlab.api.session import Session
+from ortlab.apps.fitting import loss_name
+from ortlab.apps.run_store import Shelf
+from ortlab.base import tables
+from ortlab.base.errors import Error, UsageError
 from ortlab.training.history import History
-from ortlab.training.session import Session
 from ortlab.training.source_code import code_of
 from ortlab.widgets.code_view import ScriptView
 from ortlab.widgets.loss_plot import SessionPlot

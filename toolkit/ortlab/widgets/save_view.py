@@ -6,9 +6,9 @@ from typing import Any
 
 import traitlets
 
-from ortlab import files
-from ortlab.errors import Error, UsageError
-from ortlab.training.session import Session
+from ortlab.api.session import Session
+from ortlab.base import files
+from ortlab.base.errors import Error, UsageError
 from ortlab.widgets.view import View, in_clicks, script, style
 
 _ENDINGS = {"model": ".onnx", "session": ".ortlab", "artifacts": "-device", "history": "-history.csv"}

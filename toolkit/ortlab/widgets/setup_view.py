@@ -6,17 +6,18 @@ from typing import Any
 
 import traitlets
 
-from ortlab import files
-from ortlab.data import reader
-from ortlab.errors import FileError, UsageError
-from ortlab.experiments import fitting, toys
-from ortlab.experiments.script import Opening
+from ortlab import toys
+from ortlab.api import reading
+from ortlab.api.loading import load
+from ortlab.api.session import Session
+from ortlab.apps import fitting
+from ortlab.apps.script import Opening
+from ortlab.base import files
+from ortlab.base.errors import FileError, UsageError
+from ortlab.base.tables import count_text, shown
 from ortlab.graph.signature import shape_text
-from ortlab.model.loading import load
 from ortlab.model.origin import Origin
-from ortlab.step.optimizers.rules import AdamW
-from ortlab.tables import count_text, shown
-from ortlab.training.session import Session
+from ortlab.optim.rules import AdamW
 from ortlab.widgets import choosing
 from ortlab.widgets.data_choice import DataChoice
 from ortlab.widgets.view import View, script, style
@@ -71,10 +72,10 @@ class SetupView(View):
             state["preview"] = self._choice.preview()
         elif stage != "ready":
             state["folder"] = choosing.listing_of(
-                self._folder, _MODELS if stage == "model" else reader.SUFFIXES
+                self._folder, _MODELS if stage == "model" else reading.SUFFIXES
             )
             state["variables"] = choosing.model_variables() if stage == "model" else choosing.data_variables()
-            state["accept"] = ",".join(_MODELS if stage == "model" else reader.SUFFIXES)
+            state["accept"] = ",".join(_MODELS if stage == "model" else reading.SUFFIXES)
         self.state = state | {"stage": stage, "data": shown(self._data_title, 60)}
 
     def _take(self, session: Session, title: str, opening: Opening, own_loss: bool) -> None:

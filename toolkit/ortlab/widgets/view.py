@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 import anywidget
 import traitlets
 
-from ortlab.errors import Error, UsageError
-from ortlab.events import Events
-from ortlab.model.model import Model
-from ortlab.training.session import Session
-from ortlab.widgets import lifetime, stills
+from ortlab.api.model import Model
+from ortlab.api.session import Session
+from ortlab.base.errors import Error, UsageError
+from ortlab.base.events import Events
+from ortlab.widgets import lifetime, static_previews
 
 T = TypeVar("T")
 _STATIC = files("ortlab.widgets").joinpath("static")
@@ -62,10 +62,10 @@ class View(anywidget.AnyWidget):
         super().__init__()
         self.on_msg(self._received)
         self.observe(self._touched)
-        stills.watch_containers()
+        static_previews.watch_containers()
 
     def _touched(self, change: Any) -> None:
-        stills.touched(self, self._follows_a_run)
+        static_previews.touched(self, self._follows_a_run)
 
     def _follows_a_run(self) -> bool:
         """Whether more changes are about to come, so that the stored picture can wait."""
@@ -138,7 +138,7 @@ class View(anywidget.AnyWidget):
     def _repr_mimebundle_(self, **options: Any) -> Any:
         lifetime.shown(self)
         data, metadata = super()._repr_mimebundle_(**options) or ({}, {})
-        return data | stills.beside(self) | {"text/plain": repr(self)}, metadata
+        return data | static_previews.beside(self) | {"text/plain": repr(self)}, metadata
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"

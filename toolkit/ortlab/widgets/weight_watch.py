@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Collection
 
-from ortlab.model.core import ModelCore
+from ortlab.model.state import ModelState
 from ortlab.model.tensor import Tensor
 
 _SOONEST, _BUSY, _LATEST = 0.2, 1.0, 10.0  # Seconds to a refresh: at first, during a run, and at most.
@@ -14,7 +14,7 @@ _SHARE = 0.03  # Of a run's time.
 class WeightWatch:
     """After `arm`, and while `wanted`, a change calls `refresh` a little later, on a thread of its own."""
 
-    def __init__(self, core: ModelCore, refresh: Callable[[], None], wanted: Callable[[], bool]) -> None:
+    def __init__(self, core: ModelState, refresh: Callable[[], None], wanted: Callable[[], bool]) -> None:
         self._core, self._refresh, self._wanted = core, refresh, wanted
         self._armed, self._due = False, 0.0
         self._timer: threading.Timer | None = None

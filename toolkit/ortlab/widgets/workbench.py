@@ -7,17 +7,18 @@ from typing import Any, cast
 
 import ipywidgets
 
-from ortlab import files
-from ortlab.data.batches import Arrays
-from ortlab.errors import DataError, UsageError, real_number, whole_number
-from ortlab.experiments import fitting
-from ortlab.experiments.script import Opening
-from ortlab.experiments.shelf import Shelf
-from ortlab.files import PathLike
+from ortlab.api.callbacks import Callbacks
+from ortlab.api.session import Session
+from ortlab.apps import fitting
+from ortlab.apps.run_store import Shelf
+from ortlab.apps.script import Opening
+from ortlab.base import files
+from ortlab.base.errors import DataError, UsageError, real_number, whole_number
+from ortlab.base.files import PathLike
+from ortlab.base.typing import Data
 from ortlab.training.history import History
-from ortlab.training.session import Session
-from ortlab.typing import Callbacks, Data
-from ortlab.widgets import stills
+from ortlab.training.sources import Arrays
+from ortlab.widgets import static_previews
 from ortlab.widgets.code_view import ScriptView
 from ortlab.widgets.extension_manager import ExtensionManager
 from ortlab.widgets.fine_tuner import FineTuner
@@ -258,7 +259,7 @@ class Workbench(Panel):
         if self._runs is None or self._session is None:
             return {"text/html": "<p>A Workbench, which asks for a model and data when this cell runs.</p>"}
         history = self._session.history
-        picture = stills.as_html(self.plot._still() or self.graph._still())
+        picture = static_previews.as_html(self.plot._still() or self.graph._still())
         line = f"<p>{escape(repr(history).removeprefix('History(').removesuffix(')'))}</p>" * bool(
             history.loss
         )

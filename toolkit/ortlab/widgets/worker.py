@@ -6,8 +6,8 @@ from typing import Any
 
 import traitlets
 
-from ortlab.errors import Error
-from ortlab.training.session import Session
+from ortlab.api.session import Session
+from ortlab.base.errors import Error
 from ortlab.widgets.view import View, in_clicks
 
 _SHARE = 0.03  # Of a run's time, at most.

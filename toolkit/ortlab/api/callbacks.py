@@ -1,0 +1,205 @@
+"""Code that runs during `fit`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from ortlab.base import files
+from ortlab.base.errors import UsageError, real_number, suggestion, whole_number
+from ortlab.base.files import PathLike
+from ortlab.model.snapshot import Snapshot
+
+if TYPE_CHECKING:
+    from ortlab.api.session import Session
+
+
+class Callback:
+    """The base class for code that runs during `fit`. Override any of its methods.
+
+    They run between steps, and may change the session or call its `stop`.
+
+    Example:
+        >>> class GoodEnough(ortlab.Callback):
+        ...     def on_step(self, session):
+        ...         if session.history.loss[-1] < 0.1:
+        ...             session.stop()
+        >>> session = ortlab.Session(ortlab.toys.mlp([2, 2]), optimizer=ortlab.optim.SGD(0.5))
+        >>> history = session.fit(ortlab.toys.points("blobs"), epochs=100, callbacks=[GoodEnough()])
+        >>> session.status
+        'stopped'
+    """
+
+    def on_start(self, session: Session) -> None:
+        """Called when a run begins, before its first step.
+
+        Args:
+            session: The session that is training.
+
+        Example:
+            >>> class Announce(ortlab.Callback):
+            ...     def on_start(self, session):
+            ...         print(session.model.trainable)
+            >>> session = ortlab.Session(ortlab.toys.mlp([2, 2]))
+            >>> history = session.fit(ortlab.toys.points("blobs"), callbacks=[Announce()])
+            ['head.weight', 'head.bias']
+        """
+
+    def on_step(self, session: Session) -> None:
+        """Called after each step.
+
+        Args:
+            session: The session that is training. The step's loss is `session.history.loss[-1]`.
+
+        Example:
+            >>> class Count(ortlab.Callback):
+            ...     def on_step(self, session):
+            ...         print("step", len(session.history.loss))
+            >>> session = ortlab.Session(ortlab.toys.mlp([2, 2]))
+            >>> history = session.fit(ortlab.toys.points("blobs", 64), callbacks=[Count()])
+            step 1
+            step 2
+        """
+
+    def on_epoch(self, session: Session) -> None:
+        """Called after each epoch and its validation.
+
+        Args:
+            session: The session that is training. The epoch's results are `session.history.epochs[-1]`.
+
+        Example:
+            >>> class Halve(ortlab.Callback):
+            ...     def on_epoch(self, session):
+            ...         session.lr /= 2
+            >>> session = ortlab.Session(ortlab.toys.mlp([2, 2]), optimizer=ortlab.optim.SGD(0.4))
+            >>> history = session.fit(ortlab.toys.points("blobs"), epochs=2, callbacks=[Halve()])
+            >>> session.lr
+            0.1
+        """
+
+    def on_end(self, session: Session) -> None:
+        """Called after the last epoch or a `stop`, but not after an error.
+
+        Args:
+            session: The session that has trained.
+
+        Example:
+            >>> class Save(ortlab.Callback):
+            ...     def on_end(self, session):
+            ...         session.model.save("tuned.onnx")
+            >>> session = ortlab.Session(ortlab.toys.mlp([2, 2]))
+            >>> history = session.fit(ortlab.toys.points("blobs"), callbacks=[Save()])
+        """
+
+    def on_break(self, session: Session) -> None:
+        """Called in place of `on_end` when an error or an interrupt ends the run.
+
+        Args:
+            session: The session, as its last complete step left it.
+
+        Example:
+            >>> class Tell(ortlab.Callback):
+            ...     def on_break(self, session):
+            ...         print("broke after step", len(session.history.loss))
+            >>> batches = [([[0, 1]], [1]), ([[0, 1]], [7])]  # There is no class 7.
+            >>> try:
+            ...     ortlab.Session(ortlab.toys.mlp([2, 2])).fit(batches, callbacks=[Tell()])
+            ... except ortlab.DataError:
+            ...     pass
+            broke after step 1
+        """
+
+
+class FolderCallback(Callback):
+    """A callback that writes into a folder. A sweep gives each trial a subfolder."""
+
+    def __init__(self, folder: PathLike) -> None:
+        self.folder = files.as_path(folder).absolute()  # A later cell may change the working folder.
+
+
+class EarlyStopping(Callback):
+    """A callback that stops a run once it no longer improves, and puts the best epoch's weights back.
+
+    Args:
+        patience: How many epochs in a row may pass without improvement.
+        monitor: The result to watch: a key of `history.epochs[-1]`. Those with `val_` need validation data.
+        mode: "min" or "max". By default "min" for a loss and "max" for an accuracy.
+        min_delta: A change counts as an improvement only if it is larger than this.
+
+    Attributes:
+        best_epoch: The number of the best epoch, from 1, or None before the first.
+
+    Example:
+        >>> x, y = ortlab.toys.points("blobs")
+        >>> stopping = ortlab.EarlyStopping(patience=2)
+        >>> session = ortlab.Session(ortlab.toys.mlp([2, 2]))
+        >>> history = session.fit((x, y), (x, 1 - y), epochs=50, callbacks=[stopping])  # Only gets worse.
+        >>> len(history.epochs), stopping.best_epoch
+        (3, 1)
+    """
+
+    def __init__(
+        self, patience: int = 3, monitor: str = "val_loss", mode: str | None = None, min_delta: float = 0.0
+    ) -> None:
+        self.patience, self.monitor = whole_number("patience", patience), monitor
+        self.min_delta = real_number("min_delta", min_delta)
+        self._sign = sign_of(monitor, mode)
+        self.best_epoch: int | None = None
+
+    def on_start(self, session: Session) -> None:
+        self._best, self._waited = math.inf, 0
+        self._weights: Snapshot | None = None
+
+    def on_epoch(self, session: Session) -> None:
+        results = session.history.epochs[-1]
+        if self.monitor not in results:
+            raise UsageError(
+                f"There is no '{self.monitor}' to watch. Did fit get validation data? "
+                f"{suggestion(self.monitor, results)}"
+            )
+        self._waited += 1
+        if (value := self._sign * results[self.monitor]) < self._best - self.min_delta:
+            self._best, self._waited, self._weights = value, 0, Snapshot(session.model.core)
+            self.best_epoch = int(results["epoch"])
+        elif self._waited >= self.patience:
+            session.stop()
+
+    def on_end(self, session: Session) -> None:
+        if self._weights is not None:
+            self._weights.restore()
+            self._weights = None
+
+
+def sign_of(monitor: str, mode: str | None) -> int:
+    """1 for a result that should fall, and -1 for one that should rise."""
+    mode = mode or ("min" if monitor.endswith("loss") else "max" if monitor.endswith("accuracy") else None)
+    if mode not in ("min", "max"):
+        raise UsageError(f"Say whether '{monitor}' should fall or rise: mode='min' or mode='max'.")
+    return 1 if mode == "min" else -1
+
+
+class _AfterEpoch(Callback):
+    def __init__(self, function: Callable[[Session], object]) -> None:
+        self._function = function
+
+    def on_epoch(self, session: Session) -> None:
+        self._function(session)
+
+
+def as_callbacks(given: Any) -> list[Callback]:
+    """A plain function is called with the session after each epoch."""
+    items = given if isinstance(given, list | tuple) else [] if given is None else [given]
+    for item in items:
+        if isinstance(item, type) or not (isinstance(item, Callback) or callable(item)):
+            raise UsageError(
+                f"A callback is an ortlab.Callback object or a function of the session, not {item!r:.60}."
+            )
+    return [item if isinstance(item, Callback) else _AfterEpoch(item) for item in items]
+
+
+CallbackLike: TypeAlias = "Callback | Callable[[Session], object]"
+"""An `ortlab.Callback`, or a function that is called with the session after each epoch."""
+
+Callbacks: TypeAlias = "CallbackLike | Sequence[CallbackLike]"
+"""One `CallbackLike`, or a list of them."""

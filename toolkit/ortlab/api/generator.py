@@ -1,0 +1,225 @@
+"""Text generation on ONNX files in Optimum's naming, or on a model that is being trained."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ortlab.api.model import Model
+from ortlab.base import files
+from ortlab.base.arrays import numbers
+from ortlab.base.errors import DataError, ModelError, UsageError, whole_number
+from ortlab.base.files import PathLike
+from ortlab.base.resource_errors import guarded
+from ortlab.base.typing import ArrayLike, Outputs, Setting, Streamer
+from ortlab.graph.signature import Array
+from ortlab.inference import model_folder
+from ortlab.inference.decoding import Decoding
+from ortlab.inference.token_graphs import Graph, Graphs, streams
+from ortlab.model import origin
+from ortlab.runtime import api
+from ortlab.runtime.devices import Device
+
+_INT64 = np.dtype(np.int64)
+
+
+@guarded
+class Generator:
+    """Generates tokens with a decoder-only or an encoder-decoder language model.
+
+    It is safe to call from several threads.
+
+    Args:
+        folder: A folder that `ortlab.export_generator` or Optimum wrote, or one graph in it, such as
+            `onnx/model_q4.onnx`. Or a `Model`, whose current weights each call then uses.
+        io_binding: Whether the attention cache stays in the runtime's own buffers from token to token.
+        device: Where it runs: "cpu", "webgpu", "cuda" or "cuda:N".
+        threads: How many threads the runtime uses. By default it chooses.
+
+    Example:
+        >>> import onnx.parser
+        >>> graph = onnx.parser.parse_model('''<ir_version: 10, opset_import: ["": 21]>
+        ...     counter (int64[N, T] input_ids) => (float[N, T, 3] logits)
+        ...     <float[3, 3] next = {0, 9, 0, 0, 0, 9, 9, 0, 0}> { logits = Gather(next, input_ids) }''')
+        >>> generator = ortlab.Generator(ortlab.load(graph))  # This model counts 0, 1, 2, 0 and so on.
+        >>> generator.generate([[0]], max_new_tokens=4, eos_token_id=None).tolist()
+        [[0, 1, 2, 0, 1]]
+    """
+
+    def __init__(
+        self,
+        folder: PathLike | Model,
+        io_binding: bool = True,
+        device: str = "cpu",
+        *,
+        threads: int | None = None,
+    ) -> None:
+        Device.named(device)
+        settings = self._settings = (bool(io_binding), device, api.thread_count(threads))
+        self._model = folder if isinstance(folder, Model) else None
+        if isinstance(folder, Model):
+            path = origin.path_of(folder.core)
+            with folder.core.lock:
+                self._revision = folder.core.revision
+                first = later = Graph.of_model(folder.core, settings)
+        else:
+            path, later_path = model_folder.graphs_at(files.as_path(folder))
+            first = Graph.of_file(path, settings)
+            later = first if later_path == path else Graph.of_file(later_path, settings)
+        if "logits" not in first.outputs:
+            raise ModelError(f"'{first.name}' has no output 'logits', so it is no language model.")
+        encoder = None
+        if "encoder_hidden_states" in first.ports:
+            if path is None:
+                raise ModelError("This decoder needs its encoder. Load it from beside encoder_model.onnx.")
+            encoder = Graph.of_file(model_folder.encoder_beside(path), settings)
+        self._graphs = Graphs(first, later, encoder)
+        self._stored = model_folder.settings_for(first.metadata, path)
+
+    def generate(
+        self,
+        input_ids: ArrayLike,
+        attention_mask: ArrayLike | None = None,
+        *,
+        seed: int | None = None,
+        streamer: Streamer | None = None,
+        **settings: Setting,
+    ) -> Outputs:
+        """Continue prompts, by greedy search or by sampling. There is no beam search.
+
+        The usual call is `generate(**tokenizer(texts, return_tensors="np"), max_new_tokens=20)`.
+
+        Args:
+            input_ids: The prompts' tokens, as [batch, length]. For a decoder-only model, pad on the left.
+            attention_mask: 1 for a token, and 0 for padding.
+            seed: Makes sampling repeatable.
+            streamer: Its `put` gets the first tokens and then each new one, and its `end` is called last.
+            settings: These have `transformers`' meanings, and default to the model's stored ones, which None
+                switches off. Length: `max_new_tokens`, `max_length`, `min_new_tokens`, `min_length`.
+                Sampling: `do_sample`, `temperature`, `top_k`, `top_p`, `min_p`. Restrictions:
+                `repetition_penalty`, `no_repeat_ngram_size`, `bad_words_ids`, `suppress_tokens`,
+                `begin_suppress_tokens`, `forced_bos_token_id`, `forced_eos_token_id`. Special tokens:
+                `eos_token_id`, `pad_token_id`, `bos_token_id`, `decoder_start_token_id`.
+
+        Returns:
+            Token ids as [batch, length], which for a decoder-only model begin with the prompt. They are a
+            torch tensor if `input_ids` is one, and otherwise a NumPy array.
+
+        Example:
+            >>> import onnx.parser
+            >>> graph = onnx.parser.parse_model('''<ir_version: 10, opset_import: ["": 21]>
+            ...     counter (int64[N, T] input_ids) => (float[N, T, 3] logits)
+            ...     <float[3, 3] next = {0, 9, 0, 0, 0, 9, 9, 0, 0}> { logits = Gather(next, input_ids) }''')
+            >>> ortlab.Generator(ortlab.load(graph)).generate([[0]], eos_token_id=2).tolist()
+            [[0, 1, 2]]
+        """
+        settings.pop("token_type_ids", None)
+        columns = []
+        try:
+            decoding = self._decoding(settings)
+            ids, mask = self._prompt(input_ids, attention_mask, decoding)
+            random = np.random.default_rng(None if seed is None else whole_number("seed", seed, least=0))
+            with self._current() as graphs:
+                for column in self._tokens(graphs, ids, mask, decoding, random):
+                    columns.append(column.reshape(len(ids), -1))
+                    if streamer is not None:
+                        streamer.put(column.copy())
+        finally:
+            if streamer is not None:  # Also after an error, or its reader would wait for ever.
+                streamer.end()
+        tokens, torch = np.concatenate(columns, 1), sys.modules.get("torch")
+        return (
+            torch.from_numpy(tokens).to(input_ids.device)
+            if torch and isinstance(input_ids, torch.Tensor)
+            else tokens
+        )
+
+    def __reduce__(self) -> Any:
+        raise UsageError(
+            "A Generator holds runtime sessions and cannot be pickled or copied. Save its model, and make a "
+            "new Generator from that."
+        )
+
+    def _decoding(self, given: dict[str, Any]) -> Decoding:
+        stored = self._stored.generation
+        if self._model is not None and not stored and "eos_token_id" not in given:
+            warnings.warn(
+                "The model's end tokens are unknown, since no generation_config.json lies beside its file. "
+                "Pass eos_token_id, or None for no end.",
+                stacklevel=4,
+            )
+        return Decoding.of(stored, given)
+
+    @contextlib.contextmanager
+    def _current(self) -> Iterator[Graphs]:
+        """A background run waits, so that the cache and the weights belong together."""
+        if (model := self._model) is None:
+            yield self._graphs
+            return
+        with model.core.lock:
+            if self._revision != model.core.revision:
+                graph = Graph.of_model(model.core, self._settings)
+                self._graphs, self._revision = Graphs(graph, graph, self._graphs.encoder), model.core.revision
+            yield self._graphs
+
+    def _prompt(self, input_ids: Any, attention_mask: Any, decoding: Decoding) -> tuple[Array, Array]:
+        ids = np.atleast_2d(numbers(input_ids, _INT64, "input_ids"))
+        if attention_mask is None:
+            hides = decoding.pad_token_id is not None and decoding.pad_token_id not in decoding.ends
+            attention_mask = ids != decoding.pad_token_id if hides else np.ones_like(ids)
+        mask = np.atleast_2d(numbers(attention_mask, _INT64, "attention_mask"))
+        if ids.ndim != 2 or not ids.size or mask.shape != ids.shape:
+            raise DataError(
+                "input_ids and attention_mask must both be [batch, length] and not empty, but are "
+                f"{list(ids.shape)} and {list(mask.shape)}."
+            )
+        if ids.min() < 0:
+            raise DataError(f"input_ids holds {ids.min()}, which is no token.")
+        if not np.isin(mask, (0, 1)).all() or not mask.any(1).all():
+            raise DataError("attention_mask must hold only 0 and 1, and a 1 in every row.")
+        if self._graphs.encoder is None and not mask[:, -1].all():
+            raise DataError(
+                "A decoder-only model needs its padding on the left: set tokenizer.padding_side = 'left'."
+            )
+        return ids, mask
+
+    def _tokens(
+        self, graphs: Graphs, ids: Array, mask: Array, decoding: Decoding, random: np.random.Generator
+    ) -> Iterator[Array]:
+        start = (
+            decoding.bos_token_id
+            if decoding.decoder_start_token_id is None
+            else decoding.decoder_start_token_id
+        )
+        text, padding = ids, mask.argmax(1)
+        if graphs.encoder is not None:
+            if start is None:
+                raise ModelError(
+                    "An encoder-decoder model needs decoder_start_token_id, from generation_config.json or "
+                    "as an argument."
+                )
+            text, padding = np.full((len(ids), 1), start), np.zeros_like(padding)
+        elif decoding.forced_bos_token_id is not None and ids.shape[1] > 1:
+            warnings.warn("forced_bos_token_id has no effect after a prompt of several tokens.", stacklevel=4)
+        budget = decoding.budget(text.shape[1], self._stored.positions)
+        running = streams(graphs, ids, mask, start)
+        order = np.argsort(np.concatenate([rows for rows, _ in running]))
+        filler = next(iter([*decoding.ends, 0])) if decoding.pad_token_id is None else decoding.pad_token_id
+        ended = np.zeros(len(ids), bool)
+        yield text
+        for made in range(budget):
+            logits = np.concatenate([stream.logits() for _, stream in running])[order]
+            chosen = decoding.choose(logits, text, made, random, padding, made == budget - 1)
+            tokens = np.where(ended, filler, chosen)
+            yield tokens
+            ended |= np.isin(tokens, decoding.ends)
+            if ended.all():
+                return
+            text = np.column_stack([text, tokens])
+            for rows, stream in running:
+                stream.append(chosen[rows])  # Not `tokens`: the padding id may be out of range.

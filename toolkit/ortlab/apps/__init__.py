@@ -1,0 +1,1 @@
+"""What the Workbench and the Playground do, with no widget in it."""

@@ -1,0 +1,1 @@
+"""What every layer uses: errors, events, locks, atomic files and array types."""

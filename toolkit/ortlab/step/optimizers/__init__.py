@@ -1,1 +1,0 @@
-"""Optimizers as small immutable values. Their state lives in the session."""
