@@ -39,7 +39,7 @@ RESULTS = {
     "inspection.inside": "Profile",
     "inspection.report": "Report",
     "inspection.summary": "Summary Row",
-    "installation": "InstallationReport",
+    "base.installation": "InstallationReport",
     "model.diagnosis": "Diagnosis Blocker",
     "model.parameter": "Parameters",
     "runtime.libraries": "Library",
