@@ -1,7 +1,7 @@
 """Sets up .venv/ if it is missing or stale, and opens JupyterLab on the course's start page.
 
 python lab.py [arguments for JupyterLab]
-python lab.py test [arguments for pytest]
+python lab.py test [--all] [arguments for pytest]
 python lab.py setup
 """
 
@@ -72,7 +72,9 @@ def main(arguments: "list[str]") -> None:
     if arguments == ["setup"]:
         return
     if arguments[:1] == ["test"]:
-        command = ["pytest", "--numprocesses=2", "--dist=loadscope", "-m", "not slow", *arguments[1:]]
+        given = [each for each in arguments[1:] if each != "--all"]
+        chosen = [] if "--all" in arguments else ["-m", "not slow"]
+        command = ["pytest", "--numprocesses=2", "--dist=loadscope", *chosen, *given]
     else:
         command = ["jupyterlab", "--LabApp.default_url=/lab/tree/notebooks/00_index.ipynb", *arguments]
     python = home_python()

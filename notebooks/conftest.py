@@ -18,7 +18,7 @@ from nbval.plugin import IPyNbCell, IPyNbFile
 HERE = Path(__file__).parent
 CLAIMS = HERE.parent / "tests/lessons/claims"
 SOLUTION = re.compile(r"<summary>Solution</summary>.*?```python\n(.*?)```", re.DOTALL)
-SLOW = {"11_image_head", "12_lora", "14_language_model"}  # Each tunes a pretrained model.
+QUICK = ("01", "03")  # The lessons that `python lab.py test` runs without `--all`.
 
 # A reader may skip a Try, so no solution may see the names that another made.
 KEEP_NAMES = "_lesson = dict(globals())"
@@ -60,7 +60,7 @@ def further_cells(lesson: IPyNbFile) -> dict[str, str]:
 def pytest_make_collect_report(collector):
     report = yield
     if isinstance(collector, IPyNbFile) and report.result:
-        if collector.path.stem in SLOW:
+        if not collector.path.name.startswith(QUICK):
             collector.add_marker(pytest.mark.slow)
         report.result += [
             IPyNbCell.from_parent(

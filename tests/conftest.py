@@ -11,6 +11,15 @@ settings.register_profile(
 settings.load_profile("seeded")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # The tests themselves run in parallel.
 
+SLOW_FIXTURES = {"lab", "build_library"}  # A browser, and headers that are downloaded.
+
+
+@pytest.hookimpl(tryfirst=True)  # Before `-m` chooses.
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if SLOW_FIXTURES.intersection(getattr(item, "fixturenames", ())):
+            item.add_marker(pytest.mark.slow)
+
 
 def pytest_runtest_setup(item):
     from ortlab.runtime.api import TRAINING_WHEEL
