@@ -9,7 +9,7 @@ import numpy as np
 
 from ortlab.base.arrays import Array, as_array
 from ortlab.base.errors import DataError
-from ortlab.data.feeds import Feeds
+from ortlab.data.encoder import Feeds
 from ortlab.data.items import split_item
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ class Samples:
     """`outputs` are those that take a target."""
 
     def __init__(self, forward: "Forward", dataset: Any, outputs: Collection[str]) -> None:
-        self._forward, self._signature = forward, forward.signature
+        self._forward, self._encoder = forward, forward.encoder
         self._dataset, self._outputs = dataset, outputs
         self.count = len(dataset) if _is_indexed(dataset) else None
         self._padding_tried = False
@@ -66,25 +66,25 @@ class Samples:
         """Some data sets give whole batches. Those have all the axes that the graph takes."""
         inputs, _ = self._sample(item)
         for name, given in inputs.items():
-            if name in self._signature.axes and (declared := self._signature.ports[name].shape) is not None:
+            if name in self._encoder.axes and (declared := self._encoder.ports[name].shape) is not None:
                 return as_array(given, f"The input '{name}'").ndim == len(declared)
         return False
 
     def collate(self, group: list[Any]) -> tuple[Feeds, Any]:
-        samples, signature = list(map(self._sample, group)), self._signature
+        samples, encoder = list(map(self._sample, group)), self._encoder
         inputs = dict(samples[0][0])
         if padded := self._needs_padding(samples):
             samples = [
                 ({"attention_mask": np.ones(len(each["input_ids"]), int), **each}, t) for each, t in samples
             ]
         for name in samples[0][0]:
-            if name in signature.axes or name not in signature.ports:
+            if name in encoder.axes or name not in encoder.ports:
                 parts = [as_array(each[name], f"The input '{name}'") for each, _ in samples]
                 parts = _pad(parts, _IGNORED if name == "labels" else 0) if padded else parts
-                inputs[name] = _stack(parts, signature.axes.get(name, 0), f"The input '{name}'")
-        if padded and signature.causal and samples[0][1] is None and self._outputs:
+                inputs[name] = _stack(parts, encoder.axes.get(name, 0), f"The input '{name}'")
+        if padded and encoder.causal and samples[0][1] is None and self._outputs:
             return inputs, np.where(inputs["attention_mask"], inputs["input_ids"], _IGNORED)
-        if padded and not self._padding_tried and not signature.causal:
+        if padded and not self._padding_tried and not encoder.causal:
             self._try_padding(inputs, [len(each["input_ids"]) for each, _ in samples])
         axis = min((self._forward.output_axes.get(name) or 0 for name in self._outputs), default=0)
 
@@ -100,24 +100,24 @@ class Samples:
 
     def _sample(self, item: Any) -> Sample:
         pair = item if isinstance(item, tuple | list | Mapping) else (item,)
-        inputs, target = split_item(pair, self._signature, self._outputs, "a sample")
-        ports = self._signature.ports
+        inputs, target = split_item(pair, self._encoder, self._outputs, "a sample")
+        ports = self._encoder.ports
         if "input_ids" in ports and not isinstance(inputs, tuple | Mapping):
             inputs = {"input_ids": inputs}
         if not isinstance(inputs, Mapping) or "input_ids" not in inputs:  # Others are completed by the batch.
-            inputs = self._signature.by_name(inputs)
+            inputs = self._encoder.by_name(inputs)
         return inputs, target if self._outputs else None
 
     def _needs_padding(self, samples: list[Sample]) -> bool:
-        hidden = "attention_mask" in self._signature.ports or self._signature.causal
+        hidden = "attention_mask" in self._encoder.ports or self._encoder.causal
         shapes = {np.shape(each.get("input_ids", ())) for each, _ in samples} if hidden else set()
         return len(shapes) > 1 and all(len(shape) == 1 for shape in shapes)
 
     def _try_padding(self, inputs: Feeds, lengths: list[int]) -> None:
         """Some models find a text's end by its pad id, which only the tokenizer knows."""
-        signature, shortest = self._signature, int(np.argmin(lengths))
-        rows = np.full(signature.only_batch or 1, shortest)
-        padded = signature.take(signature.clean(inputs, any_length=True), rows)
+        encoder, shortest = self._encoder, int(np.argmin(lengths))
+        rows = np.full(encoder.only_batch or 1, shortest)
+        padded = encoder.take(encoder.clean(inputs, any_length=True), rows)
         short = {
             name: array[:, : lengths[shortest]].copy() if array.shape[1:] == (max(lengths),) else array
             for name, array in padded.items()

@@ -4,17 +4,17 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from ortlab.base.errors import DataError
-from ortlab.data.feeds import LABEL_KEYS, Signature
+from ortlab.data.encoder import LABEL_KEYS, Encoder
 from ortlab.data.frames import is_frame
 
 
-def split_item(item: Any, signature: Signature, outputs: Collection[str], what: str) -> tuple[Any, Any]:
+def split_item(item: Any, encoder: Encoder, outputs: Collection[str], what: str) -> tuple[Any, Any]:
     """`item` is a dict with its labels, a pair `(inputs, target)`, or all inputs and the target in a row."""
     if isinstance(item, Mapping):
-        return split_labels(item, signature, outputs)
+        return split_labels(item, encoder, outputs)
     if not isinstance(item, tuple | list):
         raise _no_pair(item, what)
-    count = len(signature.ports)
+    count = len(encoder.ports)
     if count > 1 and len(item) in (count, count + 1):
         nested = isinstance(item[0], tuple | list | Mapping) or is_frame(item[0])
         if len(item) > 2 or not nested:
@@ -22,16 +22,16 @@ def split_item(item: Any, signature: Signature, outputs: Collection[str], what: 
     if len(item) not in (1, 2):
         raise _no_pair(item, what)
     if len(item) == 1 and isinstance(item[0], Mapping):
-        return split_labels(item[0], signature, outputs)
+        return split_labels(item[0], encoder, outputs)
     return item[0], item[1] if len(item) == 2 else None
 
 
-def split_labels(item: Mapping[str, Any], signature: Signature, outputs: Collection[str]) -> tuple[Any, Any]:
+def split_labels(item: Mapping[str, Any], encoder: Encoder, outputs: Collection[str]) -> tuple[Any, Any]:
     """Hugging Face's form: the target is under `labels`, unless the graph itself takes that as an input.
 
     Targets may also stand under the names of `outputs`. With no outputs, no target is wanted.
     """
-    ports, rest = signature.ports, {key: part for key, part in item.items() if key not in signature.ports}
+    ports, rest = encoder.ports, {key: part for key, part in item.items() if key not in encoder.ports}
     inputs = {key: part for key, part in item.items() if key in ports}
     target = next((rest.pop(key) for key in LABEL_KEYS if key in rest), None)
     if target is not None and "labels" in ports and "labels" not in inputs:

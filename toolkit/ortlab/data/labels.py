@@ -6,7 +6,7 @@ import numpy as np
 
 from ortlab.base.arrays import Array, as_array, texts
 from ortlab.base.errors import DataError, listing
-from ortlab.data.schema import Schema
+from ortlab.data.preprocessor import Preprocessor
 
 
 def as_text(given: Any) -> Array | None:
@@ -28,13 +28,13 @@ def categories_of(given: Any) -> list[str]:
 
 
 def class_numbers(
-    labels: Array, stated: list[str], output: str, count: int, schema: Schema, learn: bool
+    labels: Array, stated: list[str], output: str, count: int, preprocessor: Preprocessor, learn: bool
 ) -> Array:
     """Classes are numbered in the `stated` order or else sorted, and later ones follow while there is room.
 
     Without `learn`, only labels that hold all `count` classes can give a model its first names.
     """
-    flat, known = labels.reshape(-1).tolist(), schema.classes.get(output, [])
+    flat, known = labels.reshape(-1).tolist(), preprocessor.classes.get(output, [])
     present = set(flat)
     if new := sorted(present.difference(known)):
         if not known and present.issubset(digits := [str(at) for at in range(count)]):
@@ -45,7 +45,7 @@ def class_numbers(
                 ordered = [name for name in ordered if name in present]
             names = [*known, *(ordered or new)]
         _check(known, names, new[0], output, count, learn or names == [str(at) for at in range(count)])
-        schema.classes, known = schema.classes | {output: names}, names
+        preprocessor.classes, known = preprocessor.classes | {output: names}, names
     columns = {name: at for at, name in enumerate(known)}
     return np.array([columns[label] for label in flat], np.int64).reshape(labels.shape)
 

@@ -7,42 +7,39 @@ from onnx import TensorProto
 
 from ortlab.base.arrays import renumber
 from ortlab.base.errors import DataError
-from ortlab.data.feeds import Feeds, Signature
+from ortlab.data.encoder import Encoder, Feeds
 from ortlab.data.rows import Index, Rows, checksum
 
 
 class WholeInputs:
     """Making it checks the shapes, and `take` the values. Arrays are read where they lie."""
 
-    def __init__(self, signature: Signature, inputs: Any, learn: bool = False) -> None:
-        self._signature = signature
+    def __init__(self, encoder: Encoder, inputs: Any, learn: bool = False) -> None:
+        self._encoder = encoder
         self._cut: dict[str, Rows] = {}
         self._shared: Feeds = {}  # The inputs without samples.
-        for name, given in signature.by_name(inputs).items():
-            if name in signature.axes and (rows := self._open(name, given, learn)).shape:
-                signature.check_shape(name, rows.shape, any_length=True)
-                self._cut[name], rows.axis = rows, signature.axes[name]
+        for name, given in encoder.by_name(inputs).items():
+            if name in encoder.axes and (rows := self._open(name, given, learn)).shape:
+                encoder.check_shape(name, rows.shape, any_length=True)
+                self._cut[name], rows.axis = rows, encoder.axes[name]
             else:
-                self._shared[name] = signature.clean_one(name, given, False, learn)
-        shapes = dict.fromkeys(signature.axes, ()) | {name: rows.shape for name, rows in self._cut.items()}
-        signature.check_lengths(shapes, any_length=True)
+                self._shared[name] = encoder.clean_one(name, given, False, learn)
+        shapes = dict.fromkeys(encoder.axes, ()) | {name: rows.shape for name, rows in self._cut.items()}
+        encoder.check_lengths(shapes, any_length=True)
         self.rows = next((rows.count for rows in self._cut.values()), 1)
         self.stored_size = sum(rows.stored_size for rows in self._cut.values())
 
     def _open(self, name: str, given: Any, learn: bool) -> Rows:
-        signature, what = self._signature, f"The input '{name}'"
-        given = signature.without_frame(name, given, learn)
-        if (
-            signature.ports[name].dtype != TensorProto.STRING
-            and not (rows := Rows(given, what)).holds_objects
-        ):
+        encoder, what = self._encoder, f"The input '{name}'"
+        given = encoder.without_frame(name, given, learn)
+        if encoder.ports[name].dtype != TensorProto.STRING and not (rows := Rows(given, what)).holds_objects:
             return rows
-        return Rows(signature.converted(name, given), what)  # Objects hide their shape, and are slow to read.
+        return Rows(encoder.converted(name, given), what)  # Objects hide their shape, and are slow to read.
 
     def take(self, rows: Index) -> Feeds:
         return {
             name: self._piece(name, rows) if name in self._cut else self._shared[name]
-            for name in self._signature.ports
+            for name in self._encoder.ports
         }
 
     def check(self) -> None:
@@ -50,7 +47,7 @@ class WholeInputs:
         for name, rows in self._cut.items():
             if (stored := rows.stored_values()) is not None:
                 with contextlib.suppress(DataError):  # The pieces then show its row.
-                    self._signature.converted(name, stored)
+                    self._encoder.converted(name, stored)
                     continue
             for piece in rows.pieces():
                 self._piece(name, piece)
@@ -61,7 +58,7 @@ class WholeInputs:
     def _piece(self, name: str, rows: Index) -> Any:
         source = self._cut[name]
         try:
-            return self._signature.converted(name, source.take(rows))
+            return self._encoder.converted(name, source.take(rows))
         except DataError as error:
             renumber(error, rows, source.axis)
             raise

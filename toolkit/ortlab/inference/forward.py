@@ -10,7 +10,7 @@ import numpy as np
 from ortlab.autodiff import dims
 from ortlab.base.errors import DataError
 from ortlab.data.datasets import Samples, is_dataset
-from ortlab.data.feeds import LABEL_KEYS, Feeds, Signature
+from ortlab.data.encoder import LABEL_KEYS, Encoder, Feeds
 from ortlab.data.items import split_item, split_labels
 from ortlab.data.whole import WholeInputs
 from ortlab.graph.signature import FLOATS, Port
@@ -26,7 +26,7 @@ _UNKNOWN_ROWS = 64  # Of one run, where the size of some tensor shows only when 
 
 class Forward:
     def __init__(self, model: ModelState, threads: int | None) -> None:
-        self.signature = Signature.of(model)
+        self.encoder = self.signature = Encoder.of(model)
         self.output_axes = model.runnable().output_axes
         self._model, self._threads = model, threads
         self._built: tuple[int, BoundGraph] | None = None
@@ -55,20 +55,20 @@ class Forward:
         return next(iter(outputs.values())) if len(outputs) == 1 else outputs
 
     def _predict(self, inputs: Any) -> dict[str, Any]:
-        signature, runnable = self.signature, self._model.runnable()
+        encoder, runnable = self.encoder, self._model.runnable()
         if isinstance(inputs, Mapping) and (
             "input_ids" in inputs or not inputs.keys().isdisjoint(LABEL_KEYS)
         ):
-            inputs, _ = split_labels(inputs, signature, ())
+            inputs, _ = split_labels(inputs, encoder, ())
         few = type(inputs) is np.ndarray and inputs.size <= _LARGEST // 1024  # Not worth sizing.
-        if not signature.only_batch and (few or not runnable.apart or None in self.output_axes.values()):
-            return self._in_file_types(signature.clean(inputs))
-        whole = WholeInputs(signature, inputs)
-        size = signature.only_batch or self._rows_of_one_run(whole)
-        if whole.rows == size or (whole.rows < size and not signature.only_batch):
+        if not encoder.only_batch and (few or not runnable.apart or None in self.output_axes.values()):
+            return self._in_file_types(encoder.clean(inputs))
+        whole = WholeInputs(encoder, inputs)
+        size = encoder.only_batch or self._rows_of_one_run(whole)
+        if whole.rows == size or (whole.rows < size and not encoder.only_batch):
             return self._in_file_types(whole.take(slice(0, size)))
         runnable.require_axes()
-        fill = bool(signature.only_batch)
+        fill = bool(encoder.only_batch)
         return in_pieces(
             lambda rows: self._in_file_types(whole.take(rows)), whole.rows, size, fill, self.output_axes
         )
@@ -128,17 +128,17 @@ class Forward:
                 yield samples.collate(group)[0]
 
     def _inputs_of(self, item: Any, number: int) -> Any:
-        return item if hasattr(item, "shape") else split_item(item, self.signature, (), f"batch {number}")[0]
+        return item if hasattr(item, "shape") else split_item(item, self.encoder, (), f"batch {number}")[0]
 
     def _is_batch(self, item: Any) -> bool:
         """For the first item of a list, which could also be a row, or one of several inputs."""
-        ports = list(self.signature.ports.values())
+        ports = list(self.encoder.ports.values())
         if not all(port.dtype for port in ports) or (hasattr(item, "shape") and len(ports) != 1):
             return False
         if isinstance(item, Mapping):
             return True
         try:
-            first = next(iter(self.signature.by_name(self._inputs_of(item, 1)).values()), None)
+            first = next(iter(self.encoder.by_name(self._inputs_of(item, 1)).values()), None)
         except DataError:
             return False
         shape = getattr(first, "shape", None)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ortlab.base.errors import DataError
-from ortlab.data.feeds import Feeds, Signature
+from ortlab.data.encoder import Encoder, Feeds
 from ortlab.data.rows import Index
 
 Outputs = dict[str, Any]
@@ -14,11 +14,11 @@ Axes = Mapping[str, int | None]
 
 
 def in_batches(
-    run: Callable[[Feeds], Outputs], signature: Signature, feeds: Feeds, axes: Axes | None = None
+    run: Callable[[Feeds], Outputs], encoder: Encoder, feeds: Feeds, axes: Axes | None = None
 ) -> Outputs:
     """For a graph with one batch size, and inputs that are checked already."""
-    count, size = signature.rows(feeds), signature.only_batch or 1
-    return in_pieces(lambda rows: run(signature.take(feeds, rows)), count, size, True, axes or {})
+    count, size = encoder.rows(feeds), encoder.only_batch or 1
+    return in_pieces(lambda rows: run(encoder.take(feeds, rows)), count, size, True, axes or {})
 
 
 def in_pieces(run: Callable[[Index], Outputs], count: int, size: int, fill: bool, axes: Axes) -> Outputs:

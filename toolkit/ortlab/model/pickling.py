@@ -16,7 +16,7 @@ def reduced(make: type, core: ModelState) -> tuple[Any, ...]:
             tensor.read()
         graph = core.contents.without_floats.SerializeToString()
         tensors = [tensor.copy() for tensor in core.contents.tensors]
-        return _restored, (make, graph, tensors, core.trainable, core.head, core.schema.copy())
+        return _restored, (make, graph, tensors, core.trainable, core.head, core.preprocessor.copy())
 
 
 def _restored(
@@ -25,11 +25,11 @@ def _restored(
     tensors: list[Tensor],
     trainable: frozenset[str],
     head: frozenset[str],
-    schema: Any,
+    preprocessor: Any,
 ) -> Any:
     for tensor in tensors:  # Pickle's protocol 5 can hand over memory that is shared or read-only.
         tensor.array = tensor.array.copy()
     core = ModelState(Contents(ModelProto.FromString(graph), tensors), trainable)
     core.head = head
-    core.schema.restore(schema)
+    core.preprocessor.restore(preprocessor)
     return make(core)

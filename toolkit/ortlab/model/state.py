@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ortlab.base.errors import ModelError, UnknownNameError, UsageError, suggestion
 from ortlab.base.events import Events
 from ortlab.base.locking import FairLock, Uninterrupted
-from ortlab.data.schema import Schema
+from ortlab.data.preprocessor import Preprocessor
 from ortlab.graph.signature import Array, Port, inputs_of
 from ortlab.model import custom_ops
 from ortlab.model.contents import Contents
@@ -41,7 +41,7 @@ class ModelState:
         self.newer_elsewhere: Callable[[], None] | None = None
         self.last_writer: object = None  # The device copy that is known to be current, if any.
         self.first_values: Callable[[], Snapshot | None] = lambda: None  # The latest session's, held weakly.
-        self.schema = Schema.of(contents.without_weights)  # Column and class names from training data.
+        self.preprocessor = Preprocessor.of(contents.without_weights)
         self.toggling = threading.RLock()  # A toggle does not wait for a step.
         self.revision = 0  # Counts the changes that make built graphs stale.
         self.operations: list[tuple[str, frozenset[str]]] = []  # Each call, and what learned before it.
@@ -68,6 +68,10 @@ class ModelState:
         return self.step_lock
 
     @property
+    def schema(self) -> Preprocessor:
+        return self.preprocessor
+
+    @property
     def inputs(self) -> dict[str, Shape | None]:
         return {
             port.name: port.shape for port in map(Port.of, inputs_of(self.contents.without_weights.graph))
@@ -92,7 +96,7 @@ class ModelState:
             twin = ModelState(self.contents.copy(), self.trainable)
         twin._diagnosis, twin._runnable, twin._waiting = self._diagnosis, self._runnable, set(self._waiting)
         twin.head = self.head
-        twin.schema.restore(self.schema)
+        twin.preprocessor.restore(self.preprocessor)
         return twin
 
     def adopt(self, contents: Contents, trainable: Collection[str], call: str) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from ortlab.base.arrays import surely_finite
-from ortlab.data.feeds import Feeds
+from ortlab.data.encoder import Feeds
 from ortlab.graph.signature import Array
 from ortlab.losses.base import Target
 from ortlab.step.objective import Batch

@@ -8,7 +8,7 @@ import numpy as np
 from ortlab.base.arrays import renumber
 from ortlab.base.errors import DataError, warn, whole_number
 from ortlab.data.datasets import is_dataset
-from ortlab.data.feeds import Feeds
+from ortlab.data.encoder import Feeds
 from ortlab.data.frames import trained_order
 from ortlab.data.rows import Index, Rows
 from ortlab.data.whole import WholeInputs
@@ -55,9 +55,9 @@ class Arrays:
                 "inputs: ((a, b), y)."
             )
         engine.model.runnable().require_axes()
-        self._engine, self._signature = engine, engine.forward.signature
+        self._engine, self._encoder = engine, engine.forward.encoder
         self._data, self._shuffle, self._learn = data, bool(shuffle), learn
-        self.size = self._signature.only_batch or whole_number("batch_size", batch_size)
+        self.size = self._encoder.only_batch or whole_number("batch_size", batch_size)
         self._checksums: list[int] | None = None
         self.refresh()
         self._inputs.check()
@@ -69,8 +69,8 @@ class Arrays:
         """Read again what had to be copied, such as frames and lists. A callback may have changed it."""
         objective = self._objective = self._engine.objective
         inputs, target = objective.separate(self._data[0], self._data[1] if len(self._data) == 2 else None)
-        self._inputs = WholeInputs(self._signature, self._aligned(inputs), self._learn)
-        self.rows, fixed = self._inputs.rows, self._signature.only_batch
+        self._inputs = WholeInputs(self._encoder, self._aligned(inputs), self._learn)
+        self.rows, fixed = self._inputs.rows, self._encoder.only_batch
         self.count: int | None = self.rows // self.size if fixed else -(-self.rows // self.size)
         self.example = self._inputs.take(np.arange(fixed or min(self.size, self.rows)) % self.rows)
         self._terms, targets = objective.split(self.example, target, self._learn)
@@ -97,12 +97,11 @@ class Arrays:
 
     def allow_reuse(self, budget: int) -> None:
         """Cache the frozen backbone's features for each sample, in up to `budget` bytes."""
-        signature, feeds = self._signature, self.example
+        encoder, feeds = self._encoder, self.example
         numeric = all(
-            signature.axes.get(name) == 0 and feeds[name].ndim and feeds[name].dtype != object
-            for name in feeds
+            encoder.axes.get(name) == 0 and feeds[name].ndim and feeds[name].dtype != object for name in feeds
         )
-        if budget and numeric and self.rows > 3 and not signature.only_batch and self._reuse is None:
+        if budget and numeric and self.rows > 3 and not encoder.only_batch and self._reuse is None:
             shapes = tuple((name, (None, *array.shape[1:])) for name, array in feeds.items())
             trial = self._inputs.take(np.linspace(0, self.rows - 1, 4).astype(int))
             self._reuse = Reuse(shapes, budget, trial, min(self.size, _CACHED_TOGETHER))
@@ -121,7 +120,7 @@ class Arrays:
             yield self._take(np.full(self.size, row)), self.size
 
     def announce_limits(self, asked: int) -> None:
-        if not self._signature.only_batch:
+        if not self._encoder.only_batch:
             return
         rule = f"This graph works only at the batch size that it was exported with, {self.size}."
         if self.rows < self.size:
@@ -133,10 +132,10 @@ class Arrays:
 
     def _aligned(self, inputs: Any) -> Any:
         """`read_data` gives a table as an array, and the names of its columns beside it."""
-        names, ports = getattr(self._data, "columns", None), list(self._signature.ports)
+        names, ports = getattr(self._data, "columns", None), list(self._encoder.ports)
         if not names or len(ports) != 1 or getattr(inputs, "shape", ())[1:] != (len(names),):
             return inputs
-        places = trained_order(list(names), ports[0], self._signature.schema, self._learn)
+        places = trained_order(list(names), ports[0], self._encoder.preprocessor, self._learn)
         return inputs if places is None else inputs[:, places]
 
     def _take(self, rows: Index) -> "Batch":
@@ -171,7 +170,7 @@ class Arrays:
         axis = self._engine.forward.output_axes.get(name)
         output = self._engine.objective.output_shapes(self.example, self._terms)[name]
         axis = axis if axis is not None and axis < len(output) else None
-        width = 1 if axis is None else max(output[axis] // self._signature.rows(self.example), 1)
+        width = 1 if axis is None else max(output[axis] // self._encoder.rows(self.example), 1)
         axis = axis or 0
         places = [axis] if len(part.shape) == len(output) or not axis else [axis, axis - 1]
         for at in places:

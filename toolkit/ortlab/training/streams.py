@@ -90,9 +90,9 @@ class Ready:
 
     def _checked(self, items: Iterable[Any]) -> Iterator["Batch"]:
         engine, seen = self._engine, 0
-        signature, outputs = engine.forward.signature, engine.objective.targeted
+        encoder, outputs = engine.forward.encoder, engine.objective.targeted
         for seen, item in enumerate(items, 1):
-            inputs, target = split_item(item, signature, outputs, f"batch {seen}")
+            inputs, target = split_item(item, encoder, outputs, f"batch {seen}")
             yield engine.batch(inputs, target, self._learn)
         if not seen:
             raise DataError("The data is empty: it gave no batch.")
@@ -105,7 +105,7 @@ class Cut(Ready):
         super().__init__(engine, data, learn)
         engine.model.runnable().require_axes()
         self._samples = Samples(engine.forward, data, engine.objective.targeted)
-        self._fixed, self._shuffle = engine.forward.signature.only_batch, shuffle
+        self._fixed, self._shuffle = engine.forward.encoder.only_batch, shuffle
         self._size = self._fixed or whole_number("batch_size", batch_size)
         self.count = None
         if (rows := self._samples.count) == 0:
