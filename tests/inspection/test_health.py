@@ -70,3 +70,9 @@ def test_large_targets_are_no_explosion():
     model.parameters["head.weight"].value *= 1e5
     x = points()[0]
     assert ortlab.Session(model, "mse").health(x, 1e5 * normal(48, 1)).problems == []
+
+
+@pytest.mark.parametrize(("lost", "kinds"), [(8, []), (13, ["dying"]), (16, ["dead"])])
+def test_a_layer_that_has_lost_most_of_its_units_is_dying(lost, kinds):
+    health = planted("relu", "hidden3.bias", lambda bias: np.where(np.arange(16) < lost, -5, 5))
+    assert [problem.kind for problem in health.problems] == kinds

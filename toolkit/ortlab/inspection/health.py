@@ -22,7 +22,7 @@ from ortlab.training.engine import Engine
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-_NEARLY_ALL = 0.9  # Of a layer's units or values.
+_NEARLY_ALL, _MOST = 0.9, 0.7  # Of a layer's units or values.
 _ENOUGH = 16  # Values of a unit, below which it may be 0 in all by chance.
 _GAIN, _LARGE = 25, 1e3
 _FLAT_BEYOND = {
@@ -60,12 +60,12 @@ class Problem(NamedTuple):
 
     Attributes:
         node: The node's name.
-        kind: "dead", "saturated" or "exploding".
+        kind: "dead", "saturated" or "exploding"; or "dying", if enough of the layer is left to go on.
         text: What is wrong and what may help, in words.
     """
 
     node: str
-    kind: Literal["dead", "saturated", "exploding"]
+    kind: Literal["dead", "dying", "saturated", "exploding"]
     text: str
 
     def __str__(self) -> str:
@@ -79,7 +79,7 @@ class Health:
 
     Attributes:
         layers: A `Layer` for each node that has weights or is an activation function, in order.
-        problems: A `Problem` for each of those that is dead, saturated or exploding.
+        problems: A `Problem` for each of those that is dead, dying, saturated or exploding.
         step: How many steps the session had taken.
     """
 
@@ -245,6 +245,12 @@ def _problems(
                     "passes them. Start again with a lower learning rate, or scale the inputs."
                 )
                 yield Problem(site.node, "dead", text)
+        elif layer.dead and layer.dead >= _MOST and _by_unit(site, output).shape[1] >= 2 * _ENOUGH:
+            text = (
+                f"{name} is dying: {layer.dead:.0%} of its units give 0 for every sample, and the rest do "
+                "all the work. If you trained it from the start, a lower learning rate may end better."
+            )
+            yield Problem(site.node, "dying", text)
         elif layer.saturated and layer.saturated >= _NEARLY_ALL and output.size >= _ENOUGH:
             text = (
                 f"{name} is saturated: {layer.saturated:.0%} of its values lie where {site.function} is "
