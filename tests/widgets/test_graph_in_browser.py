@@ -51,7 +51,8 @@ def test_open_search_select_and_freeze_in_both_directions(lab):
         expect(view.get_by_role("checkbox", name="Train body")).to_have_attribute("aria-checked", "true")
         view.get_by_role("checkbox", name="Train body").click()
         expect(scope).not_to_be_checked()
-        table.get_by_label("Preset", exact=True).select_option("Biases")
+        table.get_by_role("button", name="Preset…").click()
+        table.get_by_role("button", name="Biases").click()
         expect(table.get_by_role("checkbox", name=NAME, exact=True)).not_to_be_checked()
         assert notebook.value("model.trainable") == "['body.first.bias', 'b2']"
 

@@ -54,13 +54,18 @@ def box(view, title):
 def test_keys_stay_in_the_widgets_and_the_focus_outlasts_a_redraw(page):
     notebook, view, table = page
     cells, keyboard = notebook.page.locator(".jp-Notebook .jp-Cell"), notebook.page.keyboard
-    count, preset = cells.count(), table.get_by_label("Preset", exact=True)
+    count, preset = cells.count(), table.get_by_role("button", name="Preset…")
     for place in (view.locator(".stage"), view.locator(".legend"), table.locator("h4")):
         place.click(position={"x": 4, "y": 4})
         keyboard.type("xaddm")
     preset.focus()
-    keyboard.press("b")
-    expect(box(view, "layer0")).to_have_class(re.compile("mixed"))  # "b" chose Biases.
+    for key in ("ArrowDown", "b", "Enter", "Tab", "Tab"):
+        keyboard.press(key)
+    expect(table.get_by_role("button", name="Biases")).to_be_visible()
+    assert notebook.value("len(model.trainable)") == "10"  # Nothing is chosen yet.
+    count += 1
+    table.get_by_role("button", name="Biases").press("Enter")
+    expect(box(view, "layer0")).to_have_class(re.compile("mixed"))
 
     overlay = view.get_by_label("Overlay")
     overlay.focus()
@@ -185,3 +190,21 @@ def test_a_narrow_dark_page(page):
     assert np.median(imread(io.BytesIO(image.screenshot()))[..., :3]) < 0.2
     notebook.theme("Light")
     assert np.median(imread(io.BytesIO(image.screenshot()))[..., :3]) > 0.9
+
+
+def test_quick_keys_act_on_the_selection_that_is_seen_while_the_kernel_is_busy(page):
+    notebook, view, _ = page
+    keyboard = notebook.page.keyboard
+    box(view, "layer0").locator(".body").click()
+    expect(view.locator("aside")).to_contain_text("layer0")
+    notebook.begin("import time; time.sleep(2)")
+    view.locator(".stage").focus()
+    for key in ("ArrowDown", "ArrowDown", "ArrowDown", " "):
+        keyboard.press(key)
+    expect(view.locator(".selected .name")).to_have_text("layer3", timeout=500)
+    expect(view.get_by_role("status")).to_have_text("Working…")
+    expect(view.locator("aside")).to_contain_text("layer3")
+    expect(view.locator(".frozen .name")).to_have_text("layer3")
+    expect(view.get_by_role("status")).to_have_text("")
+    keyboard.press("Control+z")
+    expect(view.locator(".frozen")).to_have_count(0)

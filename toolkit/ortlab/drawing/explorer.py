@@ -64,6 +64,11 @@ class Explorer:
         else:
             self.outline, self.values = own, info.values
             self._at_first = set(own.levels(_FIRST_BOXES))
+        # A ZipMap only labels its input's columns, and so the views show that input in its place.
+        nodes = self.model.core.contents.without_weights.graph.node
+        self.zip_maps = {node.output[0]: node for node in nodes if node.op_type == "ZipMap"}
+        if labelled := {name: self.values.get(node.input[0]) for name, node in self.zip_maps.items()}:
+            self.values = {**self.values, **{name: each for name, each in labelled.items() if each}}
         changed = self._wants_all and (training, shape_nodes) != (self.training, self.shape_nodes)
         self.own = own
         self.training: bool = training

@@ -7,6 +7,7 @@ from fnmatch import translate
 from ortlab.analysis.items import Item
 
 _LONGEST = 300  # Characters of a query.
+_COUNTER = re.compile(r"(_\d+)?(_output)?_\d+(?= |$)")  # What exporters append, as in Add_1_output_0.
 
 
 def matcher(query: str) -> Callable[[str], bool]:
@@ -20,8 +21,19 @@ def matcher(query: str) -> Callable[[str], bool]:
 
 
 def search(items: Iterable[Item], query: str, file_names: Mapping[str, list[str]]) -> list[Item]:
+    """A number means a module's, as in the table of weights. Only if none has it, an exporter's counter."""
+    matches, listed, wanted = matcher(query), list(items), query.strip().casefold()
+    found = []
+    if any(word.isdecimal() for word in wanted.split()):
+        found = _ranked(listed, wanted, lambda name: matches(_COUNTER.sub("", name)), file_names)
+    return found or _ranked(listed, wanted, matches, file_names)
+
+
+def _ranked(
+    items: list[Item], wanted: str, matches: Callable[[str], bool], file_names: Mapping[str, list[str]]
+) -> list[Item]:
     """Exact names first, then matches in an item's own name, outer ones first, and then the rest."""
-    matches, wanted, found = matcher(query), query.strip().casefold(), []
+    found = []
     for item in items:
         own = [item.name, item.op, item.title, *item.paths]
         used = list(item.node.input) if item.node else []

@@ -7,7 +7,7 @@ import numpy as np
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from ortlab.analysis.items import Item
-from ortlab.base.errors import Error, UnknownNameError, UsageError, suggestion
+from ortlab.base.errors import Error, UnknownNameError, UsageError, listing, suggestion
 from ortlab.base.tables import shown
 from ortlab.base.typing import Inputs, Targets
 from ortlab.drawing.explorer import Explorer
@@ -97,7 +97,7 @@ class Tensors:
             if parameter and parameter.initializer != parameter.name
             else "",
             "type": str(explorer.values.get(parameter.initializer if parameter else name, described)),
-            "reason": parameter.reason if parameter else "",
+            "reason": parameter.reason if parameter else _labels_note(explorer.zip_maps.get(name)),
             "made_by": [link_to(explorer, item) for item in makers],
             "read_by": [link_to(explorer, item) for item in readers[:_MOST_LINKS]],
             "values": self.contents(name),
@@ -135,7 +135,8 @@ class Tensors:
             return session.gradients(self.inputs, self.target)[weight]
         if self.inputs is None:
             raise UsageError("To see the values, give the view an example: GraphView(model, inputs=x).")
-        found = model.intermediates(self.inputs, name).get(name)
+        source = self.explorer.zip_maps[name].input[0] if name in self.explorer.zip_maps else name
+        found = model.intermediates(self.inputs, source).get(source)
         if not isinstance(found, np.ndarray):
             raise UsageError(f"{name!r} is no tensor in inference.")
         return found
@@ -155,6 +156,14 @@ class Tensors:
                 }
             self._constants = contents, found
         return self._constants[1]
+
+
+def _labels_note(zip_map: NodeProto | None) -> str:
+    if zip_map is None:
+        return ""
+    labels = [each for own in zip_map.attribute for each in helper.get_attribute_value(own)]
+    names = [each.decode(errors="replace") if isinstance(each, bytes) else str(each) for each in labels]
+    return f"The file gives each row as a dict, with the keys {listing(names, 12)}."
 
 
 def link_to(explorer: Explorer, item: Item) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import traitlets
 from ortlab.analysis.items import Item
 from ortlab.api.model import Model
 from ortlab.api.session import Session
+from ortlab.apps.trainable_history import TrainableHistory
 from ortlab.base.errors import Error
 from ortlab.base.tables import shown
 from ortlab.drawing import graph_picture, legend, overlays
@@ -18,13 +19,14 @@ from ortlab.drawing.explorer import Explorer
 from ortlab.drawing.selection import Selection, selection_of
 from ortlab.drawing.tensor_details import Tensors
 from ortlab.inspection.inside import Profile
+from ortlab.widgets.tickets import Answering
 from ortlab.widgets.view import ModelView
 from ortlab.widgets.weight_watch import WeightWatch
 
 THE_MODEL = object()  # Stands in for a selection while the model's properties show.
 
 
-class GraphState(ModelView):
+class GraphState(ModelView, Answering):
     svg = traitlets.Unicode().tag(sync=True)
     _tags = traitlets.Unicode().tag(sync=True)
     _legend: Any = traitlets.List().tag(sync=True)
@@ -44,6 +46,7 @@ class GraphState(ModelView):
         self._selected: Item | str | object | None = None  # A string names a tensor.
         self._beside: list[int] = []  # The other tensors on the selected edge.
         self._all_weights = False
+        self._choices = TrainableHistory(self._model)
 
     def _standalone(self) -> str:
         with self._lock:
@@ -142,6 +145,7 @@ class GraphState(ModelView):
 
     def _changed(self, kind: str) -> None:
         if kind in ("graph", "trainable"):
+            self._choices.note(kind)
             self._tensors.forget()
             try:
                 self._show(self._explorer.training, self._explorer.shape_nodes)

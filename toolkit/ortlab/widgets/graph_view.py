@@ -51,7 +51,7 @@ class GraphView(GraphState):
         ('head.weight', 'head.bias')
     """
 
-    _esm = script("viewport", "graph_search", "graph_details", "graph_view")
+    _esm = script("tickets", "viewport", "graph_search", "graph_details", "graph_view")
     _css = style("graph_view") + graph_picture.STYLE
 
     def __init__(
@@ -358,6 +358,9 @@ class GraphView(GraphState):
             raise Error("Nothing from here on can learn.")
         self._model.train_only(*names)
 
+    def _on_undo(self) -> None:
+        self._choices.undo()
+
     def _on_search(self, text: str) -> None:
         found = self._explorer.search(text)
         rows = [link_to(self._explorer, item) for item in found[:_MOST_FOUND]]
@@ -367,8 +370,8 @@ class GraphView(GraphState):
         if name in ("overlay", "training", "shape_nodes", "flat"):
             setattr(self, name, self._own_numbers if value == "own" else value or None)
 
-    def _on_export(self, form: str, ticket: float, tensor: int | None = None) -> None:
-        """Every page that shows this view gets the answer. The one that holds `ticket` saves it."""
+    def _on_export(self, form: str, request: float, tensor: int | None = None) -> None:
+        """Every page that shows this view gets the answer. The one that made `request` saves it."""
         if tensor is None:
             stem, content = "graph", self._png() if form == "png" else self._standalone().encode()
         else:
@@ -381,7 +384,7 @@ class GraphView(GraphState):
                 re.sub(r"[^\w.-]+", "_", name).strip("_.")[-100:] or "tensor",
                 as_npy(self.values(name)),
             )
-        self.send({"file": f"{stem}.{form}", "ticket": ticket}, [content])
+        self.send({"file": f"{stem}.{form}", "request": request}, [content])
 
 
 def _write(path: PathLike, content: bytes) -> None:

@@ -8,6 +8,7 @@ import traitlets
 
 from ortlab.api.model import Model
 from ortlab.api.session import Session
+from ortlab.apps.trainable_history import TrainableHistory
 from ortlab.base import tables
 from ortlab.graph.signature import shape_text
 from ortlab.widgets.view import ModelView, script, style
@@ -40,9 +41,11 @@ class ParameterTable(ModelView):
     trainable: Any = traitlets.List().tag(sync=True)
     totals = traitlets.Unicode().tag(sync=True)
     _norms: Any = traitlets.List().tag(sync=True)
+    _can_undo = traitlets.Bool().tag(sync=True)
 
     def __init__(self, model: Model | Session) -> None:
         super().__init__(model, "ParameterTable")
+        self._choices = TrainableHistory(self._model)
         self._want_norms(True)
         self._attach()
         self._changed("trainable")
@@ -50,6 +53,8 @@ class ParameterTable(ModelView):
     def _changed(self, kind: str) -> None:
         model = self._model
         with self.hold_sync():
+            self._choices.note(kind)
+            self._can_undo = bool(self._choices)
             if kind == "trainable":
                 tensors = model.core.by_any_name
                 listed = [each for name, each in model.parameters.items() if not tensors[name].embedded]
@@ -79,6 +84,10 @@ class ParameterTable(ModelView):
     def _on_preset(self, name: str, blocks: int) -> None:
         self._model.preset(name, blocks)
 
+    def _on_undo(self) -> None:
+        self._choices.undo()
+        self._can_undo = bool(self._choices)
+
     def _still(self) -> dict[str, Any]:
         trainable, more = set(self.trainable), len(self.rows) - _MOST_STILL
         rows = [
@@ -90,5 +99,5 @@ class ParameterTable(ModelView):
             ]
             for row in self.rows[:_MOST_STILL]
         ]
-        notes = [f"and {more:,} more"] * (more > 0) + [self.totals]
+        notes = [f"and {more:,} more", self.totals] if more > 0 else [self.totals]
         return {"text/html": tables.as_html([["Parameter", "State", "Shape", "Size"], *rows], 2, notes)}

@@ -1,5 +1,5 @@
 const KEYS = [
-  ["↑ ↓", "select"], ["→ ← Enter", "open, close"], ["Space", "freeze, unfreeze"], ["/", "search"],
+  ["↑ ↓", "select"], ["→ ← Enter", "open, close"], ["Space", "freeze, unfreeze"], ["Ctrl + Z", "undo that"], ["/", "search"],
   ["+ − 0", "zoom, fit"], ["Shift + arrows", "pan"], ["Ctrl + wheel", "zoom"], ["Esc", "deselect, then leave"],
 ];
 const OVERLAYS = {
@@ -9,7 +9,25 @@ const OVERLAYS = {
 const [QUICK_DOUBLE_CLICK, SLOW_DOUBLE_CLICK] = [280, 600];
 
 export default widget("ortlab-graph-view", (tools) => {
-  const { get, send, watch, onMessage, onCleanup } = tools;
+  const { get, watch, onMessage, onCleanup } = tools;
+  const { ask, busy } = tickets(tools);
+  // The selection is the page's own until the kernel has caught up, so that the next key acts on what is seen.
+  let [wish, asked] = [null, null];
+  const selectedKey = () => (wish ? wish.details.key : get("_details").key);
+  function sendWish() {
+    if (asked || !wish) return;
+    asked = wish;
+    ask(wish.action, wish.details, () => {
+      [wish, asked] = [wish === asked ? null : wish, null];
+      wish ? sendWish() : drawSelection();
+    });
+  }
+  function send(action, details = {}) {
+    if (!action.startsWith("select")) return ask(action, details);
+    wish = { action, details };
+    highlight([box(details.key)]);
+    sendWish();
+  }
   const parse = (text) => new DOMParser().parseFromString(text, "image/svg+xml").documentElement;
   const box = (key) => stage.querySelector(`[data-key="${key}"]`);
   const label = `Graph. ${KEYS.map((each) => each.join(": ")).join(". ")}`;
@@ -29,9 +47,11 @@ export default widget("ortlab-graph-view", (tools) => {
     elements.forEach((element) => element?.classList.add("selected"));
   }
 
+  const stopWaiting = () => (clearTimeout(waiting), (waiting = null));
+
   function click({ target, detail }) {
     if (view.dragged()) return;
-    clearTimeout(waiting);
+    stopWaiting();
     const [control, own, edge, badge] = [".tick, .door", "[data-key]", "[data-tensors]", "[data-leads-to]"].map((each) => target.closest(each));
     const key = own ? Number(own.dataset.key) : null;
     const ticks = control?.matches(".tick");
@@ -45,7 +65,7 @@ export default widget("ortlab-graph-view", (tools) => {
     else if (control) open(key);
     else if (badge) send("select", { key: Number(badge.dataset.leadsTo) });
     else if (edge) view.hold(), send("select_tensor", { keys: edge.dataset.tensors.split(" ").map(Number) });
-    else if (firstClick.opens) highlight([own]), (waiting = setTimeout(() => (view.hold(), send("select", { key })), QUICK_DOUBLE_CLICK));
+    else if (firstClick.opens) highlight([own]), (waiting = setTimeout(() => (stopWaiting(), view.hold(), send("select", { key })), QUICK_DOUBLE_CLICK));
     else own && view.hold(), send("select", { key });
   }
 
@@ -58,13 +78,16 @@ export default widget("ortlab-graph-view", (tools) => {
   }, true);
 
   function press(event) {
-    const current = box(get("_details").key);
+    const current = box(waiting ? firstClick.key : selectedKey());
     const key = Number(current?.dataset.key);
     const step = (by) => {
       const place = (element) => element.getBoundingClientRect();
       const all = [...stage.querySelectorAll("[data-key]")].sort((a, b) => place(a).top - place(b).top || place(a).left - place(b).left);
       const next = all[current ? all.indexOf(current) + by : 0];
-      if (next) send("select", { key: Number(next.dataset.key) });
+      if (!next) return;
+      stopWaiting();
+      send("select", { key: Number(next.dataset.key) });
+      view.reveal(next);
     };
     const actions = event.shiftKey && event.key.startsWith("Arrow")
       ? { ArrowUp: () => view.pan(0, 60), ArrowDown: () => view.pan(0, -60), ArrowLeft: () => view.pan(60, 0), ArrowRight: () => view.pan(-60, 0) }
@@ -76,21 +99,22 @@ export default widget("ortlab-graph-view", (tools) => {
         "+": () => view.zoom(1.25), "=": () => view.zoom(1.25), "-": () => view.zoom(0.8), 0: () => view.fit(),
         "/": () => search.input.focus(), "?": toggleKeys,
         ...(event.shiftKey ? {} : { Enter: () => current?.matches(".scope, .frame") && open(key) }),
-        ...(panel.hidden ? {} : { Escape: () => send("select", { key: null }) }),
+        ...(panel.hidden && !current ? {} : { Escape: () => send("select", { key: null }) }),
       };
+    if ((event.ctrlKey || event.metaKey) && event.key === "z") return event.preventDefault(), send("undo");
     if (event.ctrlKey || event.metaKey || event.altKey || !Object.hasOwn(actions, event.key)) return;
     event.preventDefault();
     actions[event.key]();
   }
 
   const search = searchField(tools, (key) => (send("select", { key }), stage.focus({ preventScroll: true })));
-  const tickets = new Set();
+  const requests = new Set();
   function exportFile(form, tensor = null) {
-    const ticket = Math.random();
-    tickets.add(ticket);
-    send("export", { form, ticket, tensor });
+    const request = Math.random();
+    requests.add(request);
+    send("export", { form, request, tensor });
   }
-  onMessage(({ file, ticket }, buffers) => tickets.delete(ticket) && download(file, buffers[0], "application/octet-stream"));
+  onMessage(({ file, request }, buffers) => requests.delete(request) && download(file, buffers[0], "application/octet-stream"));
 
   const set = (name) => (event) => send("switch", { name, value: event.target.type === "checkbox" ? event.target.checked : event.target.value });
   const overlay = h("select", { "aria-label": "Overlay", onchange: set("overlay") }, Object.entries(OVERLAYS).map(([value, text]) => h("option", { value }, text)));
@@ -104,6 +128,7 @@ export default widget("ortlab-graph-view", (tools) => {
   }
 
   function drawSelection() {
+    if (wish) return highlight([box(wish.details.key)]);
     const details = get("_details");
     const subject = JSON.stringify([details.key, details.tensor, details.model]);
     const chosen = details.keys?.map(box) ?? [...stage.querySelectorAll(`[data-tensors~="${details.tensor}"]`)];
@@ -168,6 +193,7 @@ export default widget("ortlab-graph-view", (tools) => {
     h("div", { class: "tools" },
       h("div", { class: "buttons" }, button("Zoom out", "−", () => view.zoom(0.8)), button("Zoom in", "+", () => view.zoom(1.25)), button("Fit", "Fit", () => view.fit())),
       h("div", { class: "buttons" }, button("Expand all", "Expand all", openAll(true)), button("Collapse all", "Collapse all", openAll(false))),
+      busy,
       h("div", { class: "buttons last" }, button("Export SVG", "SVG", () => exportFile("svg")), button("Export PNG", "PNG", () => exportFile("png")), keysButton)),
     keys,
     legend,

@@ -134,14 +134,15 @@ export default widget("ortlab-table", ({ get, send, watch }) => {
     h("thead", {}, h("tr", {}, heading("Name", ""), heading("Shape", "number shape"), heading("Size", "number"),
       heading("Gradient", "number live", "The norm of the gradient"), heading("Update", "number live", "The norm of an update over that of the weight. About 1e-3 is usual."))),
     body);
-  const presets = { "": "Preset…", head: "Head", biases: "Biases", norms: "Norms", blocks: "Last blocks" };
-  const applyPreset = () => preset.value && send("preset", { name: preset.value, blocks: Number(blocks.value) });
-  const blocks = h("input", { type: "number", min: 1, value: 1, hidden: true, "aria-label": "Number of blocks", onchange: applyPreset });
-  const preset = h("select", { "aria-label": "Preset", onchange() {
-    applyPreset();
-    blocks.hidden = preset.value !== "blocks";
-    if (blocks.hidden) preset.value = "";
-  } }, Object.entries(presets).map(([value, text]) => h("option", { value }, text)));
+  // Buttons, and no list: a closed list takes an arrow key for a choice.
+  const showPresets = (shown) => ((presets.hidden = !shown), (menu.ariaExpanded = String(shown)));
+  const menu = h("button", { "aria-expanded": "false", onclick: once(() => showPresets(presets.hidden)) }, "Preset…");
+  const blocks = h("input", { type: "number", min: 1, value: 1, "aria-label": "Number of blocks" });
+  const preset = (name, text) => h("button", { onclick: once(() => send("preset", { name, blocks: Number(blocks.value) })) }, text);
+  const presets = h("div", { class: "presets", role: "group", "aria-label": "Presets", hidden: true },
+    h("span", { class: "faint" }, "Train only"), preset("head", "Head"), preset("biases", "Biases"), preset("norms", "Norms"),
+    h("span", {}, preset("blocks", "Last blocks"), " ", blocks));
+  const undo = h("button", { title: "Take back the last change of what learns", onclick: () => send("undo") }, "Undo");
 
   watch(["rows"], () => {
     root = treeOf(get("rows"));
@@ -156,6 +157,7 @@ export default widget("ortlab-table", ({ get, send, watch }) => {
     draw();
   });
   watch(["trainable", "totals", "error"], showTicks);
+  watch(["_can_undo"], () => (undo.disabled = !get("_can_undo")));
   watch(["_norms"], showReadings);
 
   return [
@@ -163,8 +165,9 @@ export default widget("ortlab-table", ({ get, send, watch }) => {
       h("h4", {}, "Parameters"), h("span", { class: "note" }), filter,
       h("button", { onclick: () => set(matching(root), true) }, "All"),
       h("button", { onclick: () => set(matching(root), false) }, "None"),
-      preset, blocks,
+      menu, undo,
     ),
+    presets,
     h("div", { class: "rows" }, table),
     totals,
   ];
