@@ -30,6 +30,7 @@ MODULES = (
 # The classes that calls return. Users never make one, so these have attributes and no arguments.
 RESULTS = {
     "api.reading": "Split",
+    "data.preprocessor": "Preprocessor",
     "drawing.selection": "Selection",
     "experiments.rates": "RateSearch",
     "experiments.results": "Sweep Trial",
