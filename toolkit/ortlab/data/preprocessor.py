@@ -3,9 +3,10 @@
 import contextlib
 import importlib
 import json
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from typing import Any, ClassVar, Self
 
 from onnx import ModelProto
@@ -14,7 +15,7 @@ from ortlab.base import tables
 from ortlab.base.errors import Error, ModelError, listing
 
 _NAME_TABLES = ("columns", "categories", "classes")
-_METADATA_KEYS = {f"ortlab.{name}": name for name in (*_NAME_TABLES, "preparation")}
+_METADATA_KEYS = {f"ortlab.{name}": name for name in (*_NAME_TABLES, "preparation", "target")}
 # The module that defines each kind of preparation. It is imported when a record of that kind is read.
 _MODULES = {"table": "ortlab.data.table", "text": "ortlab.data.text", "image": "ortlab.data.image"}
 
@@ -52,8 +53,21 @@ class Preparation(ABC):
         return cls(**config)
 
     @abstractmethod
-    def describe(self) -> list[tuple[str, str]]:
-        """A few rows of a name and its value, for people."""
+    def describe(self) -> Sequence[tuple[str, ...]]:
+        """A few rows for people, each a name and one or two cells about it."""
+
+
+@dataclass(frozen=True)
+class TargetInfo:
+    """What a model predicts, as the training table decided it.
+
+    `kind` is "classes", "labels" for several columns of 0 and 1, or "numbers". `columns` are the table's.
+    For numbers, `spread` is each column's standard deviation in the training rows.
+    """
+
+    kind: str
+    columns: tuple[str, ...] = ()
+    spread: tuple[float, ...] = ()
 
 
 @dataclass(repr=False)
@@ -67,6 +81,7 @@ class Preprocessor:
         categories: The categories of a column in the order of their numbers, by column name.
         classes: The names of the classes, by output name.
         preparation: What turns a table, texts or pictures into the graph's inputs, or None.
+        target: What the model predicts, and from which columns of a table it learned that; or None.
     """
 
     # A dict here is replaced and never changed, so that a copy can share it.
@@ -74,15 +89,16 @@ class Preprocessor:
     categories: dict[str, list[str]] = field(default_factory=dict)
     classes: dict[str, list[str]] = field(default_factory=dict)
     preparation: Preparation | None = None
+    target: TargetInfo | None = None
 
     def __bool__(self) -> bool:
-        return bool(self.columns or self.categories or self.classes) or self.preparation is not None
+        return bool(self.columns or self.categories or self.classes or self.preparation or self.target)
 
     def __repr__(self) -> str:
-        return tables.as_text(self._rows(), left=2)
+        return tables.as_text(self._rows(), left=3)
 
     def _repr_html_(self) -> str:
-        return tables.as_html(self._rows(), left=2)
+        return tables.as_html(self._rows(), left=3)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Preprocessor.parse, (self.as_json(),)  # A preparation may hold what cannot be pickled.
@@ -99,6 +115,8 @@ class Preprocessor:
         record = cls(*(_parse_names(name, stored.get(name, "{}")) for name in _NAME_TABLES))
         if "preparation" in stored:
             record.preparation = _parse_preparation(stored["preparation"])
+        if "target" in stored:
+            record.target = _parse_target(stored["target"])
         return record
 
     def as_json(self) -> dict[str, str]:
@@ -106,6 +124,8 @@ class Preprocessor:
         parts = {name: getattr(self, name) for name in _NAME_TABLES}
         if self.preparation is not None:
             parts["preparation"] = {"kind": self.preparation.kind, "config": self.preparation.get_config()}
+        if self.target is not None:
+            parts["target"] = asdict(self.target)
         return {name: json.dumps(part) for name, part in parts.items() if part}
 
     def write_into(self, model: ModelProto) -> ModelProto:
@@ -118,7 +138,7 @@ class Preprocessor:
         return model
 
     def copy(self) -> "Preprocessor":
-        return Preprocessor(self.columns, self.categories, self.classes, self.preparation)
+        return Preprocessor(self.columns, self.categories, self.classes, self.preparation, self.target)
 
     def restore(self, other: "Preprocessor") -> None:
         """Becomes equal to `other`, in place, since encoders hold this object."""
@@ -137,16 +157,18 @@ class Preprocessor:
     def forget_outputs(self, inputs: Collection[str]) -> None:
         """After a new head, the old names of classes and of target columns mean nothing."""
         self.columns = {port: names for port, names in self.columns.items() if port in inputs}
-        self.classes = {}
+        self.classes, self.target = {}, None
 
-    def _rows(self) -> list[tuple[str, str]]:
-        rows = [("data", self.preparation.kind if self.preparation else "arrays")]
+    def _rows(self) -> list[tuple[str, ...]]:
+        rows: list[tuple[str, ...]] = [("data", self.preparation.kind if self.preparation else "arrays")]
         if self.preparation is not None:
             rows += self.preparation.describe()
+        if self.target is not None:
+            rows.append(("target", self.target.kind, listing(self.target.columns)))
         for part in _NAME_TABLES:
             for key, names in getattr(self, part).items():
-                rows.append((f"{part} of '{key}'", f"{len(names):,}: {listing(names)}"))
-        return rows
+                rows.append((f"{part} of '{key}'", f"{len(names):,}", listing(names)))
+        return [(*row, "")[:3] for row in rows]
 
 
 def _parse_names(key: str, text: str) -> dict[str, list[str]]:
@@ -162,6 +184,19 @@ def _parse_names(key: str, text: str) -> dict[str, list[str]]:
             f"The model's metadata 'ortlab.{key}' is damaged: it must be JSON with lists of names."
         )
     return table
+
+
+def _parse_target(text: str) -> TargetInfo:
+    try:
+        stored = json.loads(text)
+        columns, spread = tuple(map(str, stored["columns"])), tuple(map(float, stored["spread"]))
+        if stored["kind"] in ("classes", "labels", "numbers") and all(
+            0 <= each < math.inf for each in spread
+        ):
+            return TargetInfo(stored["kind"], columns, spread)
+    except (ValueError, TypeError, LookupError, OverflowError, RecursionError):
+        pass
+    raise ModelError("The model's metadata 'ortlab.target' is damaged.")
 
 
 def _parse_preparation(text: str) -> Preparation:

@@ -18,8 +18,8 @@ from ortlab.inference.joining import in_pieces, joined
 from ortlab.model.runnable import inference_graph
 from ortlab.model.state import ModelState
 from ortlab.runtime.bound import BoundGraph
-from ortlab.training.sources import DEFAULT_BATCH
 
+DEFAULT_BATCH = 32
 _LARGEST = 2**22  # Elements that the largest tensor of one run of `predict` should have at most.
 _UNKNOWN_ROWS = 64  # Of one run, where the size of some tensor shows only when it runs.
 

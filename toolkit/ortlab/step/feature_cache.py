@@ -2,18 +2,17 @@
 
 import hashlib
 from collections.abc import Callable, Collection
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from ortlab.autodiff import costs, prefix
 from ortlab.autodiff.values import Value
 from ortlab.base.errors import DataError
-from ortlab.data.feeds import Feeds
+from ortlab.data.encoder import Feeds
 from ortlab.graph.signature import Array
 from ortlab.model.tensor import Tensor
 from ortlab.runtime.bound import BoundGraph, Seed
-from ortlab.training.sources import Reuse
 
 if TYPE_CHECKING:
     from ortlab.step.compiling import StepGraph
@@ -21,6 +20,22 @@ if TYPE_CHECKING:
 # Looking a sample up takes about as long as this many multiply-adds: in all, and for each of its numbers.
 _LOOKUP, _LOOKUP_EACH = 100_000, 100
 _ENTRY_BYTES = 200
+
+
+class Reuse(NamedTuple):
+    """`shapes` are those of a data set's inputs, with None for the samples. `trial` is a few of its rows.
+
+    `rows` is how many samples the frozen part takes at a time.
+    """
+
+    shapes: tuple[tuple[str, tuple[int | None, ...]], ...]
+    budget: int
+    trial: Feeds
+    rows: int
+
+    @property
+    def key(self) -> Any:
+        return self.shapes, self.budget, self.rows
 
 
 class Reusing:

@@ -1,7 +1,7 @@
 """Cuts whole arrays into checked batches."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from ortlab.data.encoder import Feeds
 from ortlab.data.frames import trained_order
 from ortlab.data.rows import Index, Rows
 from ortlab.data.whole import WholeInputs
+from ortlab.step.feature_cache import Reuse as Reuse
 from ortlab.training.streams import Cut, Ready, order_of
 
 if TYPE_CHECKING:
@@ -22,22 +23,6 @@ if TYPE_CHECKING:
 DEFAULT_BATCH = 32
 _CACHED_TOGETHER = 16
 _LARGE = 2**26  # Elements. The checksum of more than these would keep an interrupt waiting.
-
-
-class Reuse(NamedTuple):
-    """`shapes` are those of a data set's inputs, with None for the samples. `trial` is a few of its rows.
-
-    `rows` is how many samples the frozen part takes at a time.
-    """
-
-    shapes: tuple[tuple[str, tuple[int | None, ...]], ...]
-    budget: int
-    trial: Feeds
-    rows: int
-
-    @property
-    def key(self) -> Any:
-        return self.shapes, self.budget, self.rows
 
 
 class Arrays:
