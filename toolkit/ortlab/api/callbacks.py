@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -13,6 +14,7 @@ from ortlab.model.snapshot import Snapshot
 
 if TYPE_CHECKING:
     from ortlab.api.session import Session
+    from ortlab.training.loop import Hooks
 
 
 class Callback:
@@ -196,6 +198,17 @@ def as_callbacks(given: Any) -> list[Callback]:
                 f"A callback is an ortlab.Callback object or a function of the session, not {item!r:.60}."
             )
     return [item if isinstance(item, Callback) else _AfterEpoch(item) for item in items]
+
+
+def hooks_of(given: Any, session: Session) -> Hooks | None:
+    """What calls each callback's method of a given name. None if there is no callback."""
+    callbacks = as_callbacks(given)
+    return functools.partial(_call_each, callbacks, session) if callbacks else None
+
+
+def _call_each(callbacks: list[Callback], session: Session, method: str) -> None:
+    for callback in callbacks:
+        getattr(callback, method)(session)
 
 
 CallbackLike: TypeAlias = "Callback | Callable[[Session], object]"

@@ -1,34 +1,40 @@
-"""Trains a model."""
+"""`Session`, the public face of a `Trainer`. Each method hands over to the layer that does the work."""
 
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ortlab.api.callbacks import Callbacks
+from ortlab.api import progress_bar
+from ortlab.api.callbacks import Callbacks, hooks_of
+from ortlab.api.checkpoint import session_file_at
 from ortlab.api.model import Model
-from ortlab.api.session_control import ControlMethods
-from ortlab.api.session_inspection import InspectionMethods
-from ortlab.api.session_storage import StorageMethods
 from ortlab.base.errors import UsageError, whole_number
+from ortlab.base.files import PathLike
 from ortlab.base.resource_errors import guarded
-from ortlab.base.typing import Data, Inputs, Metrics, Outputs, Rates, Targets
+from ortlab.base.typing import Data, Inputs, Metrics, Outputs, Rates, Setting, Targets
+from ortlab.export import device_export, device_import, session_file, step_export, step_state
+from ortlab.graph.signature import Array
+from ortlab.inspection import gradient_check, probes
+from ortlab.inspection.gradient_check import GradientReport
+from ortlab.inspection.inside import Profile
 from ortlab.losses.base import Loss, LossLike
 from ortlab.optim.base import Optimizer, OptimizerLike
 from ortlab.optim.choosing import as_optimizer
-from ortlab.optim.rules import AdamW
-from ortlab.runtime.api import thread_count
-from ortlab.runtime.devices import Device
-from ortlab.training import evaluation
-from ortlab.training.core import SessionCore
-from ortlab.training.engine import Engine
+from ortlab.training import evaluation, loop
+from ortlab.training.control import Status
 from ortlab.training.history import History
-from ortlab.training.loop import Loop
 from ortlab.training.sources import as_source
+from ortlab.training.state import Run
+from ortlab.training.trainer import Trainer
+
+if TYPE_CHECKING:
+    from ortlab.inspection.health import Health
+    from ortlab.inspection.report import Report
 
 
 @guarded
-class Session(ControlMethods, InspectionMethods, StorageMethods):
+class Session:
     """Trains a model in place, with a loss and an optimizer.
 
     Changes to the model, such as `freeze`, `unfreeze` or an assigned value, apply from the next step on.
@@ -71,18 +77,15 @@ class Session(ControlMethods, InspectionMethods, StorageMethods):
             raise UsageError(
                 f"A session takes the result of ortlab.load or ortlab.from_torch, not {type(model).__name__}."
             )
-        measures = evaluation.as_metrics(metrics)
-        engine = Engine(
-            model.core,
-            loss,
-            AdamW() if optimizer is None else as_optimizer(optimizer),
-            whole_number("accumulate", accumulate),
-            whole_number("seed", seed, least=0),
-            thread_count(threads),
-            Device.named(device),
-        )
-        engine.check_patterns(engine.optimizer)
-        self._model, self.core = model, SessionCore(engine, measures)
+        self._model = model
+        self.core = Trainer(model.core, loss, optimizer, metrics, accumulate, seed, threads, device)
+        self.core.check_patterns(self.core.optimizer)
+
+    @classmethod
+    def _around(cls, trainer: Trainer) -> Session:
+        session = cls.__new__(cls)
+        vars(session).update(_model=Model(trainer.model), core=trainer)
+        return session
 
     @property
     def model(self) -> Model:
@@ -92,17 +95,17 @@ class Session(ControlMethods, InspectionMethods, StorageMethods):
     @property
     def history(self) -> History:
         """The losses and results of every step since the session began or was reset."""
-        return self.core.engine.progress.history
+        return self.core.state.history
 
     @property
     def optimizer(self) -> Optimizer:
         """The optimizer. Assign another at any time; one of the same kind takes over its state."""
-        return self.core.engine.optimizer
+        return self.core.optimizer
 
     @optimizer.setter
     def optimizer(self, optimizer: OptimizerLike) -> None:
-        self.core.engine.check_patterns(optimizer := as_optimizer(optimizer))
-        self.core.engine.optimizer = optimizer
+        self.core.check_patterns(optimizer := as_optimizer(optimizer))
+        self.core.optimizer = optimizer
         self.core.events.emit("optimizer")
 
     @property
@@ -117,28 +120,28 @@ class Session(ControlMethods, InspectionMethods, StorageMethods):
     @property
     def loss(self) -> Loss | list[Loss]:
         """The loss in use, or a list of several. Assign whatever `Session` takes, at any time."""
-        losses = self.core.engine.objective.losses
+        losses = self.core.objective.losses
         return losses[0] if len(losses) == 1 else list(losses)
 
     @loss.setter
     def loss(self, loss: LossLike) -> None:
-        self.core.engine.set_loss(loss)
+        self.core.set_loss(loss)
         self.core.events.emit("loss")
 
     @property
     def accumulate(self) -> int:
         """How many steps' gradients go into one update. Assign it at any time."""
-        return self.core.engine.accumulate
+        return self.core.accumulate
 
     @accumulate.setter
     def accumulate(self, steps: int) -> None:
-        self.core.engine.accumulate = whole_number("accumulate", steps)
+        self.core.accumulate = whole_number("accumulate", steps)
         self.core.events.emit("optimizer")
 
     @property
     def device(self) -> str:
         """Where the steps run. To move, save the session and load it with another `device`."""
-        return str(self.core.engine.device)
+        return str(self.core.device)
 
     def step(self, inputs: Inputs, target: Targets | None = None) -> float:
         """Train on one batch: compute the loss and its gradients, and update the weights.
@@ -164,10 +167,9 @@ class Session(ControlMethods, InspectionMethods, StorageMethods):
         """
         if self.core.control is not None and self.core.control.status == "running":
             raise UsageError("The session is training already. Pause or stop it before taking a step.")
-        loss = self.core.engine.step(self.core.engine.batch(inputs, target, learn=True))
+        loss = self.core.step(self.core.batch(inputs, target, learn=True))
         assert loss is not None
-        self.core.alarm.note(self.core.engine, loss)
-        self.core.events.emit("step")
+        self.core.announce_step(loss)
         return loss
 
     def evaluate(self, data: Data, batch_size: int = 32) -> dict[str, float]:
@@ -185,9 +187,7 @@ class Session(ControlMethods, InspectionMethods, StorageMethods):
             >>> list(session.evaluate(ortlab.toys.points("blobs")))
             ['loss', 'accuracy']
         """
-        return evaluation.evaluate(
-            self.core.engine, as_source(self.core.engine, data, batch_size), self.core.metrics
-        )
+        return evaluation.evaluate(self.core, as_source(self.core, data, batch_size), self.core.metrics)
 
     def predict(self, inputs: Inputs | Data) -> Outputs:
         """Run the model with its current weights. Dropout and BatchNorm act as in inference.
@@ -206,7 +206,7 @@ class Session(ControlMethods, InspectionMethods, StorageMethods):
             >>> session.predict([[0.0, 1.0]]).shape  # One sample, with a score for each class.
             (1, 3)
         """
-        return self.core.engine.forward.predict(inputs)
+        return self.core.forward.predict(inputs)
 
     def fit(
         self,
@@ -247,11 +247,11 @@ class Session(ControlMethods, InspectionMethods, StorageMethods):
             >>> len(history.epochs), "val_accuracy" in history.epochs[-1]
             (2, True)
         """
-        loop = functools.partial(
-            Loop, self, data, validation, epochs, batch_size, shuffle, callbacks, cache_mb
+        hooks = hooks_of(callbacks, self)
+        shown = functools.partial(progress_bar.showing, self) if progress else None
+        loop.fit(
+            self.core, Run(data, validation, epochs, batch_size, shuffle, callbacks, cache_mb), hooks, shown
         )
-        with (control := self.core.new_control(paused=False)).claim:
-            control.run(functools.partial(self.core.begin(control, loop).run, self, control, progress))
         return self.history
 
     def start(
@@ -286,12 +286,10 @@ class Session(ControlMethods, InspectionMethods, StorageMethods):
             >>> len(session.wait().epochs)
             2
         """
-        loop = functools.partial(
-            Loop, self, data, validation, epochs, batch_size, shuffle, callbacks, cache_mb
+        hooks = hooks_of(callbacks, self)
+        loop.start(
+            self.core, Run(data, validation, epochs, batch_size, shuffle, callbacks, cache_mb), hooks, paused
         )
-        with (control := self.core.new_control(paused)).claim, self.core.starting:
-            self.model.core.step_lock.delays_fork = True
-            control.start(functools.partial(self.core.begin(control, loop).run, self, control))
 
     def reset(self) -> None:
         """Stop any run, and go back to the session's first weights, with no optimizer state or history.
@@ -306,12 +304,323 @@ class Session(ControlMethods, InspectionMethods, StorageMethods):
             >>> session.evaluate(data) == before
             True
         """
-        with self.core.starting:
-            self.stop()
-            self.core.engine.reset()
-            if self.core.control is not None and not self.core.control.active:
-                self.core.control = self.core.loop = None
-        self.core.events.emit("reset")
+        self.core.reset()
+
+    @property
+    def status(self) -> Status:
+        """The latest run's state: "running", "paused", "finished", "stopped" or "failed"; or "idle"."""
+        return self.core.control.status if self.core.control else "idle"
+
+    def pause(self, *, wait: bool = True) -> None:
+        """Hold the run after its current step. With no run, it does nothing.
+
+        Args:
+            wait: Whether to return only once the run has paused.
+
+        Example:
+            >>> session = ortlab.Session(ortlab.toys.mlp([2, 2]))
+            >>> session.start(ortlab.toys.points("blobs"), epochs=100_000)
+            >>> session.pause()
+            >>> session.status
+            'paused'
+            >>> session.stop()
+        """
+        if control := self.core.control:
+            control.pause(wait)
+
+    def resume(self) -> None:
+        """Let a paused run go on. With no run, it does nothing.
+
+        Example:
+            >>> session = ortlab.Session(ortlab.toys.mlp([2, 2]))
+            >>> session.start(ortlab.toys.points("blobs"), paused=True)
+            >>> session.resume()
+            >>> len(session.wait().epochs)
+            1
+        """
+        if control := self.core.control:
+            control.resume()
+
+    def advance(self, steps: int = 1, *, wait: bool = True) -> None:
+        """Let a paused run take some steps, and then pause again.
+
+        Args:
+            steps: How many steps to take.
+            wait: Whether to return only once they are taken, and raise any error that they meet.
+
+        Example:
+            >>> session = ortlab.Session(ortlab.toys.mlp([2, 2]))
+            >>> session.start(ortlab.toys.points("blobs"), paused=True)
+            >>> session.advance(3)
+            >>> len(session.history.loss)
+            3
+            >>> session.stop()
+        """
+        if (control := self.core.control) is None:
+            raise UsageError("advance takes steps of a paused run. Begin one with start(..., paused=True).")
+        control.advance(whole_number("steps", steps), wait)
+        if wait and control.error is not None:
+            raise control.error
+
+    def stop(self, *, wait: bool = True) -> None:
+        """End the run before its next update. A callback may call it. With no run, it does nothing.
+
+        Args:
+            wait: Whether to return only once the run has ended.
+
+        Example:
+            >>> session = ortlab.Session(ortlab.toys.mlp([2, 2]))
+            >>> session.start(ortlab.toys.points("blobs"), epochs=100_000)
+            >>> session.stop()
+            >>> session.status
+            'stopped'
+        """
+        if control := self.core.control:
+            control.stop(wait)
+
+    def wait(self, timeout: float | None = None) -> History:
+        """Block until the background run ends, and raise its error if it failed. An interrupt stops it.
+
+        Args:
+            timeout: Return after this many seconds, even if the run goes on.
+
+        Returns:
+            `session.history`.
+
+        Example:
+            >>> session = ortlab.Session(ortlab.toys.mlp([2, 2]))
+            >>> session.start(ortlab.toys.points("blobs"))
+            >>> history = session.wait()
+            >>> session.status
+            'finished'
+        """
+        if control := self.core.control:
+            try:
+                control.join(timeout)
+            except KeyboardInterrupt:
+                control.stop(wait=True)
+                raise
+            if control.error is not None:
+                raise control.error
+        return self.core.state.history
+
+    def gradients(self, inputs: Inputs, target: Targets | None = None) -> dict[str, Array]:
+        """Compute the gradients that the next step would get from a batch, without updating anything.
+
+        Args:
+            inputs: One batch, as for `step`.
+            target: Its right answers, as for `step`.
+
+        Returns:
+            An array for each trainable weight, by name, in the weight's shape.
+
+        Example:
+            >>> session = ortlab.Session(ortlab.toys.mlp([2, 3]))
+            >>> session.gradients([[0.0, 1.0]], [2])["head.weight"].shape
+            (3, 2)
+        """
+        return self.core.gradients(self.core.batch(inputs, target))
+
+    def input_gradients(self, inputs: Inputs, target: Targets | None = None) -> dict[str, Array]:
+        """Compute how the loss depends on each input value, as for a saliency map.
+
+        Dropout and BatchNorm act as in inference.
+
+        Args:
+            inputs: One batch, as for `step`.
+            target: Its right answers, as for `step`.
+
+        Returns:
+            The loss's gradient for each float input, by name, in the input's shape.
+
+        Example:
+            >>> session = ortlab.Session(ortlab.toys.mlp([2, 3]))
+            >>> session.input_gradients([[0.0, 1.0]], [2])["x"].shape
+            (1, 2)
+        """
+        return probes.input_gradients(self.core, self.core.batch(inputs, target))
+
+    def profile(self, inputs: Inputs, target: Targets | None = None, *, runs: int = 10) -> Profile:
+        """Time each node in the forward and the backward pass, without updating anything.
+
+        Args:
+            inputs: One batch, as for `step`.
+            target: Its right answers, as for `step`.
+            runs: How many runs to take the median of.
+
+        Returns:
+            A `Profile`: milliseconds by node, slowest first. It shows as a table.
+
+        Example:
+            >>> session = ortlab.Session(ortlab.toys.mlp([2, 8, 2]))
+            >>> "/hidden1/Gemm" in session.profile(*ortlab.toys.points("xor"))
+            True
+        """
+        return probes.profile(self.core, self.core.batch(inputs, target), runs)
+
+    def report(self, data: Data, batch_size: int = 32) -> Report:
+        """Find what the model predicts for each sample, and where it is wrong.
+
+        Dropout and BatchNorm act as in inference.
+
+        Args:
+            data: A pair `(inputs, target)`, a data set or a loader, as for `fit`.
+            batch_size: How many samples run at a time.
+
+        Returns:
+            A `Report` with `predictions`, `losses`, `confusion` and `worst(n)`. It shows as a picture.
+
+        Example:
+            >>> session = ortlab.Session(ortlab.toys.mlp([2, 2]))
+            >>> session.report(ortlab.toys.points("blobs")).confusion.shape
+            (2, 2)
+        """
+        from ortlab.inspection.report import report
+
+        return report(self.core, data, batch_size)
+
+    def health(self, inputs: Inputs, target: Targets | None = None) -> Health:
+        """Look for dead, saturated and exploding layers on one batch, without updating anything.
+
+        Args:
+            inputs: One batch, as for `step`.
+            target: Its right answers, as for `step`.
+
+        Returns:
+            A `Health` with each layer's activations, gradients and next update, and `problems` in words.
+
+        Example:
+            >>> session, (x, y) = ortlab.Session(ortlab.toys.mlp([2, 8, 2])), ortlab.toys.points("xor")
+            >>> session.health(x, y).problems
+            []
+            >>> session.health(1000 * x, y).problems[0].kind  # The inputs are not scaled.
+            'saturated'
+        """
+        from ortlab.inspection.health import examine
+
+        return examine(self.core, self.core.batch(inputs, target))
+
+    def check_gradients(self, inputs: Inputs, target: Targets | None = None) -> GradientReport:
+        """Check the gradients: nudge each weight a little, and see whether the loss changes as predicted.
+
+        Args:
+            inputs: One batch, as for `step`. Keep it small, since each weight takes several forward passes.
+            target: Its right answers, as for `step`.
+
+        Returns:
+            A `GradientReport`, whose `ok` is the verdict.
+
+        Example:
+            >>> session = ortlab.Session(ortlab.toys.mlp([2, 8, 2]))
+            >>> session.check_gradients(*ortlab.toys.points("xor", 8)).ok
+            True
+        """
+        return gradient_check.check(self.core, self.core.batch(inputs, target))
+
+    def save(self, path: PathLike) -> None:
+        """Write one file from which `Session.load` goes on exactly where the session is now.
+
+        It holds the model, the loss, the optimizer with its state, and the history. For a file that other
+        ONNX tools read, use `model.save`.
+
+        Args:
+            path: The file, usually with the suffix `.ortlab`. It is replaced atomically.
+
+        Example:
+            >>> session = ortlab.Session(ortlab.toys.mlp([2, 2]))
+            >>> history = session.fit(ortlab.toys.points("blobs"))
+            >>> session.save("run.ortlab")
+            >>> ortlab.Session.load("run.ortlab").history.loss == history.loss
+            True
+        """
+        session_file.save(self.core, path)
+
+    @classmethod
+    def load(cls, path: PathLike, **functions: Setting) -> Session:
+        """Open a session that `save` or a `Checkpoint` wrote.
+
+        Args:
+            path: The file; or a `Checkpoint`'s folder, whose latest file is opened.
+            functions: Python code is never stored. If the session used any, the error says which of `loss=`,
+                `schedule=`, `optimizer=` and `metrics=` to pass. `threads=` and `device=` may be set too.
+
+        Returns:
+            A session with a model of its own, ready to go on training.
+
+        Example:
+            >>> ortlab.Session(ortlab.toys.mlp([2, 2]), optimizer=ortlab.optim.SGD(0.1)).save("run.ortlab")
+            >>> ortlab.Session.load("run.ortlab").lr
+            0.1
+        """
+        return cls._around(session_file.load(session_file_at(path), functions))
+
+    def export_step(self, folder: PathLike) -> None:
+        """Write the training step as one graph of standard operators, which trains in a browser or an app.
+
+        Args:
+            folder: Gets `step.onnx`, `state.safetensors`, `predict.onnx`, `trainer.js` and a README.
+
+        Example:
+            >>> import os
+            >>> ortlab.Session(ortlab.toys.mlp([2, 8, 2])).export_step("web")
+            >>> sorted(os.listdir("web"))
+            ['README.md', 'predict.onnx', 'state.safetensors', 'step.onnx', 'trainer.js']
+        """
+        step_export.export(self.core, folder)
+
+    def import_step(self, folder: PathLike) -> None:
+        """Take over the weights and the optimizer's state after training elsewhere with an exported step.
+
+        Args:
+            folder: Holds the `state.safetensors` that the training wrote. It may also be that file.
+
+        Example:
+            >>> session = ortlab.Session(ortlab.toys.mlp([2, 8, 2]))
+            >>> session.export_step("web")
+            >>> session.import_step("web")  # After a browser has trained, and its state is in the folder.
+        """
+        if self.core.control and self.core.control.status in ("running", "paused"):
+            raise UsageError("The weights cannot be replaced during a run. Stop the session first.")
+        step_state.import_step(self.core, folder)
+
+    def export_artifacts(
+        self, folder: PathLike, *, ort_format: bool = False, nominal_checkpoint: bool = False
+    ) -> None:
+        """Write the files that ONNX Runtime's own on-device training API reads, up to its version 1.19.
+
+        For a current runtime, use `export_step`.
+
+        Args:
+            folder: Gets the training, eval and optimizer graphs, and the checkpoint.
+            ort_format: Also write the graphs as `.ort` files, for minimal builds. This needs
+                `onnxruntime-training`.
+            nominal_checkpoint: Also write a checkpoint with names and shapes, but no weights.
+
+        Example:
+            >>> import os
+            >>> ortlab.Session(ortlab.toys.mlp([2, 8, 2])).export_artifacts("device")
+            >>> sorted(os.listdir("device"))
+            ['checkpoint', 'eval_model.onnx', 'optimizer_model.onnx', 'training_model.onnx']
+        """
+        device_export.export(self.core, folder, ort_format, nominal_checkpoint)
+
+    @classmethod
+    def from_artifacts(cls, folder: PathLike, **settings: Setting) -> Session:
+        """Open the files of ONNX Runtime's on-device training API, whether ortlab wrote them or not.
+
+        Args:
+            folder: Holds `training_model.onnx`, `eval_model.onnx`, `optimizer_model.onnx` and `checkpoint`.
+            settings: Arguments for `Session`, such as `metrics=` or `optimizer=`.
+
+        Returns:
+            A session with the checkpoint's weights, and with its optimizer state if it holds any.
+
+        Example:
+            >>> ortlab.Session(ortlab.toys.mlp([2, 2])).export_artifacts("device")
+            >>> ortlab.Session.from_artifacts("device").model.trainable
+            ['head.weight', 'head.bias']
+        """
+        return cls._around(device_import.load(folder, settings))
 
     def __repr__(self) -> str:
         waiting = ", since nothing is trainable" if self.core.control and self.core.control.waiting else ""

@@ -147,7 +147,7 @@ def run_trial(job: Job, setting: Setting) -> Outcome:
             restored = [
                 each.best_epoch for each in callbacks if isinstance(each, EarlyStopping) and each.best_epoch
             ]
-            moved = session.core.engine.first_values.values.keys() & set(contents.tensors)
+            moved = session.core.first_values.values.keys() & set(contents.tensors)
             changed = {tensor.name: tensor.array for tensor in moved}
             trained = Trained(
                 history.epochs[restored[-1] - 1 if restored else -1], changed, model.core.schema

@@ -14,8 +14,8 @@ from ortlab.base import display
 from ortlab.base.errors import DataError, DivergedError, UsageError, real_number, whole_number
 from ortlab.base.resource_errors import guarded
 from ortlab.base.typing import Data
-from ortlab.training.engine import Engine
 from ortlab.training.sources import as_source
+from ortlab.training.trainer import Trainer
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -93,19 +93,21 @@ def find_lr(
         whole_number("steps", steps, least=10, most=10**6),
     )
     rates = np.geomspace(start, real_number("end", end, least=start), steps).tolist()
-    own = session.core.engine
+    own = session.core
     optimizer = own.optimizer.replace(lr=rates.__getitem__)
     apart = [loss.detached() for loss in own.objective.losses]
-    engine = Engine(own.model.copy(), apart, optimizer, own.accumulate, own.seed, own.threads, own.device)
-    source = as_source(engine, data, batch_size, shuffle=True, learn=True)
+    trainer = Trainer(
+        own.model.copy(), apart, optimizer, None, own.accumulate, own.seed, own.threads, str(own.device)
+    )
+    source = as_source(trainer, data, batch_size, shuffle=True, learn=True)
     source.announce_limits(batch_size)
     losses, smoothed, total, weight = list[float](), list[float](), 0.0, 0.0
     with contextlib.suppress(DivergedError):  # That is how a search usually ends.
         for batch in _endless(source):
-            engine.step(batch)
-            if engine.progress.steps % engine.accumulate:
+            trainer.step(batch)
+            if trainer.state.steps % trainer.accumulate:
                 continue
-            losses.append(float(np.mean(engine.progress.history.loss[-engine.accumulate :])))
+            losses.append(float(np.mean(trainer.state.history.loss[-trainer.accumulate :])))
             total, weight = _KEEP * total + losses[-1], _KEEP * weight + 1
             smoothed.append(total / weight)
             if len(losses) == steps or (

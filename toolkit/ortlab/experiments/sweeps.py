@@ -8,9 +8,8 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ortlab.api.callbacks import Callbacks, sign_of
+from ortlab.api.callbacks import Callbacks, as_callbacks, sign_of
 from ortlab.api.model import Model
-from ortlab.api.session import Session
 from ortlab.base import display
 from ortlab.base.errors import DataError, UsageError, listing, suggestion, warn, whole_number
 from ortlab.base.resource_errors import guarded
@@ -25,6 +24,8 @@ from ortlab.optim.choosing import as_optimizer
 from ortlab.training.history import History
 from ortlab.training.loop import Loop
 from ortlab.training.source_code import code_of
+from ortlab.training.state import Run
+from ortlab.training.trainer import Trainer
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -99,16 +100,10 @@ def sweep(
         raise UsageError(f"A sweep has 1 to {MOST_TRIALS:,} trials, not {count:,}.")
     shared = {"loss": loss, "metrics": metrics, "threads": threads}
     # A fault that every trial would meet is raised here.
-    Loop(
-        Session(base, loss, None, metrics, threads=threads),
-        data,
-        validation,
-        epochs,
-        batch_size,
-        True,
-        callbacks,
-        0,
-    )
+    as_callbacks(callbacks)
+    trainer = Trainer(base.core, loss, None, metrics, threads=threads)
+    Loop(trainer, Run(data, validation, epochs, batch_size, True, callbacks, 0))
+    del trainer
     job = Job.of(
         base,
         shared,

@@ -1,8 +1,7 @@
 """`Session.from_artifacts`."""
 
-from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from onnx import ModelProto, helper, numpy_helper
 
@@ -18,15 +17,13 @@ from ortlab.model.tensor import Tensor
 from ortlab.optim.foreign import Block, rule_of
 from ortlab.runtime import artifacts, checkpoints
 from ortlab.runtime import optimizer as graphs
-from ortlab.step.state import State
-
-if TYPE_CHECKING:
-    from ortlab.api.session import Session
+from ortlab.step.state import OptimizerState
+from ortlab.training.trainer import Trainer
 
 
-def load(make: Callable[..., "Session"], folder: files.PathLike, given: dict[str, Any]) -> "Session":
+def load(folder: files.PathLike, given: dict[str, Any]) -> Trainer:
     try:
-        return _load(make, files.as_path(folder), given)
+        return _load(files.as_path(folder), given)
     except Error:
         raise
     except (LookupError, ValueError, AttributeError) as error:
@@ -35,7 +32,7 @@ def load(make: Callable[..., "Session"], folder: files.PathLike, given: dict[str
         ) from error
 
 
-def _load(make: Callable[..., "Session"], folder: Path, given: dict[str, Any]) -> "Session":
+def _load(folder: Path, given: dict[str, Any]) -> Trainer:
     # `generate_artifacts` can put a prefix before each name.
     found = sorted(folder.glob(f"*{artifacts.EVAL}.onnx"), key=lambda path: len(path.name))
     if not found or (len(found) > 1 and found[0].stem != artifacts.EVAL):
@@ -66,10 +63,11 @@ def _load(make: Callable[..., "Session"], folder: Path, given: dict[str, Any]) -
         tensor.embedded = False
     path = folder / f"{prefix}{artifacts.OPTIMIZER}.onnx"
     optimizer = given.get("optimizer") or read_optimizer(reading.parse_file(path), checkpoint.rate)
-    session = make(
+    trainer = Trainer(
         ModelState(contents, [tensor.name for tensor in trainable]),
         **given | {"loss": loss, "optimizer": optimizer},
     )
+    trainer.check_patterns(trainer.optimizer)
     if "optimizer" not in given:
         slots = {}
         for tensor in trainable:
@@ -78,12 +76,12 @@ def _load(make: Callable[..., "Session"], folder: Path, given: dict[str, Any]) -
                 recipe = optimizer.recipe()
                 scale = recipe.attributes.get("epsilon", 1) if isinstance(recipe, graphs.Recipe) else 1
                 slots[tensor.name] = kernel_moments.as_slot(optimizer.state_kind(), first, second, scale)
-        state = State(optimizer.state_kind(), checkpoint.step, slots, dict.fromkeys(slots, 0))
-        session.core.engine.progress.state = state
-    for name, tensor in session.core.engine.tensors().items():  # A loss may have parameters of its own.
-        if name not in session.model.parameters and name in values:
+        state = OptimizerState(optimizer.state_kind(), checkpoint.step, slots, dict.fromkeys(slots, 0))
+        trainer.state.optimizer = state
+    for name, tensor in trainer.tensors().items():  # A loss may have parameters of its own.
+        if name not in trainer.model.by_any_name and name in values:
             tensor.array[...] = values[name]
-    return session
+    return trainer
 
 
 def _own_contents(notes: Any, values: dict[str, Array]) -> Contents:

@@ -2,8 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -18,29 +18,26 @@ from ortlab.graph import reading
 from ortlab.model.contents import Contents
 from ortlab.model.state import ModelState
 from ortlab.model.tensor import Tensor
-from ortlab.optim.choosing import as_optimizer
 from ortlab.runtime import op_support
-from ortlab.step.state import State
-from ortlab.training.engine import Engine
+from ortlab.step.state import OptimizerState
 from ortlab.training.history import History
-from ortlab.training.progress import Cursor, Progress
-
-if TYPE_CHECKING:
-    from ortlab.api.session import Session
+from ortlab.training.state import Cursor, TrainState
+from ortlab.training.trainer import Trainer
 
 _ARGUMENTS = ("loss", "schedule", "optimizer", "metrics", "threads", "device")
 
 
-def save(engine: Engine, metrics: Mapping[str, Any], path: files.PathLike) -> None:
-    model = engine.model
+def save(trainer: Trainer, path: files.PathLike) -> None:
+    model, metrics = trainer.model, trainer.metrics
     with model.lock:
-        engine.follow_graph()
+        trainer.identify_data()
+        trainer.follow_graph()
         model.catch_up()
-        progress, state, first = engine.progress, engine.progress.state, engine.first_values.values
+        progress, state, first = trainer.state, trainer.state.optimizer, trainer.first_values.values
         history = progress.history
         # Lists of pairs, not objects: a name from a model must never be taken for one of our keys.
         slots = [
-            [name, [[key, _storable(value, engine)] for key, value in slot.items()]]
+            [name, [[key, _storable(value, trainer)] for key, value in slot.items()]]
             for name, slot in state.slots.items()
         ]
         document = {
@@ -52,23 +49,23 @@ def save(engine: Engine, metrics: Mapping[str, Any], path: files.PathLike) -> No
             "libraries": [
                 library.name for library in op_support.libraries_for(model.contents.without_floats)
             ],
-            "loss": [settings.encode(loss, "loss") for loss in engine.objective.losses],
-            "optimizer": settings.encode(engine.optimizer, "optimizer"),
+            "loss": [settings.encode(loss, "loss") for loss in trainer.objective.losses],
+            "optimizer": settings.encode(trainer.optimizer, "optimizer"),
             "metrics": [{"kind": "code", "argument": "metrics", "name": ", ".join(metrics)}]
             if metrics
             else [],
-            "accumulate": engine.accumulate,
-            "seed": engine.seed,
-            "threads": engine.threads,
+            "accumulate": trainer.accumulate,
+            "seed": trainer.seed,
+            "threads": trainer.threads,
             "steps": progress.steps,
             "epochs": progress.epochs,
             "cursor": dataclasses.asdict(progress.cursor),
-            "pending": [[name, engine.memory.read(each)] for name, each in progress.pending.items()],
-            "gathered": progress.gathered,
+            "pending": [[name, trainer.memory.read(each)] for name, each in progress.pending.items()],
+            "gathered": progress.accumulated,
             "steps_elsewhere": progress.steps_elsewhere,
             "loss_tensors": [
                 [name, t.array, first.get(t)]
-                for name, t in engine.tensors().items()
+                for name, t in trainer.tensors().items()
                 if name not in model.by_any_name
             ],
             "state": {
@@ -88,19 +85,19 @@ def save(engine: Engine, metrics: Mapping[str, Any], path: files.PathLike) -> No
         container.write(path, document)
 
 
-def load(make: Callable[..., "Session"], path: files.PathLike, code: Mapping[str, Any]) -> "Session":
+def load(path: files.PathLike, code: Mapping[str, Any]) -> Trainer:
     if unknown := code.keys() - set(_ARGUMENTS):
         raise UsageError(f"Session.load takes {listing(_ARGUMENTS)}, not {listing(sorted(unknown))}.")
     document = container.read(path)
     try:
-        return _restore(make, document, code, str(path))
+        return _restore(document, code, str(path))
     except Error:
         raise
     except (LookupError, TypeError, ValueError, AttributeError, DecodeError) as error:
         raise FileError(f"'{path}' is not a valid session file: {type(error).__name__} {error}") from error
 
 
-def _restore(make: Callable[..., "Session"], document: Any, code: Mapping[str, Any], path: str) -> "Session":
+def _restore(document: Any, code: Mapping[str, Any], path: str) -> Trainer:
     if isinstance(code.get("optimizer"), type) and document["optimizer"]["kind"] == "rule":
         code = {
             "rule" if name == "optimizer" else name: each for name, each in code.items()
@@ -128,19 +125,15 @@ def _restore(make: Callable[..., "Session"], document: Any, code: Mapping[str, A
     chosen = {name: settings.decode(data, code) for name, data in stored.items()}
     arguments = {name: document[name] for name in ("accumulate", "seed", "threads")} | chosen
     arguments |= {name: code[name] for name in code if name in _ARGUMENTS and name != "schedule"}
-    optimizer = arguments.pop("optimizer")
     model = ModelState(contents, document["trainable"])
     model.head = frozenset(document.get("head", ()))
     if "schema" in document:
         model.schema.restore(Schema.parse(document["schema"]))
-    session = make(model, **arguments)
-    engine = session.core.engine
-    engine.optimizer = as_optimizer(optimizer)  # A pattern that no longer fits must not keep the file shut.
-    engine.used = engine.optimizer, engine.learning()
+    trainer = Trainer(model, **arguments)
     for name, array, first in document.get("loss_tensors", ()):
-        if (own := engine.tensors().get(name)) is not None and own.shape == array.shape:
+        if (own := trainer.tensors().get(name)) is not None and own.shape == array.shape:
             own.array[...], tensors[own] = array, first
-    engine.first_values.values.update(
+    trainer.first_values.values.update(
         {tensor: first for tensor, first in tensors.items() if first is not None}
     )
     state, history = document["state"], document["history"]
@@ -148,12 +141,12 @@ def _restore(make: Callable[..., "Session"], document: Any, code: Mapping[str, A
     slots = {name: dict(pairs) for name, pairs in state["slots"]}
     missed = {name: int(count) for name, count in state["missed"]}
     arrays = [each for slot in slots.values() for each in slot.values()]
-    # A rule's state is read by its address. `State.fitted` checks the shapes.
+    # A rule's state is read by its address. `OptimizerState.fitted` checks the shapes.
     if slots.keys() != missed.keys() or (
         not state["kind"].startswith("torch") and any(each.dtype != np.float32 for each in arrays)
     ):
         raise ValueError("the optimizer's state does not fit the weights")
-    session.core.engine.progress = Progress(
+    trainer.state = TrainState(
         document["steps"],
         document["epochs"],
         Cursor(**document["cursor"]),
@@ -168,12 +161,12 @@ def _restore(make: Callable[..., "Session"], document: Any, code: Mapping[str, A
                 for key, rates in history.get("rates", ())
             },
         ),
-        State(state["kind"], state["updates"], slots, missed),
+        OptimizerState(state["kind"], state["updates"], slots, missed),
         dict(document["pending"]),
         document.get("gathered", document["steps"] % document["accumulate"]),
         document.get("steps_elsewhere", 0),
     )
-    return session
+    return trainer
 
 
 def _record(tensor: Tensor) -> dict[str, Any]:
@@ -199,9 +192,9 @@ def _tensor(record: dict[str, Any]) -> Tensor:
     return tensor
 
 
-def _storable(value: Any, engine: Engine) -> Any:
+def _storable(value: Any, trainer: Trainer) -> Any:
     if hasattr(value, "is_tensor"):  # A buffer on a device.
-        return engine.memory.read(value)
+        return trainer.memory.read(value)
     if hasattr(value, "shape"):
         return as_array(value, "The optimizer's state")
     if not isinstance(value, int | float | str | None):

@@ -11,8 +11,8 @@ from ortlab.base.errors import FileError, listing
 from ortlab.base.locking import Uninterrupted
 from ortlab.graph.signature import Array
 from ortlab.optim.base import Optimizer
-from ortlab.step.state import State
-from ortlab.training.engine import Engine
+from ortlab.step.state import OptimizerState
+from ortlab.training.trainer import Trainer
 
 FILE = "state.safetensors"
 # The steps and the updates so far, the seed, and each weight's own updates in the order of their names.
@@ -29,7 +29,7 @@ def encode(arrays: dict[str, Array], rate: float) -> bytes:
     return safetensors.numpy.save(named, {"lr": repr(rate)})
 
 
-def import_step(engine: Engine, source: files.PathLike) -> None:
+def import_step(trainer: Trainer, source: files.PathLike) -> None:
     path = files.as_path(source)
     path = path / FILE if path.is_dir() else path
     with files.reading(path) as file:
@@ -38,7 +38,7 @@ def import_step(engine: Engine, source: files.PathLike) -> None:
         except (safetensors.SafetensorError, KeyError, TypeError) as error:
             raise FileError(f"'{path}' is damaged, or is no safetensors file: {error}") from error
     arrays = {key.removeprefix("state/"): array for key, array in stored.items()}
-    core, tensors = engine.model, engine.tensors()
+    core, tensors = trainer.model, trainer.tensors()
     counters = {key: arrays.pop(key, None) for key in (STEPS, UPDATES, SEED, COUNTS)}
     if any(each is None or each.dtype != np.int64 or (each < 0).any() for each in counters.values()):
         raise FileError(f"'{path}' is not the state of an exported step: it lacks sound {listing(counters)}.")
@@ -53,19 +53,19 @@ def import_step(engine: Engine, source: files.PathLike) -> None:
                 f"{list(tensor.shape)}. Nothing was imported."
             )
     learned = sorted(tensor.name for tensor in values if tensor.kind != "buffer")
-    state = _optimizer_state(engine.optimizer, arrays, learned, counters, f"'{path}'")
+    moments = _optimizer_state(trainer.optimizer, arrays, learned, counters, f"'{path}'")
     with core.lock, Uninterrupted():
         core.write(values)
-        progress = engine.progress
-        progress.state, progress.pending, progress.gathered = state, {}, 0
-        progress.steps_elsewhere = counters[STEPS].item() - progress.steps  # type: ignore[union-attr]
-        progress.history.marks += [(progress.steps, "imported weights")] * bool(progress.steps)
+        state = trainer.state
+        state.optimizer, state.pending, state.accumulated = moments, {}, 0
+        state.steps_elsewhere = counters[STEPS].item() - state.steps  # type: ignore[union-attr]
+        state.history.marks += [(state.steps, "imported weights")] * bool(state.steps)
     core.events.emit("values")
 
 
 def _optimizer_state(
     optimizer: Optimizer, moments: dict[str, Array], learned: list[str], counters: dict[str, Any], path: str
-) -> State:
+) -> OptimizerState:
     kind, slots = optimizer.state_kind(), {name: dict[str, Array]() for name in learned}
     for key, array in moments.items():
         weight, _, moment = key.rpartition(f":{kind}:")
@@ -81,4 +81,6 @@ def _optimizer_state(
     if counters[COUNTS].shape != (len(learned),) or counters[UPDATES].size != 1 or counters[STEPS].size != 1:
         raise FileError(f"{path} does not fit: it has lost or gained weights. Nothing was imported.")
     updates = counters[UPDATES].item()
-    return State(kind, updates, slots, dict(zip(learned, (updates - counters[COUNTS]).tolist(), strict=True)))
+    return OptimizerState(
+        kind, updates, slots, dict(zip(learned, (updates - counters[COUNTS]).tolist(), strict=True))
+    )

@@ -13,7 +13,7 @@ from ortlab.model.state import ModelState
 from ortlab.model.tensor import Tensor
 from ortlab.optim.base import Optimizer, Setting
 from ortlab.runtime.devices import CPU, Device
-from ortlab.step.state import State
+from ortlab.step.state import OptimizerState
 from ortlab.step.updates import Updater
 
 Buffer = Any  # An array, or the runtime's handle on a device's memory.
@@ -83,7 +83,7 @@ class HostMemory:
         settings: Mapping[str, Setting],
         tensors: Sequence[Tensor],
         gradients: Mapping[str, Buffer],
-        state: State,
+        state: OptimizerState,
         threads: int | None,
     ) -> Update:
         weights = {tensor.name: tensor.array for tensor in tensors}

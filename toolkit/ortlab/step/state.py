@@ -13,7 +13,7 @@ from ortlab.step import formulas
 
 
 @dataclass
-class State:
+class OptimizerState:
     """`slots` holds each weight's moments and the like. `missed` counts the `updates` that a weight had no
     part in, so that its bias correction follows its own count, as in torch."""
 
@@ -30,7 +30,7 @@ class State:
         tensors: Sequence[Tensor],
         read: Callable[[Tensor], Array],
         learning: Collection[str],
-    ) -> "State":
+    ) -> "OptimizerState":
         """This state, or a new one with slots for `tensors`, and without those of weights that are frozen.
 
         This one stays as it is, so that nothing is lost if the update then fails.
@@ -63,7 +63,7 @@ class State:
         slots = {name: dict(slots[name]) for name in order}
         if not isinstance(optimizer, Torch):
             _pack(slots)
-        return State(kind, self.updates, slots, missed, type(optimizer))
+        return OptimizerState(kind, self.updates, slots, missed, type(optimizer))
 
 
 class Group(NamedTuple):
@@ -73,7 +73,7 @@ class Group(NamedTuple):
     names: list[str]
 
 
-def groups(state: State, settings: Mapping[str, Setting]) -> list[Group]:
+def groups(state: OptimizerState, settings: Mapping[str, Setting]) -> list[Group]:
     found: dict[tuple[str, int, int], Group] = {}
     for name, setting in settings.items():
         key = setting.pattern, id(setting.rule), state.missed[name]
@@ -95,3 +95,6 @@ def _pack(slots: Mapping[str, dict[str, Any]]) -> None:
         holders = [slot for slot in slots.values() if hasattr(slot.get(key), "strides")]
         for slot, view in zip(holders, packing.packed([slot[key] for slot in holders]), strict=True):
             slot[key] = view
+
+
+State = OptimizerState  # Until step/device_memory.py has moved.

@@ -10,7 +10,7 @@ from ortlab.graph.signature import Array
 from ortlab.optim.base import Setting
 from ortlab.optim.foreign import Torch
 from ortlab.schedules import Schedule, rate_at
-from ortlab.step.state import State
+from ortlab.step.state import OptimizerState
 from ortlab.torch_export.running import import_torch
 
 
@@ -23,7 +23,7 @@ class TorchUpdate:
         settings: Mapping[str, Setting],
         weights: Mapping[str, Array],
         gradients: Mapping[str, Array],
-        state: State,
+        state: OptimizerState,
     ) -> None:
         torch, name = import_torch(), optimizer.cls.__name__
         views = {key: torch.from_numpy(weight).requires_grad_() for key, weight in weights.items()}

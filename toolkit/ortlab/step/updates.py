@@ -19,7 +19,7 @@ from ortlab.optim.rules import Adam, AdamW
 from ortlab.runtime import api, in_place
 from ortlab.runtime.optimizer import OptimizerKernel, Recipe, write_graph
 from ortlab.step import formulas
-from ortlab.step.state import Group, State, groups
+from ortlab.step.state import Group, OptimizerState, groups
 from ortlab.step.torch_updates import TorchUpdate
 
 _WORTH_A_THREAD = 100_000  # Weights.
@@ -43,7 +43,7 @@ class Updater:
         settings: Mapping[str, Setting],
         weights: Mapping[str, Array],
         gradients: Mapping[str, Array],
-        state: State,
+        state: OptimizerState,
         threads: int | None,
     ) -> None:
         self._weights, self._gradients, self._state = weights, gradients, state

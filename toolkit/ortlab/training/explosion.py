@@ -3,7 +3,6 @@
 import math
 
 from ortlab.base.errors import warn
-from ortlab.training.engine import Engine
 
 _GROWTH = 100  # Times the first loss.
 _LEAST_FIRST = 0.1  # A model that starts out trained has losses near 0, and a hard batch is no explosion.
@@ -17,8 +16,8 @@ class ExplosionAlarm:
         self._losses: object = None
         self._first, self._limit, self._over, self._warned = 0.0, math.inf, 0.0, False
 
-    def note(self, engine: Engine, loss: float) -> None:
-        if (losses := engine.objective.losses) is not self._losses:  # Another loss has another scale.
+    def note(self, losses: object, loss: float, step: int) -> None:
+        if losses is not self._losses:  # Another loss has another scale.
             self._losses, self._first, self._over, self._warned = losses, loss, 0.0, False
             self._limit = _GROWTH * max(abs(loss), _LEAST_FIRST)
         elif loss > self._limit:
@@ -27,7 +26,7 @@ class ExplosionAlarm:
                 self._warned = True
                 warn(
                     f"The loss is exploding: it began at {self._first:.3g}, and is {loss:.3g} at step "
-                    f"{engine.progress.steps}. Go back with session.reset() or a checkpoint, and then use a "
+                    f"{step}. Go back with session.reset() or a checkpoint, and then use a "
                     "lower learning rate, clip_norm, or scaled inputs and targets."
                 )
         elif self._over:

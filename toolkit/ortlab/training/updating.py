@@ -8,9 +8,9 @@ from ortlab.graph.signature import Array
 from ortlab.model.tensor import Tensor
 from ortlab.optim.base import Optimizer
 from ortlab.step.memory import Buffer, Memory, Update
-from ortlab.step.state import State
+from ortlab.step.state import OptimizerState
 from ortlab.step.updates import Updater
-from ortlab.training.progress import Progress
+from ortlab.training.state import TrainState
 from ortlab.training.update_norms import NormMeter
 
 _MOST = 4  # Updaters, as there are programs.
@@ -25,7 +25,7 @@ class _Ready(NamedTuple):
     counts: list[int]
 
 
-def _counts(state: State, names: Iterable[str]) -> list[int]:
+def _counts(state: OptimizerState, names: Iterable[str]) -> list[int]:
     """Which of these weights have taken equally many updates."""
     kinds: dict[int, int] = {}
     return [kinds.setdefault(state.missed[name], len(kinds)) for name in names]
@@ -42,16 +42,18 @@ class Updating:
         """Let go of the gradients of programs that are about to be replaced."""
         self.ready, self._made_for, self._means = [], (), {}
 
-    def gather(self, progress: Progress, tensors: Sequence[Tensor], gradients: Mapping[str, Buffer]) -> None:
+    def accumulate(
+        self, progress: TrainState, tensors: Sequence[Tensor], gradients: Mapping[str, Buffer]
+    ) -> None:
         memory, pending = self._memory, progress.pending
         missing = [tensor for tensor in tensors if tensor.name not in pending]
         pending.update(zip([tensor.name for tensor in missing], memory.zeros(missing), strict=True))
         for name, gradient in gradients.items():
             memory.add([pending[name], gradient], 1, pending[name])
-        progress.gathered += 1
+        progress.accumulated += 1
 
     def mean(
-        self, progress: Progress, tensors: Sequence[Tensor], gradients: Mapping[str, Buffer]
+        self, progress: TrainState, tensors: Sequence[Tensor], gradients: Mapping[str, Buffer]
     ) -> dict[str, Buffer]:
         """Of `gradients` and the pending ones, in buffers of its own, so a failed update loses nothing."""
         names = tuple(tensor.name for tensor in tensors)
@@ -60,12 +62,12 @@ class Updating:
             self._means[names] = dict(zip(names, self._memory.zeros(tensors), strict=True))
         for name, mean in self._means[names].items():
             terms = [source[name] for source in (progress.pending, gradients) if name in source]
-            self._memory.add(terms, 1 / (progress.gathered + 1), mean)
+            self._memory.add(terms, 1 / (progress.accumulated + 1), mean)
         return self._means[names]
 
     def update(
         self,
-        progress: Progress,
+        progress: TrainState,
         optimizer: Optimizer,
         learning: frozenset[str],
         tensors: Sequence[Tensor],
@@ -74,7 +76,7 @@ class Updating:
         norm: float | None,
     ) -> None:
         """Either the weights and the state change, or nothing does."""
-        state, ready = progress.state, None
+        state, ready = progress.optimizer, None
         made_for = self._made_for
         if made_for and made_for[0] is state and made_for[1] is optimizer and made_for[2] == learning:
             for each in self.ready:
@@ -104,15 +106,19 @@ class Updating:
             state.missed[name] += 1
         if fresh:
             others = [
-                each for each in self.ready if each.gradients is not gradients and state is progress.state
+                each for each in self.ready if each.gradients is not gradients and state is progress.optimizer
             ]
             self.ready = [*others[1 - _MOST :], ready]
-            progress.state, self._made_for = state, (state, optimizer, learning)
-        if progress.gathered:
-            progress.pending, progress.gathered = {}, 0
+            progress.optimizer, self._made_for = state, (state, optimizer, learning)
+        if progress.accumulated:
+            progress.pending, progress.accumulated = {}, 0
 
     def trial(
-        self, state: State, optimizer: Optimizer, tensors: Sequence[Tensor], gradients: Mapping[str, Array]
+        self,
+        state: OptimizerState,
+        optimizer: Optimizer,
+        tensors: Sequence[Tensor],
+        gradients: Mapping[str, Array],
     ) -> dict[str, Array]:
         """The weights that the next update would give. It works on copies, on the host."""
         read, weights = self._memory.read, {tensor.name: self._current(tensor).copy() for tensor in tensors}
@@ -122,7 +128,7 @@ class Updating:
         }
         settings, twin = (
             optimizer.settings_for(tensors),
-            State(state.kind, state.updates, slots, dict(state.missed)),
+            OptimizerState(state.kind, state.updates, slots, dict(state.missed)),
         )
         twin = twin.fitted(optimizer, settings, tensors, self._current, weights)
         own = {name: gradients[name].copy() for name in weights}

@@ -1,0 +1,388 @@
+"""The trainer: one step at a time, and all the state that steps build up."""
+
+from __future__ import annotations
+
+import math
+import operator
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from ortlab.base.errors import DataError, NothingToTrainError, UsageError, whole_number
+from ortlab.base.events import Events
+from ortlab.base.locking import FairLock, Uninterrupted
+from ortlab.base.typing import Metric, Metrics
+from ortlab.graph.signature import Array
+from ortlab.inference.forward import Forward
+from ortlab.losses.base import Form, Loss
+from ortlab.model.snapshot import Snapshot
+from ortlab.model.state import ModelState
+from ortlab.model.tensor import Tensor
+from ortlab.optim.base import Optimizer, OptimizerLike
+from ortlab.optim.choosing import as_optimizer
+from ortlab.optim.patterns import ByPattern
+from ortlab.optim.rules import AdamW
+from ortlab.runtime.api import thread_count
+from ortlab.runtime.devices import CPU, Device
+from ortlab.step.cross_check import cross_check
+from ortlab.step.device_memory import DeviceMemory
+from ortlab.step.memory import HostMemory
+from ortlab.step.objective import Batch, Objective, Term
+from ortlab.step.program_cache import ProgramCache
+from ortlab.step.programs import EvalProgram, TrainingProgram
+from ortlab.training import divergence, marks
+from ortlab.training.control import Control
+from ortlab.training.explosion import ExplosionAlarm
+from ortlab.training.fast_check import FastCheck
+from ortlab.training.state import Run, StepSettings, TrainState
+from ortlab.training.update_norms import NormMeter
+from ortlab.training.updating import Updating
+
+
+class Trainer:
+    """Takes steps on one model. `run` and `control` are those of the latest `fit` or `start`.
+
+    `used` has the settings of the last step. It is another object only after a step that used other ones.
+    """
+
+    def __init__(
+        self,
+        model: ModelState,
+        loss: Any = None,
+        optimizer: OptimizerLike | None = None,
+        metrics: Metrics | None = None,
+        accumulate: int = 1,
+        seed: int = 0,
+        threads: int | None = None,
+        device: str = "cpu",
+    ) -> None:
+        self.model, self.metrics = model, as_metrics(metrics)
+        self.optimizer = AdamW() if optimizer is None else as_optimizer(optimizer)
+        self.accumulate, self.seed = (
+            whole_number("accumulate", accumulate),
+            whole_number("seed", seed, least=0),
+        )
+        self.threads, self.device = thread_count(threads), Device.named(device)
+        self._loss = self._marked_loss = loss
+        self._contents = model.contents
+        self._forward = Forward(model, self.threads)
+        self._objective: Objective | None = Objective(model, self._forward, loss)
+        self._loss_tensors = _tensors_of(self._objective)
+        self.first_values = Snapshot(model)
+        model.first_values = weakref.ref(self.first_values)
+        self.state = TrainState()
+        self.last_batch: Batch | None = None  # Without its data: an export needs its forms.
+        self._last_forms: tuple[Form, ...] = ()
+        self._fast_check: FastCheck | None = None
+        self._allocate()
+        self.used = StepSettings(
+            self.optimizer, self.trainable(), tuple(self._objective.losses), self.accumulate
+        )
+        self.events, self._alarm = Events(), ExplosionAlarm()
+        self.run: Run | None = None
+        self.control: Control | None = None
+        self.starting = FairLock()  # Held while a run begins, or the trainer is reset.
+
+    # These three go when every user has the new names.
+    @property
+    def engine(self) -> Trainer:
+        return self
+
+    @property
+    def progress(self) -> TrainState:
+        return self.state
+
+    @property
+    def loop(self) -> Run | None:
+        return self.run
+
+    def _allocate(self) -> None:
+        self.memory = HostMemory(self.model) if self.device == CPU else DeviceMemory(self.model, self.device)
+        self.meter = NormMeter(self.model, self.memory)
+        self._programs = ProgramCache(self.model, self.memory, self.threads)
+        self._updating = Updating(self.memory, self.meter, self.threads)
+
+    @property
+    def forward(self) -> Forward:
+        if self._contents is not self.model.contents:
+            self.follow_graph()
+        return self._forward
+
+    @property
+    def objective(self) -> Objective:
+        forward = self.forward
+        if self._objective is None:
+            self._objective = Objective(self.model, forward, self._loss)
+        return self._objective
+
+    def follow_graph(self) -> None:
+        """After `replace_head` or `add_lora`, drop what was built or gathered for the old graph."""
+        with self.model.lock:
+            if (contents := self.model.contents) is self._contents:
+                return
+            self._forward, self._objective = Forward(self.model, self.threads), None
+            self.last_batch = None
+            self._allocate()
+            state = self.state
+            for tensor in set(self._contents.tensors).difference(contents.tensors):
+                state.optimizer.slots.pop(tensor.name, None)
+                state.pending.pop(tensor.name, None)
+                self.first_values.values.pop(tensor, None)
+            if state.steps:
+                state.history.marks.append((state.steps, "new layers"))
+            self._contents = contents
+
+    def set_loss(self, loss: Any) -> None:
+        objective = Objective(self.model, self.forward, loss)
+        with self.model.step_lock, Uninterrupted():
+            self._loss_tensors = _tensors_of(objective)
+            self._loss, self._objective, self._fast_check, self.last_batch = loss, objective, None, None
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The model's, and those of a loss that has parameters of its own."""
+        return {tensor.name: tensor for tensor in self.model.contents.tensors} | self._loss_tensors
+
+    def trainable(self) -> frozenset[str]:
+        trainable = self.model.trainable
+        return trainable.union(self._loss_tensors) if self._loss_tensors else trainable
+
+    def check_patterns(self, optimizer: Optimizer) -> None:
+        tensors, learning = self.tensors(), self.trainable()
+        for patterns in optimizer.by_pattern():
+            patterns.check_all_match(
+                t for name, t in tensors.items() if t.kind == "weight" or name in learning
+            )
+        optimizer.settings_for(tensor for name, tensor in tensors.items() if name in learning)
+
+    def usual_loss(self) -> tuple[tuple[Term, ...], tuple[Form, ...]]:
+        """The terms and forms of the last batch; or, before any, those that are usual for the loss."""
+        objective = self.objective
+        if self.last_batch is not None:
+            return self.last_batch.terms, self.last_batch.forms
+        return objective.terms(), tuple(term.loss.usual_form(term.heads) for term in objective.terms())
+
+    def batch(self, inputs: Any, target: Any, learn: bool = False) -> Batch:
+        revision = self.model.revision
+        if self._fast_check and (batch := self._fast_check.batch(inputs, target, revision)):
+            return batch
+        batch = self.objective.checked(inputs, target, learn)
+        self._fast_check = None if isinstance(target, Mapping) else self.fast_check(batch)
+        return batch
+
+    def fast_check(self, batch: Batch) -> FastCheck | None:
+        """For later batches like this one, if their shapes alone decide which targets are valid."""
+        return FastCheck.of(batch, self.model.revision) if self.objective.follows_shapes else None
+
+    def step(
+        self,
+        batch: Batch,
+        cancelled: Callable[[], bool] = bool,
+        done: Callable[[list[float]], None] | None = None,
+    ) -> float | None:
+        """Either all of a step happens, `done` included, or none of it. Returns None if `cancelled`."""
+        core = self.model
+        with core.step_lock:
+            program = self.training_program(batch)
+            settings = self._settings(batch, program.spec.learning)
+            if not program.gradients:
+                why = "The loss depends on no trainable weight" if core.trainable else "Nothing is trainable"
+                raise NothingToTrainError(f"{why}. Use model.unfreeze(), or see model.diagnose().")
+            loss, parts, norm = self._run(program, batch)
+            state, memory = self.state, self.memory
+            rates = settings.optimizer.rates_at(state.optimizer.updates)
+            if cancelled():
+                return None
+            core.preserve(program.changes)
+            with Uninterrupted():
+                changed = self._learn(program, settings, rates, norm)
+                for tensor, statistic in program.statistics.items():
+                    memory.copy(statistic, memory.weight(tensor))
+                memory.changed(changed)
+                self._record(settings, rates, loss)
+                if done is not None:
+                    done(parts)
+        self.meter.announce()
+        return loss
+
+    def announce_step(self, loss: float) -> None:
+        """Call after a step, in its thread and without the model's lock."""
+        self._alarm.note(self.used.losses, loss, self.state.steps)
+        self.events.emit("step")
+
+    def identify_data(self) -> None:
+        """Notes in a half-done epoch which data it is on. That takes a whole pass, so it is done late."""
+        cursor, identity = self.state.cursor, self.run and self.run.identity
+        if identity and cursor.batches:
+            cursor.data = identity(cursor.batches)
+
+    def gradients(self, batch: Batch) -> dict[str, Array]:
+        with self.model.step_lock:
+            program = self.training_program(batch)
+            self._run(program, batch)
+            found = {name: self.memory.read(gradient).copy() for name, gradient in program.gradients.items()}
+            return {
+                name: found[name] if name in found else np.zeros(tensor.shape, np.float32)
+                for name, tensor in self.tensors().items()
+                if name in program.spec.learning
+            }
+
+    def trial_update(self, gradients: Mapping[str, Array]) -> dict[str, Array]:
+        """The weights that the optimizer would make of these gradients. Changes nothing."""
+        with self.model.step_lock:
+            self.memory.prepare()
+            tensors = [tensor for name, tensor in self.tensors().items() if name in gradients]
+            return self._updating.trial(self.state.optimizer, self.optimizer, tensors, gradients)
+
+    def reset(self) -> None:
+        """Stops any run, and goes back to the first weights."""
+        with self.starting:
+            if self.control is not None:
+                self.control.stop(wait=True)
+            with self.model.lock, Uninterrupted():
+                self.state = TrainState()
+                self._updating.release()
+                self.model.write(self.first_values.values)
+                self.meter.clear()
+            self.model.events.emit("values")  # Not under the lock, which a listener may want.
+            self.meter.announce()
+            if self.control is not None and not self.control.active:
+                self.control = self.run = None
+        self.events.emit("reset")
+
+    def training_program(self, batch: Batch) -> TrainingProgram:
+        """Call under the model's lock, and run the result before letting go of that."""
+        self.memory.prepare()
+        learning = self.trainable()
+        if learning is not self.used.trainable and learning != self.used.trainable:
+            self._updating.release()
+        program = self._programs.training(batch, learning)
+        if (
+            self.last_batch is None
+            or self.last_batch.terms is not batch.terms
+            or self._last_forms is not program.spec.forms
+        ):
+            self._remember(batch, program.spec.forms)
+        return program
+
+    def eval_program(self, batch: Batch) -> EvalProgram:
+        self.memory.prepare()
+        program = self._programs.evaluation(batch)
+        if self.last_batch is None:
+            self._remember(batch, program.spec.forms)
+        return program
+
+    def _remember(self, batch: Batch, forms: tuple[Form, ...]) -> None:
+        self._last_forms = forms
+        self.last_batch = Batch({}, batch.terms, tuple(each._replace(arrays=()) for each in batch.targets))
+
+    def _run(self, program: TrainingProgram, batch: Batch) -> tuple[float, list[float], float]:
+        for target in batch.targets:
+            if not target.weight:
+                raise DataError("Every label in the target is ignored, so the batch has no loss.")
+        seed = self.seed, self.state.steps + self.state.steps_elsewhere
+        loss, parts = program.run(batch, seed)
+        if not math.isfinite(loss + (norm := program.norm())):
+            raise divergence.diverged(self, program, batch, loss)
+        if program.needs_cross_check:
+            program.needs_cross_check = False
+            cross_check(self.model, program, loss, batch, seed)
+        return loss, parts, norm
+
+    def _learn(
+        self, program: TrainingProgram, settings: StepSettings, rates: Mapping[str, float], norm: float
+    ) -> list[Tensor]:
+        """Update, or gather the gradients for a later update. Returns the tensors that the step changes."""
+        state, updating = self.state, self._updating
+        optimizer, learning = settings.optimizer, settings.trainable
+        if state.accumulated + 1 < settings.accumulate:
+            updating.accumulate(state, program.tensors, program.gradients)
+            return list(program.statistics)
+        if not state.accumulated:
+            updating.update(state, optimizer, learning, program.tensors, program.gradients, rates, norm)
+            return program.changes
+        # Earlier steps may have reached other weights than this one.
+        reached = learning.intersection([*state.pending, *program.gradients])
+        tensors = [tensor for name, tensor in self.tensors().items() if name in reached]
+        if not set(tensors).issubset(program.changes):
+            self.model.preserve(tensors)
+        means = updating.mean(state, tensors, program.gradients)
+        updating.update(state, optimizer, learning, tensors, means, rates, None)
+        return [*tensors, *program.statistics]
+
+    def _record(self, settings: StepSettings, rates: Mapping[str, float], loss: float) -> None:
+        state, earlier = self.state, self.used
+        if settings is not earlier:
+            changes = []
+            if earlier.optimizer != settings.optimizer:
+                changes.append(marks.of_optimizer(earlier.optimizer, settings.optimizer))
+            changes += marks.of_trainable(earlier.trainable.intersection(self.tensors()), settings.trainable)
+            # New layers make the losses anew from what was given, and that is no change.
+            if earlier.losses is not settings.losses and self._marked_loss is not self._loss:
+                self._marked_loss = self._loss
+                changes.append(marks.of_losses(settings.losses))
+                state.cursor.sums = []  # The epoch's mean is of the new loss.
+            if state.steps:
+                state.history.marks += [(state.steps, text) for text in changes]
+            self.used = settings
+        state.steps += 1
+        state.history.add(loss, rates, type(settings.optimizer.lr) is ByPattern)
+
+    def _settings(self, batch: Batch, trainable: frozenset[str]) -> StepSettings:
+        """Reads each setting once, since another thread may assign it during the step."""
+        used, optimizer, accumulate = self.used, self.optimizer, self.accumulate
+        losses = used.losses
+        if not _same_losses(losses, batch.terms):
+            losses = _losses_of(batch.terms)
+        if (
+            optimizer is used.optimizer
+            and (trainable is used.trainable or trainable == used.trainable)
+            and losses is used.losses
+            and accumulate == used.accumulate
+        ):
+            return used
+        return StepSettings(optimizer, trainable, losses, accumulate)
+
+
+def as_metrics(given: Any) -> dict[str, Metric]:
+    """Functions `(output, target)`, alone, in a list or in a dict. Accuracy is always reported."""
+    if not isinstance(given, Mapping | list | tuple):
+        given = [] if given is None else [given]
+    pairs = (
+        given.items()
+        if isinstance(given, Mapping)
+        else [(getattr(each, "__name__", "metric"), each) for each in given]
+    )
+    metrics: dict[str, Metric] = {}
+    for name, function in pairs:
+        if isinstance(function, str) and function == "accuracy":
+            continue
+        if not callable(function):
+            raise UsageError(f"A metric is 'accuracy' or a function (output, target), not {function!r:.60}.")
+        if name in metrics or name == "loss":
+            raise UsageError(f"The name '{name}' is taken. Pass the metrics as a dict by name.")
+        metrics[str(name)] = function
+    return metrics
+
+
+def _losses_of(terms: tuple[Term, ...]) -> tuple[Loss, ...]:
+    """The losses as they were given: a single one may serve several outputs."""
+    first = terms[0].loss
+    single = all(term.loss is first for term in terms) and len({t.heads[0].name for t in terms}) == len(terms)
+    return (first,) if single else tuple(term.loss for term in terms)
+
+
+def _same_losses(losses: tuple[Loss, ...], terms: tuple[Term, ...]) -> bool:
+    if len(losses) == len(terms) == 1 and losses[0] is terms[0].loss:
+        return True
+    own = _losses_of(terms)
+    return len(own) == len(losses) and all(map(operator.is_, own, losses))
+
+
+def _tensors_of(objective: Objective) -> dict[str, Tensor]:
+    found: dict[str, Tensor] = {}
+    for tensor in (tensor for loss in objective.losses for tensor in loss.tensors()):
+        if found.setdefault(tensor.name, tensor) is not tensor:
+            raise UsageError(f"Two losses have a parameter '{tensor.name}'. Give each its own `output`.")
+    return found
