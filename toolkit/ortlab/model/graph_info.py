@@ -22,7 +22,7 @@ from ortlab.model.contents import Contents
 from ortlab.model.quantized import quantized_tensors
 from ortlab.model.tensor import Tensor
 from ortlab.model.traced import Traced
-from ortlab.runtime.bound import BoundGraph
+from ortlab.runtime.executable import Executable
 
 Shapes = Mapping[str, tuple[int, ...]]
 Feeds = Mapping[str, Array]
@@ -207,7 +207,7 @@ def _fix_sizes(traced: Traced, contents: Contents, feeds: Feeds) -> None:
         f"ortlab~size{at}": traced.g.emit("Shape", [value], {"start": 0}, types=[Type(INT, (None,))])[0]
         for at, value in enumerate(values)
     }
-    results = BoundGraph(traced.to_model(asked), contents.fed()).run(dict(feeds))
+    results = Executable(traced.to_model(asked), contents.fed()).run(dict(feeds))
     for value, name in zip(values, asked, strict=True):
         value.shape = tuple(results[name].tolist())
 

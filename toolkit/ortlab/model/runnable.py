@@ -18,7 +18,7 @@ from ortlab.model.samples import Samples
 from ortlab.model.traced import Traced
 from ortlab.model.trials import trial_inputs
 from ortlab.runtime import api
-from ortlab.runtime.bound import BoundGraph
+from ortlab.runtime.executable import Executable
 
 T = TypeVar("T")
 
@@ -135,13 +135,13 @@ def runs_as_it_is(skeleton: ModelProto, any_floats: bool = False) -> bool:
 
 def inference_graph(
     skeleton: ModelProto, contents: Contents, threads: int | None = None, profiled: bool = False
-) -> BoundGraph:
+) -> Executable:
     # The runtime renames the nodes of a function, so a profile needs the restated graph.
     own = not (profiled and skeleton.functions)
     return first_that_opens(
         skeleton,
         contents,
-        lambda model: BoundGraph(model, contents.fed(), threads=threads, profiled=profiled),
+        lambda model: Executable(model, contents.fed(), threads=threads, profiled=profiled),
         own,
     )
 

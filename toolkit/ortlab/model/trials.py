@@ -14,7 +14,7 @@ from ortlab.graph.signature import FLOATS, Array, Port, inputs_of
 from ortlab.model.contents import Contents
 from ortlab.model.traced import Traced
 from ortlab.runtime import op_support
-from ortlab.runtime.bound import BoundGraph
+from ortlab.runtime.executable import Executable
 
 MAX_ELEMENTS = 2**28
 LENGTHS = (32, 224, 512, 3, 1)  # Sizes to try for a free axis. Many graphs need some least size.
@@ -46,7 +46,7 @@ def trial_inputs(
     return feeds
 
 
-def run_on_trial(graph: BoundGraph, skeleton: ModelProto) -> dict[str, Any]:
+def run_on_trial(graph: Executable, skeleton: ModelProto) -> dict[str, Any]:
     """The outputs for the first made-up inputs that suit the graph."""
     inner = [dim for port in map(Port.of, inputs_of(skeleton.graph)) for dim in (port.shape or ())[1:]]
     for length in LENGTHS[:-1] if not all(isinstance(dim, int) for dim in inner) else ():
@@ -58,7 +58,7 @@ def run_on_trial(graph: BoundGraph, skeleton: ModelProto) -> dict[str, Any]:
 def shape_of(contents: Contents, name: str) -> tuple[int, ...]:
     """The shape of one value, for made-up inputs."""
     traced = Traced(modes.for_inference(contents.without_floats), contents)
-    graph = BoundGraph(traced.to_model({"ortlab~seen": traced.values[name]}), contents.fed())
+    graph = Executable(traced.to_model({"ortlab~seen": traced.values[name]}), contents.fed())
     return tuple(run_on_trial(graph, contents.without_weights)["ortlab~seen"].shape)
 
 
@@ -77,7 +77,7 @@ def observe_ranks(contents: Contents) -> dict[str, tuple[int, int]]:
         return {}
     try:
         model = traced.to_model({f"ortlab~seen{at}": value for at, value in enumerate(unknown.values())})
-        graph = BoundGraph(model, contents.fed() if foreign else {})
+        graph = Executable(model, contents.fed() if foreign else {})
         # The runtime infers its own operators' ranks, and some of them crash on made-up shapes.
         if not foreign:
             return {

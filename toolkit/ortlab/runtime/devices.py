@@ -1,8 +1,10 @@
 """Execution providers by name, and buffers in their memory."""
 
+import ctypes
 import functools
 import importlib
 import os
+import weakref
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -11,7 +13,7 @@ import numpy as np
 from ortlab.autodiff import targets
 from ortlab.base.errors import InstallationError, UsageError, listing
 from ortlab.graph.signature import Array
-from ortlab.runtime import api, forking
+from ortlab.runtime import api
 
 _PROVIDERS = {
     "cpu": "CPUExecutionProvider",
@@ -79,7 +81,7 @@ class Device(NamedTuple):
                 f"The {_PROVIDERS[self.kind]} did not start. Check the driver, CUDA and cuDNN."
             )
         session.disable_fallback()
-        forking.track(session)
+        _SESSIONS.add(session)
         return session
 
     def place(self, array: Array) -> Any:
@@ -115,6 +117,7 @@ class Device(NamedTuple):
 
 
 CPU = Device("cpu")
+_SESSIONS = weakref.WeakSet[Any]()
 _DRIVERS = "It needs a GPU with its driver: Vulkan with libvulkan on Linux, Metal on macOS, or Direct3D 12."
 
 
@@ -151,3 +154,13 @@ def _register(library: str) -> None:
     """The runtime takes a library once. The user may have registered it already."""
     if all(device.ep_name != _PROVIDERS["webgpu"] for device in api.ort.get_ep_devices()):
         api.ort.register_execution_provider_library("ortlab webgpu", library)
+
+
+def _keep_sessions_for_ever() -> None:
+    """In a forked child they still run, but freeing one, even at exit, would wait for the parent's threads."""
+    for session in list(_SESSIONS):
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_keep_sessions_for_ever)

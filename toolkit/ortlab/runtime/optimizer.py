@@ -1,6 +1,5 @@
-"""ORT's optimizer graph: writing one, reading one, and running it on our arrays."""
+"""ORT's optimizer graph: writing one, reading one, and feeding it our arrays."""
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +10,7 @@ from onnx import ModelProto, TensorProto, helper
 from ortlab.base.errors import ModelError, listing
 from ortlab.graph.signature import Array
 from ortlab.graph.writing import RUNTIME_IR, RUNTIME_OPSET
-from ortlab.runtime import api
+from ortlab.runtime.executable import Executable
 
 ADAMW, SGD, CLIP = "AdamWOptimizer", "SGDOptimizerV2", "InplaceClipGradNorm"
 MOMENTS = ("first_order_moments", "second_order_moments")
@@ -123,19 +122,20 @@ def settings(node: onnx.NodeProto) -> dict[str, Any]:
     return {name: float(str(np.float32(v))) if isinstance(v, float) else v for name, v in values.items()}
 
 
-class OptimizerKernel:
-    """The training wheel's optimizer graph. It updates lists of C-ordered arrays in place."""
+def feeds(model: ModelProto, rate: Array, step: Array, rows: Sequence[Sequence[Array]]) -> dict[str, Any]:
+    """With these, the training wheel's optimizer graph updates `rows` in place.
 
+    Each row has a weight, its gradient and its moments, C-ordered. `rate` and `step` are read at every run.
+    """
+    columns = [list(column) for column in zip(*rows, strict=True)]
+    everything = dict(zip(_INPUTS[ADAMW], [rate, step, *columns], strict=False))
+    # An SGD block declares first moments, which it never reads.
+    return {entry.name: everything.get(entry.name, everything["gradients"]) for entry in model.graph.input}
+
+
+class OptimizerKernel:
     def __init__(self, model: ModelProto, rate: Array, step: Array) -> None:
-        """`rate` and `step` are read at every run."""
-        self._inputs = [entry.name for entry in model.graph.input]
-        self._outputs = [entry.name for entry in model.graph.output]
-        self._session, self._scalars = api.open_session(model, threads=1), [rate, step]
+        self._given, self._executable = (model, rate, step), Executable(model, threads=1)
 
     def job(self, rows: Sequence[Sequence[Array]]) -> Callable[[], object]:
-        """What updates `rows`, each of which has a weight, its gradient and its moments."""
-        columns = [list(column) for column in zip(*rows, strict=True)]
-        everything = dict(zip(_INPUTS[ADAMW], [*self._scalars, *columns], strict=False))
-        # An SGD block declares first moments, which it never reads.
-        feeds = {name: everything.get(name, everything["gradients"]) for name in self._inputs}
-        return functools.partial(self._session.run, self._outputs, feeds, api.QUIET)
+        return self._executable.job(feeds(*self._given, rows))

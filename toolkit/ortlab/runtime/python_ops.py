@@ -9,7 +9,7 @@ call, and a failure is kept here, to be raised when the run has ended.
 import functools
 import json
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,15 @@ def declare_dispatchers() -> None:
     for count in range(1, MOST_INPUTS + 2):  # A backward takes the gradient too.
         inputs, outputs = [PyOp.dt_double] * count, [PyOp.dt_float, PyOp.dt_int64]
         onnx_op(op_type=f"{DISPATCHER}{count}", inputs=inputs, outputs=outputs, attrs=["call"])(_dispatch)
+
+
+def any_among(operators: Collection[str]) -> bool:
+    """Whether a graph that runs, and has operators of these names, calls Python."""
+    return any(op.startswith(DISPATCHER) for op in operators)
+
+
+def forget_failure() -> None:
+    _failure.error = None
 
 
 def raise_failure() -> None:

@@ -10,9 +10,6 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from onnx import ModelProto
-
-from ortlab.graph import walking
 from ortlab.runtime import api
 
 T = TypeVar("T")
@@ -93,9 +90,8 @@ def _listening(run: Callable[[Feeds, Any], T], feeds: Feeds, stopper: Stopper) -
 class Runner:
     """Makes the runs of one graph. They must change nothing but their outputs, since one may be repeated."""
 
-    def __init__(self, model: ModelProto) -> None:
-        # A Loop can take any time, whatever the size of the inputs.
-        self._steady = all(node.op_type != "Loop" for owner in walking.owners(model) for node in owner.node)
+    def __init__(self, steady: bool) -> None:
+        self._steady = steady  # Whether the size of the inputs bounds the time. A Loop can take any.
         self._brief = -1  # The most bytes of inputs that have had a brief run.
 
     def __call__(self, run: Callable[[Feeds, Any], T], feeds: Feeds) -> T:

@@ -14,8 +14,8 @@ from ortlab.model.state import ModelState
 from ortlab.model.tensor import Tensor
 from ortlab.optim.base import Optimizer, Setting
 from ortlab.optim.foreign import Block, Torch
-from ortlab.runtime.bound import BoundGraph
 from ortlab.runtime.devices import Device
+from ortlab.runtime.executable import Executable
 from ortlab.step import formulas
 from ortlab.step.memory import Buffer, HostMemory, Update
 from ortlab.step.programs import numbered
@@ -28,7 +28,7 @@ class DeviceMemory(HostMemory):
         super().__init__(model)
         self.device = device
         self._copies = _Copies(device)
-        self._helpers: dict[tuple[str, int], BoundGraph] = {}
+        self._helpers: dict[tuple[str, int], Executable] = {}
 
     def prepare(self) -> None:
         core, copies = self._core, self._copies
@@ -65,11 +65,13 @@ class DeviceMemory(HostMemory):
             return (first + second if second else first) * scale
 
         given = [np.array(factor, np.float32), *map(self.placed, terms)]
-        self.copy(self._helper("sum", scaled_sum, len(given)).run_resident(numbered(given))[0], into)
+        self.copy(
+            self._helper("sum", scaled_sum, len(given)).call(numbered(given), resident=["result"])[0], into
+        )
 
     def norms(self, buffers: Sequence[Buffer]) -> list[float]:
         graph = self._helper("squares", lambda x: formulas.squares(x.g, [x]), 1)
-        return [math.sqrt(min(graph.run_unowned(numbered([each]))[0].item(), 1e300)) for each in buffers]
+        return [math.sqrt(min(graph.call(numbered([each]))[0].item(), 1e300)) for each in buffers]
 
     def measure(self, gradients: list[Buffer], statistics: list[Buffer]) -> None:
         return None
@@ -96,13 +98,13 @@ class DeviceMemory(HostMemory):
         weights = {tensor.name: self.weight(tensor) for tensor in tensors}
         return _DeviceUpdater(self.device, optimizer.clip_norm, settings, weights, gradients, state)
 
-    def _helper(self, name: str, function: Callable[..., Value], count: int) -> BoundGraph:
+    def _helper(self, name: str, function: Callable[..., Value], count: int) -> Executable:
         """A small graph for buffers of any shape."""
         if (name, count) not in self._helpers:
             g = formulas.new_builder()
             inputs = [g.value(Type(FLOAT), key) for key in numbered(range(count))]
             model = emitting.to_model(g, inputs, {"result": function(*inputs)})
-            self._helpers[name, count] = BoundGraph(model, {}, threads=1, device=self.device)
+            self._helpers[name, count] = Executable(model, {}, threads=1, device=self.device)
         return self._helpers[name, count]
 
 
@@ -158,7 +160,7 @@ class _DeviceUpdater:
             *(value for value, _ in results),
             formulas.squares(g, [each * 1e-20 for each in moved.values()]),
         ]
-        self._graph = BoundGraph(
+        self._graph = Executable(
             emitting.to_model(g, [scalars, *fed], numbered(outputs)),
             {value.name: buffer for value, buffer in fed.items()},
             numbered([*(spare for spare, _ in self._pairs), self._checks]),
