@@ -43,7 +43,7 @@ def main(count):
         np.array_equal(ours[name], theirs[name]) for name in ours
     )
     print(
-        f"After {steps:,} steps, the losses and weights {'equal' if equal else 'DIFFER FROM'} an unbroken run's."
+        f"After {steps:,} steps, losses and weights {'equal' if equal else 'DIFFER FROM'} an unbroken run's."
     )
     works = ends(lambda: (session.start(BATCHES), session.wait())) and len(session.history.loss) > steps
     print(f"A background run afterwards {'trains' if works else 'IS STUCK'}.")

@@ -75,7 +75,7 @@ def test_a_run_with_an_interrupt_at_every_moment_ends_as_an_unbroken_one(accumul
     for _ in range(2 * accumulate):
         next_step()
     for moment in itertools.count():
-        if not any([interrupted(next_step, moment) for _ in range(2 * accumulate)]):
+        if not sum(interrupted(next_step, moment) for _ in range(2 * accumulate)):
             break
         next_step()
     unbroken = unbroken_run(batches, len(session.history.loss), accumulate)

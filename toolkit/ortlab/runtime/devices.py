@@ -157,7 +157,7 @@ def _register(library: str) -> None:
 
 
 def _keep_sessions_for_ever() -> None:
-    """In a forked child they still run, but freeing one, even at exit, would wait for the parent's threads."""
+    """They still run in a forked child, but freeing one, even at exit, would wait for missing threads."""
     for session in list(_SESSIONS):
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))
 

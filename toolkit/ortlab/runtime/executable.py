@@ -48,22 +48,28 @@ class Executable:
         threads: int | None = None,
         profiled: bool = False,
         device: Device = CPU,
+        session: Any = None,
     ) -> None:
-        self._profiler = Profiler(model) if profiled else None
+        """`session` is the model's, if it is open already."""
+        self._profiler, operators = Profiler(model) if profiled else None, _operators(model)
         prefix = self._profiler.prefix if self._profiler else None
-        operators = _operators(model)
-        self._take(api.open_session(model, threads, prefix, device.open), model, operators, device)
+        self._session = session or api.open_session(model, threads, prefix, device.open)
+        self._device, self._on_gpu = device, device != CPU
         self._weights, self._buffers = dict(weights or {}), dict(buffers or {})
-        self.outputs = [name for name in self.outputs if name not in self._buffers]
+        self.outputs = [output.name for output in model.graph.output if output.name not in self._buffers]
+        self._runner = Runner(steady="Loop" not in operators)
+        self._calls_python = python_ops.any_among(operators)
         self._takes_seed = any(entry.name == SEED for entry in model.graph.input)
-        self._runtime_draws = "Dropout" in operators
+        self._runtime_draws = "Dropout" in operators and not session  # Serving leaves the seed alone.
         self.draws = self._takes_seed or self._runtime_draws
         bindable = _bindable(self._session)
-        if device != CPU and not bindable:
+        if self._on_gpu and not (bindable or session):
             raise ModelError(
                 f"This graph takes text or a sequence, which '{device}' cannot. Use device='cpu'."
             )
         self.binds = bindable and (self._on_gpu or not self.outputs)
+        self._binding: Any = None  # It lasts from run to run, if there are buffers.
+        self._staged: dict[str, Array] = {}  # Copies of small feeds, each of which is bound.
         self._bind_buffers()
 
     @classmethod
@@ -81,20 +87,9 @@ class Executable:
             session = place.open(source, api.options(graph, threads, for_serving=True), skipped)
         except api.FAILURES as error:
             raise api.load_error(graph, error) from error
-        served = cls.__new__(cls)
-        served._take(session, graph, operators, place)
-        served._profiler, served.binds = None, io_binding and _bindable(session)
+        served = cls(graph, device=place, session=session)
+        served.binds = io_binding and _bindable(session)
         return served
-
-    def _take(self, session: Any, model: ModelProto, operators: set[str], device: Device) -> None:
-        self._session, self._device, self._on_gpu = session, device, device != CPU
-        self._runner = Runner(steady="Loop" not in operators)
-        self._calls_python = python_ops.any_among(operators)
-        self.outputs = [output.name for output in model.graph.output]
-        self._takes_seed = self._runtime_draws = self.draws = False
-        self._weights, self._buffers = dict[str, Any](), dict[str, Any]()
-        self._binding: Any = None  # It lasts from run to run, if there are buffers.
-        self._staged: dict[str, Array] = {}  # Copies of small feeds, each of which is bound.
 
     def _bind_buffers(self) -> None:
         if self.binds and self._buffers:

@@ -19,7 +19,7 @@ from ortlab.runtime.executable import Executable
 from ortlab.step import formulas
 from ortlab.step.memory import Buffer, HostMemory, Update
 from ortlab.step.programs import numbered
-from ortlab.step.state import State, groups, shape_of
+from ortlab.step.state import OptimizerState, groups, shape_of
 from ortlab.step.updates import undone
 
 
@@ -82,7 +82,7 @@ class DeviceMemory(HostMemory):
         settings: Mapping[str, Setting],
         tensors: Sequence[Tensor],
         gradients: Mapping[str, Buffer],
-        state: State,
+        state: OptimizerState,
         threads: int | None,
     ) -> Update:
         if isinstance(optimizer, Torch):
@@ -132,7 +132,7 @@ class _DeviceUpdater:
         settings: Mapping[str, Setting],
         weights: Mapping[str, Buffer],
         gradients: Mapping[str, Buffer],
-        state: State,
+        state: OptimizerState,
     ) -> None:
         self._device, self._state, self._groups = device, state, groups(state, settings)
         g, fed = formulas.new_builder(device.target), dict[Value, Buffer]()
