@@ -9,8 +9,9 @@ from ortlab.base import display, tables
 from ortlab.base.files import PathLike
 from ortlab.base.resource_errors import guarded
 from ortlab.base.typing import Array, Inputs
-from ortlab.finetuning import adapters, peft_files, surgery
-from ortlab.graph import modes, writing
+from ortlab.data.preprocessor import Preprocessor
+from ortlab.finetuning import class_names, peft_files, surgery
+from ortlab.graph import writing
 from ortlab.graph.signature import shape_text
 from ortlab.inspection import inside
 from ortlab.inspection.inside import Profile
@@ -66,8 +67,17 @@ class Model:
 
     @property
     def classes(self) -> list[str] | None:
-        """After training on text labels, the name of the class in each column of the output; or None."""
-        return next(map(list, self.core.schema.classes.values()), None)
+        """The name of the class in each column of the output, or None. You can assign a list of names."""
+        return next(map(list, self.core.preprocessor.classes.values()), None)
+
+    @classes.setter
+    def classes(self, names: Iterable[str] | None) -> None:
+        class_names.assign(self.core, names)
+
+    @property
+    def preprocessor(self) -> Preprocessor | None:
+        """How raw inputs are prepared and what the outputs are called, or None. It shows as a table."""
+        return self.core.preprocessor or None
 
     def freeze(self, *patterns: str) -> Model:
         """Stop weights from learning, from the next step on.
@@ -227,29 +237,56 @@ class Model:
             {'logits': ('batch', 2)}
         """
         with self.core.lock:
-            skeleton, tensors = adapters.merged(self.core.contents)
-            writing.write(self.core.schema.write_into(modes.for_inference(skeleton)), tensors, path)
+            writing.write(*surgery.for_saving(self.core), path)
 
-    def replace_head(self, classes: int, *, output: str | None = None, seed: int = 0) -> Model:
+    def replace_head(
+        self, classes: int | Iterable[str], *, output: str | None = None, seed: int = 0, pool: bool = True
+    ) -> Model:
         """Swap the last layer for a new, trainable one, so that the model can learn other classes.
 
         An encoder, which has no such layer, gets the mean over its tokens or positions, and then a layer
         `head` with the output `logits`. For text, that mean leaves out the padding.
 
         Args:
-            classes: The number of classes, or of values to predict.
+            classes: The names of the classes, their number, or the number of values to predict. A class
+                that the model already has under that name keeps what it has learned.
             output: The output to work on. By default `logits` or `last_hidden_state`, or else the first
                 float one.
             seed: Decides the new layer's first weights.
+            pool: False gives one prediction for each token, `[batch, tokens, classes]`, or for each pixel,
+                `[batch, classes, height, width]`. Any pooling that the model has is dropped.
 
         Returns:
             The model itself.
 
         Example:
-            >>> ortlab.toys.mlp([2, 4, 2]).replace_head(7).outputs
-            {'logits': ('batch', 7)}
+            >>> model = ortlab.toys.mlp([2, 4, 2]).replace_head(["cat", "dog", "bird"])
+            >>> model.outputs, model.classes
+            ({'logits': ('batch', 3)}, ['cat', 'dog', 'bird'])
         """
-        surgery.replace_head(self.core, classes, output, seed)
+        surgery.replace_head(self.core, classes, output, seed, pool)
+        return self._after_surgery()
+
+    def add_pooling(self, mode: str = "mean", normalize: bool = True) -> Model:
+        """Make an embedder: the only output becomes `sentence_embedding`, one vector for each sample.
+
+        It replaces any pooling or head that the model has.
+
+        Args:
+            mode: "mean" averages the tokens or pixels, without a text's padding. "first" takes the first
+                token, such as BERT's `[CLS]`.
+            normalize: Whether each vector is scaled to length 1.
+
+        Returns:
+            The model itself.
+
+        Example:
+            >>> import torch
+            >>> encoder = ortlab.from_torch(torch.nn.Embedding(50, 8), torch.ones(2, 5).long())
+            >>> encoder.add_pooling("mean").outputs
+            {'sentence_embedding': ('batch', 8)}
+        """
+        surgery.add_pooling(self.core, mode, normalize)
         return self._after_surgery()
 
     def add_lora(self, *patterns: str, rank: int = 8, alpha: float | None = None, seed: int = 0) -> Model:

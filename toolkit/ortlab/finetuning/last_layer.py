@@ -17,12 +17,14 @@ from ortlab.model.contents import Contents
 from ortlab.model.traced import Traced
 
 _SQUASHING = ("Softmax", "LogSoftmax", "Sigmoid")
-REPEATED = (*_SQUASHING, "Flatten", "Transpose", "GlobalAveragePool", "Squeeze")
-_AFTER_A_HEAD = (*REPEATED, "Reshape", "Identity", "Cast", "Dropout", "ZipMap")
+REPEATED = (*_SQUASHING, "Flatten", "Transpose", "GlobalAveragePool", "Squeeze", "Unsqueeze")
+RESIZING = ("Resize", "Upsample")
+_AFTER_A_HEAD = (*REPEATED, "Reshape", "Identity", "Cast", "Dropout", "ZipMap", *RESIZING)
+_BIASING = ("Add", "QLinearAdd")
 _CODING = ("QuantizeLinear", "DequantizeLinear")
 # Each layer's float operator, and the input that holds its matrix.
 _LAYERS = {
-    **{op: (op, 1) for op in ("MatMul", "Gemm", "Conv")},
+    **{op: (op, 1) for op in ("MatMul", "Gemm", "Conv", "ConvTranspose")},
     **dict.fromkeys(["MatMulNBits", "LinearClassifier", "LinearRegressor"], ("MatMul", 1)),
     **{
         op: (form.float_op, form.operands[1].codes)
@@ -36,13 +38,16 @@ class Layer(NamedTuple):
     """A last layer, and the nodes between it and the output.
 
     `features` is what it reads: one float tensor, or else integer codes with their scale and zero point.
+    `op` is its float operator. `affine` are the nodes that add its bias or divide by a temperature, and
+    `tail` the others.
     """
 
     node: NodeProto
     features: list[str]
     matrix: str
-    convolves: bool
+    op: str
     tail: list[NodeProto]
+    affine: list[NodeProto]
 
 
 def main_output(contents: Contents, given: str | None = None) -> str:
@@ -71,7 +76,7 @@ def last_layer(contents: Contents, output: str) -> Layer | None:
 class Search:
     def __init__(self, contents: Contents) -> None:
         self._contents, self._data = contents, contents.uses.from_inputs
-        self._makers = {name: node for node in contents.without_weights.graph.node for name in node.output}
+        self.makers = {name: node for node in contents.without_weights.graph.node for name in node.output}
 
     @functools.cached_property
     def traced(self) -> Traced:
@@ -88,15 +93,15 @@ class Search:
 
     def _walk(self, name: str, tail: list[NodeProto]) -> Layer | None:
         """`tail` runs from the output backwards."""
-        biased = False
-        while (node := self._makers.get(name)) is not None:
+        affine: list[NodeProto] = []
+        while (node := self.makers.get(name)) is not None:
             op, fed = node.op_type, [each for each in node.input if each in self._data]
             if self._is_layer(node):
                 if walking.attribute(node, "post_transform", b"NONE") != b"NONE" and not _squashes(tail):
                     tail.append(helper.make_node("Softmax", [], [], axis=1))
-                return self._layer(node, tail[::-1])
-            if op in ("Add", "QLinearAdd") and len(fed) == 1 and not biased:
-                biased, name = True, fed[0]
+                return self._layer(node, tail[::-1], affine[::-1])
+            if op in _BIASING and len(fed) == 1 and not any(each.op_type in _BIASING for each in affine):
+                affine, name = [*affine, node], fed[0]
             elif op == "Add" and any(entry.key == BESIDE for entry in node.metadata_props):
                 name = node.input[0]
             elif op in _AFTER_A_HEAD or op in _CODING:
@@ -109,7 +114,7 @@ class Search:
             elif op in ("Mul", "Div") and fed == node.input[:1] and _squashes(tail):  # A temperature.
                 if self.traced.values[node.input[1]].shape not in ((), (1,)):
                     return None
-                name = fed[0]
+                affine, name = [*affine, node], fed[0]
             else:
                 name, spelled = self._behind_probabilities(name)
                 tail += spelled
@@ -120,12 +125,12 @@ class Search:
             return False
         return input_at(node, _LAYERS[node.op_type][1]) not in self._data
 
-    def _layer(self, node: NodeProto, tail: list[NodeProto]) -> Layer | None:
+    def _layer(self, node: NodeProto, tail: list[NodeProto], affine: list[NodeProto]) -> Layer | None:
         if walking.attribute(node, "transA", 0) or walking.attribute(node, "group", 1) != 1:
             return None
         (op, slot), features = _LAYERS[node.op_type], [node.input[0]]
         if node.op_type in QUANTIZED and node.op_type != "DynamicQuantizeMatMul":
-            slots, maker = QUANTIZED[node.op_type].operands[0], self._makers.get(node.input[0])
+            slots, maker = QUANTIZED[node.op_type].operands[0], self.makers.get(node.input[0])
             if maker is not None and maker.op_type in ROUNDING:
                 features = [maker.input[0]]
             elif slots.scale is None:
@@ -134,7 +139,7 @@ class Search:
                 features = [input_at(node, at) for at in slots]
         # Only a convolution's matrix tells more than the features' own shape does.
         matrix = "" if coefficients.is_linear(node) or (node.op_type != op != "Conv") else node.input[slot]
-        return Layer(node, features, matrix, op == "Conv", tail)
+        return Layer(node, features, matrix, op, tail, affine)
 
     def _is_integer_product(self, name: str) -> bool:
         """Whether a value is a product of integer codes, on its way through the scales back to floats."""
@@ -164,7 +169,7 @@ class Search:
         order = list(range(len(shapes[0])))
         order[axis], order[-1] = order[-1], order[axis]
         # Before opset 13, only a softmax over the last axis means what it says.
-        swap = [helper.make_node("Transpose", [], [], perm=order)] * (order != sorted(order))
+        swap = [helper.make_node("Transpose", [], [], perm=order)] if order != sorted(order) else []
         return scores, [
             *swap,
             helper.make_node("LogSoftmax" if logarithmic else "Softmax", [], [], axis=-1),
@@ -174,7 +179,7 @@ class Search:
     def _only_layer_before(self, name: str) -> str:
         found, pending, seen = set[str](), [name], {name}
         while pending:
-            if (node := self._makers.get(name := pending.pop())) is None:
+            if (node := self.makers.get(name := pending.pop())) is None:
                 return ""  # An input reaches the probabilities with no layer between.
             if self._is_layer(node):
                 found.add(name)

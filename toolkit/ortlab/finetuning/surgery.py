@@ -3,33 +3,71 @@
 import contextlib
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from onnx import ModelProto
 
 from ortlab.base import files
-from ortlab.base.errors import ModelError, UsageError, listing, real_number, whole_number
+from ortlab.base.errors import ModelError, UsageError, listing, real_number, suggestion, whole_number
 from ortlab.base.locking import Uninterrupted
-from ortlab.finetuning import adapters, peft_files
-from ortlab.finetuning.new_head import Graft
+from ortlab.finetuning import adapters, class_names, peft_files
+from ortlab.finetuning.graft import Graft, with_pooling
+from ortlab.finetuning.new_head import NewHead
+from ortlab.graph import modes
+from ortlab.graph.signature import Array
 from ortlab.model import parameter
 from ortlab.model.state import ModelState
 
 MOST_CLASSES, MOST_RANK, MOST_ALPHA = 1_000_000, 4096, 1e6
+POOLINGS = ("mean", "first")
 
 
-def replace_head(model: ModelState, classes: int, output: str | None, seed: int) -> None:
-    classes, seed = whole_number("classes", classes, most=MOST_CLASSES), whole_number("seed", seed, least=0)
+def replace_head(
+    model: ModelState, classes: int | Iterable[Any], output: str | None, seed: int, pool: bool = True
+) -> None:
+    names = class_names.checked(classes) if class_names.are_names(classes) else []
+    count = whole_number("classes", len(names) or classes, most=MOST_CLASSES)
+    seed, pool = whole_number("seed", seed, least=0), _flag("pool", pool)
     with _operating(model):
         before = adapters.found_in(model.contents)
-        graft = Graft(model.contents, classes, output, seed)
-        graft.commit()
-        model.head = frozenset(tensor.name for tensor in graft.added)
-        model.adopt(
-            graft.contents,
-            model.trainable | model.head,
-            _call("replace_head", classes, output=output, seed=seed),
-        )
-        model.schema.forget_outputs(model.inputs)
+        graft = NewHead(model.contents, count, output, seed, pool)
+        class_names.keep_learned_rows(graft, model.preprocessor.classes.get(graft.name, []), names)
+        call = _call("replace_head", names or count, output=output, seed=seed)
+        _take(model, graft, names, call if pool else f"{call[:-1]}, pool=False)")
     _warn_of_lost_adapters(before, adapters.found_in(model.contents))
+
+
+def add_pooling(model: ModelState, mode: str, normalize: bool) -> None:
+    if mode not in POOLINGS:
+        raise UsageError(f"There is no pooling {mode!r}. {suggestion(str(mode), POOLINGS)}")
+    normalize = _flag("normalize", normalize)
+    with _operating(model):
+        graft = with_pooling(model.contents, mode, normalize)
+        _take(model, graft, [], f"add_pooling({mode!r}, normalize={normalize})")
+
+
+def for_saving(model: ModelState) -> tuple[ModelProto, dict[str, Array]]:
+    """The graph for inference, with its record, and its tensors. The caller holds the model's lock."""
+    skeleton, tensors = adapters.merged(model.contents)
+    skeleton = model.preprocessor.write_into(modes.for_inference(skeleton))
+    class_names.update_metadata(skeleton, next(iter(model.preprocessor.classes.values()), []))
+    return skeleton, tensors
+
+
+def _take(model: ModelState, graft: Graft, names: list[str], call: str) -> None:
+    class_names.clear_metadata(graft.contents.without_weights)
+    graft.commit()
+    model.head = frozenset(tensor.name for tensor in graft.added)
+    model.adopt(graft.contents, model.trainable | model.head, call)
+    model.preprocessor.forget_outputs(model.inputs)
+    model.preprocessor.classes = {graft.output: names} if names else {}
+
+
+def _flag(name: str, value: object) -> bool:
+    if value not in (True, False):
+        raise UsageError(f"{name} must be True or False, not {value!r:.40}.")
+    return bool(value)
 
 
 def add_lora(model: ModelState, patterns: tuple[str, ...], rank: int, alpha: float | None, seed: int) -> None:
@@ -71,11 +109,10 @@ def load_adapter(model: ModelState, folder: files.PathLike) -> None:
 
 
 def _adapt(model: ModelState, requests: list[adapters.Request], seed: int, call: str) -> None:
-    core = model
-    contents = adapters.with_adapters(core.contents, requests, seed)
+    contents = adapters.with_adapters(model.contents, requests, seed)
     thin = adapters.thin(contents)
-    staying = core.trainable & (core.head | thin)
-    core.adopt(contents, staying | (thin - adapters.thin(core.contents)), call)
+    staying = model.trainable & (model.head | thin)
+    model.adopt(contents, staying | (thin - adapters.thin(model.contents)), call)
 
 
 def _warn_of_lost_adapters(before: list[adapters.Adapter], after: list[adapters.Adapter]) -> None:
