@@ -123,8 +123,8 @@ def test_an_encoder_opens_at_the_fine_tuning_tab():
     )
     session = ortlab.Session(ortlab.load(source))
     bench = Workbench(session, (np.arange(9).reshape(9, 1).repeat(2, 1), np.arange(9) % 4), epochs=1)
-    tabs = bench.children[2].children[0]
-    tuner = tabs.children[tabs.selected_index]
+    assert bench._tabs["tools"] == "Fine-tune"
+    tuner = bench._parts["tuner"]
     click(tuner, "head", classes=tuner.state["classes"])
     click(bench.children[0], "start")
     assert len(session.wait().loss) == 1 and session.model.outputs == {"logits": ("n", 4)}

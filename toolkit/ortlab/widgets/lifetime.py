@@ -9,7 +9,7 @@ from typing import Any
 
 import ipywidgets
 from IPython.core.getipython import get_ipython
-from ipywidgets.widgets.widget import _instances
+from ipywidgets.widgets import widget as widget_module
 
 _CELLS: weakref.WeakKeyDictionary[Any, set[str | None]] = weakref.WeakKeyDictionary()
 _ASLEEP = weakref.WeakSet[Any]()
@@ -41,7 +41,7 @@ def _before_cell(info: Any) -> None:
             widget._sleep()
     # A box of the user's stays open, and so must its parts. But their runs end.
     for part in (part for widget in rerun for part in parts_of(widget)):
-        if hasattr(part, "_unseen") and part.comm is not None and not _may_be_seen(part):
+        if hasattr(part, "_unseen") and not is_asleep(part) and not _may_be_seen(part):
             part._unseen()  # noqa: SLF001
 
 
@@ -65,15 +65,23 @@ def _may_be_seen(widget: Any) -> bool:
 
 
 def _holders(widget: Any) -> list[Any]:
-    return [other for other in list(_instances.values()) if widget in getattr(other, "children", ())]
+    opened = getattr(widget_module, "_instances", None)
+    opened = ipywidgets.Widget.widgets if opened is None else opened  # In ipywidgets 7.
+    return [other for other in list(opened.values()) if widget in getattr(other, "children", ())]
+
+
+def is_asleep(widget: Any) -> bool:
+    return widget in _ASLEEP
 
 
 def disconnect(widget: Any) -> None:
+    _ASLEEP.add(widget)
     if widget.comm is not None:
-        _ASLEEP.add(widget)
         for each in (widget, widget.layout):
             ipywidgets.Widget.close(each)
-        del widget._repr_mimebundle_  # `close` hides the method behind None.
+        vars(widget).pop("_repr_mimebundle_", None)  # `close` hides the method behind None.
+        # ipywidgets has no public way to open a widget under a new id.
+        widget._model_id = widget.layout._model_id = None  # noqa: SLF001
 
 
 def reconnect(widget: Any) -> bool:
@@ -81,8 +89,7 @@ def reconnect(widget: Any) -> bool:
     if widget not in _ASLEEP:
         return False
     _ASLEEP.remove(widget)
-    for each in (widget.layout, widget):
-        # ipywidgets has no public way to open a widget under a new id.
-        each._model_id = None  # noqa: SLF001
-        each.open()
+    if not hasattr(widget, "_join"):  # A view connects when it is next shown.
+        widget.layout.open()
+        widget.open()
     return True

@@ -1,7 +1,9 @@
 """What all widgets share."""
 
 import contextlib
+import threading
 import warnings
+import weakref
 from collections.abc import Callable, Iterator
 from importlib.resources import files
 from typing import Any, TypeVar
@@ -48,23 +50,70 @@ def expect(given: Any, kind: type[T], widget: str) -> T:
 
 
 class View(anywidget.AnyWidget):
-    """The page sends `{"action": name, ...}`, which calls the method `_on_<name>`."""
+    """The page sends `{"action": name, ...}`, which calls the method `_on_<name>`.
+
+    It connects to the page only when it is displayed or put into a box, so a `Host`'s parts never do.
+    """
 
     _css = style()
     error = traitlets.Unicode().tag(sync=True)
     _notice = traitlets.Unicode().tag(sync=True)
+    children: tuple["View", ...] = ()
+    _ipython_display_ = None  # ipywidgets 7 has one, which would keep IPython from `_repr_mimebundle_`.
+    _host: "tuple[weakref.ref[Any], str] | None" = None
+    _is_closed = False
 
     def __init__(self, *sources: Events) -> None:
         """Make the widget. It shows as a cell's last line, or through `display`."""
         # A subclass calls `_attach` once `_changed` can cope, since another thread may call that at once.
         self._sources = list(sources)
         self._undo: list[Callable[[], None]] = []
+        self._held_back = threading.local()  # Its `names` are the traits that wait for `hold_sync` to end.
         super().__init__()
         self.on_msg(self._received)
         self.observe(self._touched)
         static_previews.watch_containers()
 
+    def open(self) -> None:
+        """Does nothing, since `model_id` connects."""
+
+    @property
+    def model_id(self) -> str:
+        if self.comm is None and not self._is_closed:
+            self.layout.open()
+            super().open()
+        return str(self._model_id if self.comm is None else self.comm.comm_id)
+
+    def send(self, content: Any, buffers: Any = None) -> None:
+        super().send(content, buffers)
+        if self._host and (host := self._host[0]()):
+            host.send({"part": self._host[1], "content": content}, buffers)
+
+    @contextlib.contextmanager
+    def hold_sync(self) -> Iterator[None]:
+        if hasattr(self._held_back, "names"):
+            yield
+            return
+        names = self._held_back.names = set[str]()
+        try:
+            with super().hold_sync():
+                yield
+        finally:
+            del self._held_back.names
+            self._tell_host(names)
+
+    def _join(self, host: "View", name: str) -> None:
+        self._host = weakref.ref(host), name
+
+    def _tell_host(self, names: set[str]) -> None:
+        if names and self._host and (host := self._host[0]()):
+            host._relay(self._host[1], self, names)  # noqa: SLF001
+
     def _touched(self, change: Any) -> None:
+        if hasattr(self._held_back, "names"):
+            self._held_back.names.add(change.name)
+        else:
+            self._tell_host({change.name})
         static_previews.touched(self, self._follows_a_run)
 
     def _follows_a_run(self) -> bool:
@@ -99,7 +148,7 @@ class View(anywidget.AnyWidget):
 
     def _listens(self) -> bool:
         """Not while it is asleep or closed."""
-        return self.comm is not None
+        return not self._is_closed and not lifetime.is_asleep(self)
 
     def _changed(self, kind: str) -> None:
         raise NotImplementedError
@@ -130,12 +179,14 @@ class View(anywidget.AnyWidget):
         lifetime.disconnect(self)
 
     def _wake(self) -> None:
-        if lifetime.reconnect(self):
+        if not self._is_closed and lifetime.reconnect(self):
             self._attach()
             for kind in ("trainable", "optimizer"):  # Between them, these bring every view up to date.
                 self._changed(kind)
 
     def _repr_mimebundle_(self, **options: Any) -> Any:
+        if self._is_closed:
+            return {"text/plain": repr(self)}
         lifetime.shown(self)
         data, metadata = super()._repr_mimebundle_(**options) or ({}, {})
         return data | static_previews.beside(self) | {"text/plain": repr(self)}, metadata
@@ -150,6 +201,7 @@ class View(anywidget.AnyWidget):
             >>> ortlab.widgets.LossPlot().close()
         """
         self._detach()
+        self._is_closed = True
         if self.trait_has_value("comm"):  # Also called when a widget whose arguments were refused dies.
             super().close()
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from html import escape
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 
-import ipywidgets
+import traitlets
 
 from ortlab.api.callbacks import Callbacks
 from ortlab.api.session import Session
@@ -24,10 +24,10 @@ from ortlab.widgets.extension_manager import ExtensionManager
 from ortlab.widgets.fine_tuner import FineTuner
 from ortlab.widgets.graph_view import GraphView
 from ortlab.widgets.health_view import HealthView
+from ortlab.widgets.host import Host
 from ortlab.widgets.loss_picker import LossPicker
 from ortlab.widgets.loss_plot import SessionPlot
 from ortlab.widgets.optimizer_picker import RunPicker
-from ortlab.widgets.panel import Panel
 from ortlab.widgets.parameter_table import ParameterTable
 from ortlab.widgets.rate_finder import RateFinder
 from ortlab.widgets.results import Results
@@ -35,12 +35,12 @@ from ortlab.widgets.run_controls import RunControls
 from ortlab.widgets.runs_view import RunsView
 from ortlab.widgets.save_view import SaveView
 from ortlab.widgets.setup_view import SetupView
-from ortlab.widgets.view import expect
+from ortlab.widgets.view import View, expect, script
 
 _INHERITED = "The last run diverged and left these weights. Reset goes back to those from before it."
 
 
-class Workbench(Panel):
+class Workbench(Host):
     """The whole job by clicks: choose what learns and how, press Start, look at the results, and save them.
 
     Args:
@@ -65,6 +65,26 @@ class Workbench(Panel):
         >>> ortlab.widgets.Workbench(session, ortlab.toys.points("moons"), epochs=30)
         Workbench()
     """
+
+    _kinds: ClassVar = {
+        "setup": SetupView,
+        "controls": RunControls,
+        "loss": LossPicker,
+        "plot": SessionPlot,
+        "runs": RunsView,
+        "results": Results,
+        "health": HealthView,
+        "save": SaveView,
+        "graph": GraphView,
+        "tuner": FineTuner,
+        "extensions": ExtensionManager,
+        "code": ScriptView,
+        "table": ParameterTable,
+        "picker": RunPicker,
+        "finder": RateFinder,
+    }
+    _esm = script("workbench")
+    _tabs: Any = traitlets.Dict().tag(sync=True)
 
     def __init__(
         self,
@@ -95,8 +115,9 @@ class Workbench(Panel):
         self._code: ScriptView | None = None
         self._runs: RunsView | None = None
         self._setup = SetupView(session, self._take_session, self._take_data) if data is None else None
-        super().__init__([self._setup] if self._setup else [])
-        self.add_class("ortlab-workbench")
+        super().__init__()
+        self._first: dict[str, View] = {"setup": self._setup} if self._setup else {}
+        self._set_parts(self._first)
         if data is not None:
             self._arrange()
 
@@ -185,7 +206,7 @@ class Workbench(Panel):
         self._stop()
         self._session, self._opening, self._code, self._runs = session, opening, None, None
         self._arguments = self._arguments | {"data": None, "validation": None}
-        self._replace_children([self._setup])
+        self._set_parts(self._first)
 
     def _take_data(self, data: Any, validation: Any, line: str | None, loss: str | None) -> None:
         assert self._session is not None
@@ -226,34 +247,36 @@ class Workbench(Panel):
         if inherited:
             controls.allow_reset(_INHERITED)
         offer = fitting.wanted_by(arguments["data"], arguments["validation"])
-        results = _tabs(
-            {
-                "Curves": ipywidgets.VBox([self.plot, runs]),
-                "Results": Results(session, arguments),
-                "Health": HealthView(session, arguments, self.graph),
-                "Save": SaveView(session),
-            },
-            "Curves",
+        self._set_parts(
+            self._first
+            | {
+                "controls": controls,
+                "loss": losses,
+                "plot": self.plot,
+                "runs": runs,
+                "results": Results(session, arguments),
+                "health": HealthView(session, arguments, self.graph),
+                "save": SaveView(session),
+                "graph": self.graph,
+                "tuner": FineTuner(session, offer.width if offer else 2),
+                "extensions": self.extensions,
+                "code": code,
+                "table": self.table,
+                "picker": self.picker,
+                "finder": RateFinder(session, arguments, self.picker.use_rate),
+            }
         )
-        tools = _tabs(
-            {
-                "Graph": self.graph,
-                "Fine-tune": FineTuner(session, offer.width if offer else 2),
-                "Extensions": self.extensions,
-                "Code": code,
-            },
-            "Extensions"
-            if session.model.diagnose().missing
-            else "Fine-tune"
-            if losses.state["offer"]
-            else "Graph",
-        )
-        finder = RateFinder(session, arguments, self.picker.use_rate)
-        optimizer = ipywidgets.VBox([self.picker, finder]).add_class("ortlab-joined")
-        side = ipywidgets.VBox([self.table, optimizer]).add_class("ortlab-column")
-        columns = ipywidgets.Box([tools, side]).add_class("ortlab-columns")
-        middle = ipywidgets.VBox([losses, results]).add_class("ortlab-column")
-        self._replace_children([*filter(None, [self._setup]), controls, middle, columns])
+        missing = session.model.diagnose().missing
+        self._tabs = {
+            "results": "Curves",
+            "tools": "Extensions" if missing else "Fine-tune" if losses.state["offer"] else "Graph",
+        }
+        self._tell_tabs()
+
+    @traitlets.observe("_tabs")
+    def _tell_tabs(self, change: Any = None) -> None:
+        for name, title in {"results": "Results", "health": "Health", "code": "Code"}.items():
+            self._parts[name].show(title in self._tabs.values())
 
     def _still(self) -> dict[str, Any]:
         if self._runs is None or self._session is None:
@@ -264,20 +287,6 @@ class Workbench(Panel):
             history.loss
         )
         return {"text/html": line + picture + self._runs.table()}
-
-
-def _tabs(pages: dict[str, Any], first: str) -> Any:
-    """A page that has `show` is told whether it is open, and rests while it is not."""
-    tabs = ipywidgets.Tab(list(pages.values()), titles=list(pages), selected_index=list(pages).index(first))
-
-    def tell(change: Any = None) -> None:
-        for at, page in enumerate(tabs.children):
-            if hasattr(page, "show"):
-                page.show(at == tabs.selected_index)
-
-    tabs.observe(tell, "selected_index")
-    tell()
-    return tabs.add_class("ortlab-tabs")
 
 
 def _refuse_what_no_click_can_mend(session: Session, arguments: dict[str, Any]) -> None:

@@ -32,20 +32,18 @@ function download(name, content, type) {
 const isOwnKey = ({ key, ctrlKey, metaKey, shiftKey, altKey, defaultPrevented }) =>
   defaultPrevented || !(ctrlKey || metaKey || key === "Escape" || (key === "Enter" && (shiftKey || altKey)));
 
-const OWN_PARTS = ".ortlab, .ortlab-workbench";
+const OWN_PARTS = ".ortlab";
 
-// JupyterLab heeds this attribute only on the focused element itself. The tabs around the views need it too.
+// JupyterLab heeds this attribute only on the focused element itself.
 function shieldKeys(event) {
   if (event.target.closest?.(OWN_PARTS)) event.target.toggleAttribute("data-lm-suppress-shortcuts", isOwnKey(event));
 }
 
-// A click on a tab, or between the views, would leave the focus on the cell.
+// A click between the controls would leave the focus on the cell.
 function takeFocus({ target }) {
   const part = target.closest?.(OWN_PARTS);
   if (!part || document.activeElement?.closest(OWN_PARTS) || !document.activeElement?.contains(part)) return;
-  const holder = target.closest(".lm-TabBar-tab") ?? part;
-  if (!holder.hasAttribute("tabindex")) holder.tabIndex = -1;
-  holder.focus({ preventScroll: true, focusVisible: false });
+  part.focus({ preventScroll: true, focusVisible: false });
 }
 
 // Every widget runs this file, and one listener of each kind serves them all.
@@ -61,11 +59,11 @@ function keepFocus(root) {
   const identity = (element) => element.dataset.focus ?? element.getAttribute("aria-label") ?? element.textContent;
   const usable = (element) => root.contains(element) && !element.matches(":disabled") && element.getClientRects().length > 0;
   let last = null;
-  root.addEventListener("focusin", ({ target }) => (last = target));
+  root.addEventListener("focusin", ({ target }) => (last = target.closest(".ortlab") === root ? target : null));
   root.addEventListener("focusout", ({ target }) => queueMicrotask(() => last === target && usable(target) && (last = null)));
   const observer = new MutationObserver(() => {
     if (!last || last === root || usable(last)) return;
-    const [lost, active] = [last, document.activeElement];
+    const [lost, active] = [last, focused()];
     last = null;
     if (active !== lost && !active?.contains(root)) return; // The user has moved on.
     const successor = [...root.querySelectorAll(lost.localName)].find((each) => usable(each) && identity(each) === identity(lost));
@@ -75,7 +73,50 @@ function keepFocus(root) {
   return () => observer.disconnect();
 }
 
-// `build` gets { model, el, get, set, send, watch, onMessage, onCleanup } and returns the widget's elements.
+// marimo draws a widget inside a shadow root, which hides the focused element from the document.
+function focused() {
+  let element = document.activeElement;
+  while (element?.shadowRoot?.activeElement) element = element.shadowRoot.activeElement;
+  return element;
+}
+
+const PARTS = {}; // A host's views, by name. See host.py.
+
+// What a part takes for a model of its own.
+function modelOfPart(host, name) {
+  const [key, wrappers] = [(trait) => `${name}/${trait}`, new Map()];
+  const event = (own) => own.replace(/^change:/, `change:${name}/`);
+  return {
+    get: (trait) => host.get(key(trait)),
+    set: (trait, value) => host.set(key(trait), value),
+    save_changes: () => host.save_changes(),
+    send: (content, callbacks, buffers) => host.send({ ...content, part: name }, callbacks, buffers),
+    on(own, listener) {
+      if (own === "msg:custom") wrappers.set(listener, (message, buffers) => message?.part === name && listener(message.content, buffers));
+      host.on(event(own), wrappers.get(listener) ?? listener);
+    },
+    off: (own, listener) => host.off(event(own), wrappers.get(listener) ?? listener),
+    get widget_manager() { return host.widget_manager; },
+  };
+}
+
+// The element that shows a host's part. It is hidden while there is none.
+function partOf({ model, watch, onCleanup }, name) {
+  const el = h("div", { class: "part", "data-part": name });
+  let [serial, cleanup] = [];
+  watch(["_serials"], () => {
+    const now = model.get("_serials")[name];
+    el.hidden = now === undefined;
+    if (serial === (serial = now)) return;
+    cleanup?.();
+    el.replaceChildren();
+    cleanup = el.hidden ? undefined : PARTS[name].render({ model: modelOfPart(model, name), el });
+  });
+  onCleanup(() => cleanup?.());
+  return el;
+}
+
+// `build` gets { model, el, get, set, send, watch, onMessage, onCleanup, part } and returns the widget's elements.
 function widget(className, build) {
   return {
     render({ model, el }) {
@@ -86,6 +127,7 @@ function widget(className, build) {
         get: (name) => model.get(name),
         set: (name, value) => (model.set(name, value), model.save_changes()),
         send: (action, details = {}) => model.send({ action, ...details }),
+        part: (name) => partOf(tools, name),
         onCleanup: (cleanup) => cleanups.push(cleanup),
         onMessage(listener) {
           model.on("msg:custom", listener);
@@ -104,6 +146,7 @@ function widget(className, build) {
       // It can hold the focus, so that keys after a click on any part of it do not act on the notebook.
       const root = h("div", { class: `ortlab ${className}`, tabindex: -1, style: "outline: none" }, build(tools), error);
       root.addEventListener("keydown", (event) => {
+        if (event.target.closest(".ortlab") !== root) return; // A part has dealt with it.
         if (event.key === "Enter" && event.target.matches("input")) event.target.dispatchEvent(new Event("change"));
         if (isOwnKey(event)) event.stopPropagation();
         else if (event.key === "Escape" && !event.target.matches("[type=search]:not(:placeholder-shown)")) root.closest(".jp-Cell")?.focus();

@@ -54,7 +54,7 @@ export default widget("ortlab-picker", ({ get, send, watch }) => {
     }
     for (const [name, text] of form.fields) {
       const [input, faulty] = [inputs.get(name), name in get("faults")];
-      const typing = input === document.activeElement && input.dataset.shown === text && input.ariaInvalid !== "true";
+      const typing = input === focused() && input.dataset.shown === text && input.ariaInvalid !== "true";
       if (input.type === "checkbox") input.checked = text === "on";
       else if (!faulty && !typing) input.value = text;
       input.dataset.shown = text;

@@ -31,12 +31,31 @@ function gallery(samples) {
     h("tr", { title: title(each) }, each.index === undefined ? [] : h("td", { class: "faint end" }, `#${each.index}`), h("th", {}, each.caption), h("td", {}, each.text))));
 }
 
+// `pages` has an element for each title. `choose(title)` reports a click, and `.select(title)` makes one from outside.
+function tabs(label, pages, choose) {
+  const titles = Object.keys(pages);
+  const buttons = titles.map((title, at) => h("button", { role: "tab", onclick: () => pick(at), onkeydown(event) {
+    const next = { ArrowRight: at + 1, ArrowLeft: at - 1, Home: 0, End: -1 }[event.key];
+    if (next === undefined) return;
+    event.preventDefault();
+    pick((next + titles.length) % titles.length);
+  } }, title));
+  const panels = titles.map((title) => h("div", { role: "tabpanel", "aria-label": `${title} tab` }, pages[title]));
+  const select = (chosen) => titles.forEach((title, at) => {
+    buttons[at].setAttribute("aria-selected", title === chosen);
+    [buttons[at].tabIndex, panels[at].hidden] = [title === chosen ? 0 : -1, title !== chosen];
+  });
+  const pick = (at) => (select(titles[at]), buttons[at].focus(), choose(titles[at]));
+  return Object.assign(h("div", { class: "ortlab-tabs" }, h("div", { role: "tablist", "aria-label": label }, buttons), panels), { select });
+}
+
 // Calls `update` with whether the widget's kernel has gone, now and whenever that changes.
 function watchKernel({ model, el, onCleanup }, update) {
   const kernel = model.widget_manager?.kernel;
-  const look = () => update(el.classList.contains("jupyter-widgets-disconnected") || Boolean(kernel?.isDisposed) || ["dead", "restarting", "autorestarting"].includes(kernel?.status));
+  const outermost = () => el.closest(".ortlab-host")?.parentElement ?? el;
+  const look = () => update(outermost().classList.contains("jupyter-widgets-disconnected") || Boolean(kernel?.isDisposed) || ["dead", "restarting", "autorestarting"].includes(kernel?.status));
   const observer = new MutationObserver(look);
-  observer.observe(el, { attributeFilter: ["class"] });
+  queueMicrotask(() => observer.observe(outermost(), { attributeFilter: ["class"] })); // A part is not in its host yet.
   for (const signal of [kernel?.statusChanged, kernel?.disposed]) {
     signal?.connect(look);
     onCleanup(() => signal?.disconnect(look));

@@ -13,7 +13,7 @@ export default widget("ortlab-controls", (tools) => {
   const { get, send, watch } = tools;
   const typed = () => Object.fromEntries(Object.entries(settings).filter(([, input]) => !input.disabled).map(([name, input]) => [name, input.value]));
   const begin = (action) => () => {
-    if (document.activeElement?.matches("input")) document.activeElement.blur(); // What is typed there is sent first.
+    if (focused()?.matches("input")) focused().blur(); // What is typed there is sent first.
     send(action, { settings: typed() });
   };
   const button = (action, label, onclick = () => send(action)) => h("button", { class: action, "data-focus": action, title: HELP[action], onclick }, label);

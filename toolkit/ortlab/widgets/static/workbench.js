@@ -1,0 +1,14 @@
+export default widget("ortlab-host ortlab-workbench", ({ get, set, watch, part }) => {
+  const group = (name, label, pages) => {
+    const element = tabs(label, pages, (title) => set("_tabs", { ...get("_tabs"), [name]: title }));
+    watch(["_tabs"], () => element.select(get("_tabs")[name]));
+    return element;
+  };
+  const body = h("div", { class: "ortlab-column" }, part("controls"), part("loss"),
+    group("results", "Results", { Curves: [part("plot"), part("runs")], Results: part("results"), Health: part("health"), Save: part("save") }),
+    h("div", { class: "ortlab-columns" },
+      group("tools", "Tools", { Graph: part("graph"), "Fine-tune": part("tuner"), Extensions: part("extensions"), Code: part("code") }),
+      h("div", { class: "ortlab-column" }, part("table"), h("div", { class: "ortlab-joined" }, part("picker"), part("finder")))));
+  watch(["_serials"], () => (body.hidden = !("controls" in get("_serials"))));
+  return [part("setup"), body];
+});
