@@ -37,3 +37,20 @@ def in_empty_folder(tmp_path, monkeypatch):
 @pytest.fixture(scope="session")
 def build_library(tmp_path_factory):
     return compiler(tmp_path_factory.mktemp("libraries"))
+
+
+@pytest.fixture
+def undoing_registrations():
+    import ortlab
+    from ortlab.model import custom_ops
+    from ortlab.optim.base import DEFINED
+
+    rules, libraries = dict(DEFINED), ortlab.extensions.registered()
+    operators = {*custom_ops.FORWARDS, *custom_ops.BACKWARDS}
+    yield
+    DEFINED.clear(), DEFINED.update(rules)
+    for _, name in {*custom_ops.FORWARDS, *custom_ops.BACKWARDS} - operators:
+        ortlab.extensions.remove(name)
+    for library in ortlab.extensions.registered():
+        if library not in libraries:
+            ortlab.extensions.remove(library)

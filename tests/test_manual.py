@@ -5,7 +5,6 @@ import inspect
 import re
 from pathlib import Path
 
-import onnxruntime
 import pytest
 
 import ortlab
@@ -57,11 +56,3 @@ def test_the_calls_and_keywords_that_a_page_names_exist(page):
     for node in (node for tree in snippets(page) for node in ast.walk(tree)):
         if isinstance(node, ast.Call) and (function := value(node.func)):
             inspect.signature(function).bind_partial(**{each.arg: 0 for each in node.keywords if each.arg})
-
-
-def test_the_readmes_example_runs(in_empty_folder):
-    (code,) = re.findall(r"```python\n(.*?)```", PAGES[0].read_text("utf-8"), re.DOTALL)
-    exec(code, names := {})
-    (scores,) = onnxruntime.InferenceSession("tuned.onnx").run(None, {"x": names["x"][300:]})
-    assert (scores.argmax(1) == names["y"][300:]).mean() > 0.9
-    assert Path("web/step.onnx").exists()

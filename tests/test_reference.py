@@ -12,8 +12,6 @@ import pytest
 from IPython.core.oinspect import Inspector
 
 import ortlab
-from ortlab.model import custom_ops
-from ortlab.optim.base import DEFINED
 
 reference = runpy.run_path(Path(__file__).parents[1] / "docs/reference.py")
 ENTRIES = [entry for entries in reference["groups"]().values() for entry in entries]
@@ -96,19 +94,6 @@ def test_optimizers_and_losses_give_their_formula_and_compare_with_torch():
     ]
     assert len(formulas) > 10
     assert_none_has(formulas, fault)
-
-
-@pytest.fixture
-def undoing_registrations():
-    rules, libraries = dict(DEFINED), ortlab.extensions.registered()
-    operators = {*custom_ops.FORWARDS, *custom_ops.BACKWARDS}
-    yield
-    DEFINED.clear(), DEFINED.update(rules)
-    for _, name in {*custom_ops.FORWARDS, *custom_ops.BACKWARDS} - operators:
-        ortlab.extensions.remove(name)
-    for library in ortlab.extensions.registered():
-        if library not in libraries:
-            ortlab.extensions.remove(library)
 
 
 def case(entry):
