@@ -61,12 +61,24 @@ class AxisFlow:
         self._places.setdefault(value.name, {})[label] = Place(axis)
 
     def run(self, inputs: Sequence[Value], nodes: Sequence[Node], outputs: Sequence[Value]) -> None:
+        self.start(inputs)
+        self._walk(nodes, outputs)
+        self._leak(*outputs)
+
+    def start(self, inputs: Sequence[Value]) -> None:
+        """After `follow`, for a caller that takes the nodes through `keeps_apart` itself."""
         self._seen.update(size for value in inputs for size in value.shape or ())
         if len(self._sizes) == 1:
             ((label, size),) = self._sizes.items()
             self._count = (label, size) if isinstance(size, Symbol) else None
-        self._walk(nodes, outputs)
-        self._leak(*outputs)
+
+    def keeps_apart(self, node: Node) -> bool:
+        """Follows the axes through one more node. True if that node is proved to mix none of them."""
+        before, self.mixed, self.lost = (self.mixed, self.lost), set(), set()
+        self._visit(node)
+        apart = not self.mixed and not self.lost
+        self.mixed, self.lost = self.mixed | before[0], self.lost | before[1]
+        return apart
 
     def root(self, label: Label) -> Label:
         while label in self._parents:
@@ -88,12 +100,15 @@ class AxisFlow:
 
     def _walk(self, nodes: Sequence[Node], outputs: Sequence[Value]) -> None:
         for node in needed(nodes, outputs):
-            try:
-                self._node(node)
-            except (Unsupported, LookupError, ValueError, ZeroDivisionError):  # Or a faulty node.
-                self._lose(*node.reads)
-                self._leak(*node.reads)
-            self._seen.update(size for value in node.outputs for size in value.shape or ())
+            self._visit(node)
+
+    def _visit(self, node: Node) -> None:
+        try:
+            self._node(node)
+        except (Unsupported, LookupError, ValueError, ZeroDivisionError):  # Or a faulty node.
+            self._lose(*node.reads)
+            self._leak(*node.reads)
+        self._seen.update(size for value in node.outputs for size in value.shape or ())
 
     def _node(self, node: Node) -> None:
         placed = any(self._places.get(value.name) for value in node.operands)

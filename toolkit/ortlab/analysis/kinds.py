@@ -2,8 +2,7 @@
 
 from typing import Literal
 
-from ortlab.analysis import fused
-from ortlab.analysis.uses import Use
+from ortlab.graph.index import Use
 
 Kind = Literal["weight", "buffer", "constant"]
 
@@ -27,7 +26,39 @@ LAYER_SLOTS: dict[str, dict[int, str]] = {
     "PRelu": {1: "weight"},
 }
 STATISTICS = {3: "running_mean", 4: "running_var"}
+# The same for ONNX Runtime's fused and quantized operators.
+_FUSED_SLOTS = {
+    "Attention": {1: "weight", 2: "bias"},
+    "MultiHeadAttention": {3: "bias"},
+    "GroupQueryAttention": {11: "sinks", 14: "q_norm", 15: "k_norm"},
+    "EmbedLayerNormalization": {
+        2: "word_embeddings",
+        3: "position_embeddings",
+        4: "token_type_embeddings",
+        5: "weight",
+        6: "bias",
+    },
+    "GemmFastGelu": {1: "weight", 2: "bias"},
+    "BiasAdd": {1: "bias"},
+    "BiasSplitGelu": {1: "bias"},
+    "QAttention": {2: "bias"},
+    "MatMulNBits": {5: "bias"},
+    "DynamicQuantizeMatMul": {4: "bias"},
+    "MatMulIntegerToFloat": {6: "bias"},
+    "DynamicQuantizeLSTM": {3: "bias", 7: "peepholes"},
+}
+
+
+def fused_slot_name(use: Use) -> str | None:
+    """What torch calls the learned tensor in this input, if it holds one."""
+    if use.node.op == "Attention" and use.node.outer.domain != "com.microsoft":
+        return None  # ONNX's own operator of that name has no weights.
+    return _FUSED_SLOTS.get(use.node.op, {}).get(use.slot)
+
+
+def is_rotary_table(use: Use) -> bool:
+    return use.node.op == "GroupQueryAttention" and use.slot in (7, 8)
 
 
 def slot_name(use: Use) -> str | None:
-    return LAYER_SLOTS.get(use.node.op, {}).get(use.slot) or fused.role(use)
+    return LAYER_SLOTS.get(use.node.op, {}).get(use.slot) or fused_slot_name(use)

@@ -9,7 +9,7 @@ from onnx import NodeProto
 
 from ortlab.analysis.kinds import STATISTICS, slot_name
 from ortlab.analysis.module_paths import PathCorrections, common
-from ortlab.analysis.uses import Use, Uses
+from ortlab.graph.index import GraphIndex, Use
 from ortlab.graph.walking import MAX_NESTING
 
 _GENERATED = re.compile(
@@ -67,7 +67,7 @@ def _parts(folder: str) -> tuple[str, ...]:
     return tuple(filter(None, parts))[:MAX_NESTING]
 
 
-def readable_names(learned: Iterable[str], taken: Iterable[str], uses: Uses) -> dict[str, str]:
+def readable_names(learned: Iterable[str], taken: Iterable[str], uses: GraphIndex) -> dict[str, str]:
     """New names for those of `learned` that need one. None of them is in `taken`."""
     used, repeats, names = set(taken), Counter[str](), {}
     numbers: dict[str, dict[tuple[str, ...], int]] = {}
@@ -108,7 +108,7 @@ def _role(use: Use) -> str:
     return slot_name(use) or ("bias" if use.node.op in ("Add", "Sub") else "weight")
 
 
-def _bias_path(use: Use, uses: Uses) -> str:
+def _bias_path(use: Use, uses: GraphIndex) -> str:
     """A Linear's bias usually keeps its name when the transposed weight loses its own."""
     if use.node.op != "MatMul" or not use.node.outputs:
         return ""

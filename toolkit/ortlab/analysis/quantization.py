@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from ortlab.analysis import naming
-from ortlab.analysis.uses import Use, Uses
 from ortlab.autodiff import quantized_ops
 from ortlab.autodiff.quantized_ops import BLOCKWISE, QUANTIZED
 from ortlab.graph import walking
+from ortlab.graph.index import GraphIndex, Use
 from ortlab.graph.signature import FLOATS
 
 # What ONNX Runtime's quantizers and onnxruntime-genai add to a weight's name.
@@ -71,7 +71,7 @@ def float_name(codes: str) -> str:
     return re.sub(r"\.qweight$", ".weight", _SUFFIX.sub("", codes))
 
 
-def is_scale(use: Use, uses: Uses) -> bool:
+def is_scale(use: Use, uses: GraphIndex) -> bool:
     """Whether a quantized operator reads this input as a scale or a zero point."""
     op, slot = use.node.op, use.slot
     if op in BLOCKWISE:
@@ -91,9 +91,9 @@ def is_scale(use: Use, uses: Uses) -> bool:
 class Quantization:
     """The quantized parts of a model's top graph."""
 
-    def __init__(self, skeleton: ModelProto, uses: Uses) -> None:
+    def __init__(self, skeleton: ModelProto, uses: GraphIndex) -> None:
         self._graph, self._uses = skeleton.graph, uses
-        self.makers = {name: node for node in self._graph.node for name in node.output if name}
+        self.producer = uses.producer_node
         self.stored: dict[str, TensorProto] = {tensor.name: tensor for tensor in self._graph.initializer}
         for node in self._graph.node:
             if node.op_type == "Constant" and node.attribute and node.attribute[0].HasField("t"):
@@ -113,7 +113,7 @@ class Quantization:
                 stand_ins += self._as_float_layers(node, encoding, products)
         taken = {name for name, tensor in self.stored.items() if tensor.data_type in FLOATS}
         wanted = [weight.name for weight in found.values()]
-        readable = naming.readable_names(wanted, [*taken, *wanted], Uses(stand_ins, ()))
+        readable = naming.readable_names(wanted, [*taken, *wanted], GraphIndex(stand_ins, ()))
         named = []
         for codes, weight in found.items():
             name = readable.get(weight.name, weight.name)
@@ -141,7 +141,7 @@ class Quantization:
 
     def is_stored(self, name: str) -> bool:
         """onnxruntime-genai reads the output layer's codes as the embedding table, through a Reshape."""
-        maker = self.makers.get(name)
+        maker = self.producer(name)
         reshaped = maker is not None and maker.op_type == "Reshape"
         return name in self.stored or (reshaped and all(each in self.stored for each in maker.input))  # type: ignore[union-attr]
 
@@ -155,12 +155,12 @@ class Quantization:
         nodes, factors = list[NodeProto](), list[str]()
         while len(factors) < 2:
             value = (nodes or [node])[-1].output[0]
-            readers = self._readers(value)
+            readers = self._uses.consumer_nodes(value)
             if len(readers) != 1 or readers[0].op_type != ("Mul" if nodes else "Cast"):
                 return None
             nodes.append(readers[0])
             for name in readers[0].input:
-                maker = self.makers.get(name)
+                maker = self.producer(name)
                 if name != value:
                     factors += maker.input if maker is not None and maker.op_type == "Mul" else [name]
         if len(factors) != 2:
@@ -177,7 +177,7 @@ class Quantization:
         return Rescaled(nodes, (first, second))
 
     def _scale_of(self, codes: str) -> str:
-        maker = self.makers.get(codes)
+        maker = self.producer(codes)
         if maker is None or maker.op_type not in quantized_ops.ROUNDING:
             return ""
         return str(maker.input[1] if maker.op_type == "QuantizeLinear" else maker.output[1])
@@ -206,16 +206,12 @@ class Quantization:
         return Encoding(codes, (scale,), zero, form.get("quantize_axis", 1), block, bits if packed else 0)
 
     def _behind(self, name: str) -> str:
-        while name not in self.stored and name in self.makers and self.makers[name].op_type in _MOVES:
-            name = self.makers[name].input[0]
+        while name not in self.stored and (node := self.producer(name)) and node.op_type in _MOVES:
+            name = node.input[0]
         return name
 
     def _is_single(self, name: str) -> bool:
         return name in self.stored and math.prod(self.stored[name].dims) == 1
-
-    def _readers(self, name: str) -> list[NodeProto]:
-        """A reader inside a body or a function shows as the node that holds it."""
-        return [use.node.outer for use in self._uses.direct.get(name, ())]
 
     def _products(self, node: NodeProto, slot: int, shape: tuple[int, ...]) -> Iterator[Product]:
         op = node.op_type
@@ -235,7 +231,7 @@ class Quantization:
                 yield Product(node, node, bool(walking.attribute(node, "transB", 0)))
 
     def _float_products(self, weight: str, flipped: bool) -> Iterator[Product]:
-        for reader in self._readers(weight):
+        for reader in self._uses.consumer_nodes(weight):
             if reader.op_type == "Transpose":
                 swaps = walking.attribute(reader, "perm", [1, 0]) == [1, 0]
                 yield from self._float_products(reader.output[0], flipped != swaps)

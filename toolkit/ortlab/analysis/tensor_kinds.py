@@ -11,11 +11,11 @@ from typing import NamedTuple
 import numpy as np
 from onnx import ModelProto
 
-from ortlab.analysis import fixed_tensors, fused, quantization
-from ortlab.analysis.kinds import LAYER_SLOTS, STATISTICS, Kind, slot_name
-from ortlab.analysis.uses import Use, Uses
+from ortlab.analysis import fixed_tensors, quantization
+from ortlab.analysis.kinds import LAYER_SLOTS, STATISTICS, Kind, fused_slot_name, is_rotary_table, slot_name
 from ortlab.autodiff.quantized_ops import BLOCKWISE, QUANTIZED
 from ortlab.graph.external import External, glance
+from ortlab.graph.index import GraphIndex, Use
 from ortlab.graph.signature import Array
 from ortlab.graph.walking import FlatNode
 
@@ -51,13 +51,15 @@ class Verdict(NamedTuple):
 _WEIGHT = Verdict("weight")
 
 
-def classify(model: ModelProto, tensors: Mapping[str, Array | External], uses: Uses) -> dict[str, Verdict]:
+def classify(
+    model: ModelProto, tensors: Mapping[str, Array | External], uses: GraphIndex
+) -> dict[str, Verdict]:
     judge = _Judge(model, tensors, uses)
     return {name: judge.verdict(name, glance(stored)) for name, stored in tensors.items()}
 
 
 class _Judge:
-    def __init__(self, model: ModelProto, tensors: Mapping[str, Array | External], uses: Uses) -> None:
+    def __init__(self, model: ModelProto, tensors: Mapping[str, Array | External], uses: GraphIndex) -> None:
         self.uses = uses
         self.initializers = {tensor.name for tensor in model.graph.initializer}
         self.layers_use_initializers = any(
@@ -222,10 +224,8 @@ class _Judge:
 
 
 def _is_setting(use: Use) -> bool:
-    if fused.role(use):
+    if fused_slot_name(use):
         return False
     return (
-        fused.is_rotary_table(use)
-        or use.node.op in _NEVER_LEARNING
-        or (use.node.op in _SETTINGS and use.slot > 0)
+        is_rotary_table(use) or use.node.op in _NEVER_LEARNING or (use.node.op in _SETTINGS and use.slot > 0)
     )

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ortlab.analysis.uses import Uses
 from ortlab.graph.external import External, glance
+from ortlab.graph.index import GraphIndex
 from ortlab.graph.signature import Array
 
 _BAND = 1024
@@ -20,7 +20,7 @@ class Tie(NamedTuple):
     transposed: bool
 
 
-def find_ties(weights: Mapping[str, Array | External], uses: Uses) -> dict[str, Tie]:
+def find_ties(weights: Mapping[str, Array | External], uses: GraphIndex) -> dict[str, Tie]:
     """Maps each copy to the weight that it follows.
 
     Equal values alone prove no tie: freshly cloned layers are equal too. So the copy must be

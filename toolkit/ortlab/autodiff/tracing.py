@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto
 
-from ortlab.autodiff import ranks, rules, versions
+from ortlab.autodiff import rules, versions
 from ortlab.autodiff.builder import Builder
 from ortlab.autodiff.shapes import Type, common_type, plain, type_proto
 from ortlab.autodiff.values import FLOAT, Body, Origin, Unsupported, Value
@@ -166,7 +166,7 @@ class _Scope:
             )
         if op in _CONTROL_FLOW:
             return self._control_flow(op, version, inputs, attributes, count, names)
-        inputs = ranks.with_demanded_ranks(g, op, version, inputs, attributes)
+        inputs = versions.with_demanded_ranks(g, op, version, inputs, attributes)
         if function := self._definition(node, version, inputs, given):
             return self._call(function, inputs, given)
         return versions.restate(g, op, version, inputs, attributes, count)

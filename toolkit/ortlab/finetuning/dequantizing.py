@@ -12,9 +12,9 @@ from ortlab.base.errors import ModelError
 from ortlab.finetuning.adapters import BESIDE
 from ortlab.graph import editing, walking
 from ortlab.graph.external import External
+from ortlab.graph.index import GraphIndex
 from ortlab.graph.reading import Opened
 from ortlab.graph.signature import FLOATS, Array
-from ortlab.model.contents import uses_in
 from ortlab.model.quantized import decoded, reader
 
 _RANGES = {"int4": (-8, 7), "uint4": (0, 15), "int2": (-2, 1), "uint2": (0, 3)}
@@ -46,7 +46,7 @@ class _Rewriter:
 
     def __init__(self, opened: Opened) -> None:
         self._opened, self._floats = opened, dict(opened.tensors)
-        self._source = Quantization(opened.skeleton, uses_in(opened.skeleton))
+        self._source = Quantization(opened.skeleton, GraphIndex.of_model(opened.skeleton))
         self._read = reader(self._source, self._float, opened.unread)
         self._editor = editing.Editor(opened.skeleton)
         self._outputs = {entry.name for entry in opened.skeleton.graph.output}

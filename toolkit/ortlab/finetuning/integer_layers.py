@@ -8,6 +8,7 @@ from ortlab.analysis.quantization import Product, Quantization, attributes_of, i
 from ortlab.autodiff.quantized_ops import QUANTIZED
 from ortlab.base.errors import ModelError
 from ortlab.graph import editing, walking
+from ortlab.graph.index import GraphIndex
 from ortlab.model.contents import Contents
 
 _CONTRIB = "com.microsoft"
@@ -25,10 +26,10 @@ class Opened(NamedTuple):
 class Opener:
     def __init__(self, editor: editing.Editor, contents: Contents) -> None:
         self._editor, self._contents = editor, contents
-        self._makers = {name: node for node in editor.graph.node for name in node.output}
+        self._producer = GraphIndex.of_model(editor.model).producer  # The editor's nodes, to be changed.
 
     def open(self, product: Product) -> Opened:
-        node, last = (self._makers[each.output[0]] for each in (product.node, product.last))
+        node, last = (self._producer[each.output[0]].outer for each in (product.node, product.last))
         x, alpha, op = self._float_input(product.node), walking.attribute(node, "alpha", 1.0), node.op_type
         output = last.output[0]
         y = last.output[0] = self._editor.unused(f"{output}_frozen")
@@ -54,9 +55,8 @@ class Opener:
         op, x = node.op_type, node.input[0]
         if op not in QUANTIZED or op == "DynamicQuantizeMatMul":
             return str(x)
-        maker = self._makers.get(x)
-        if maker is not None and maker.op_type == "DynamicQuantizeLinear":
-            return str(maker.input[0])
+        if (maker := self._producer.get(x)) and maker.op == "DynamicQuantizeLinear":
+            return str(maker.outer.input[0])
         slots = QUANTIZED[op].operands[0]
         scale = input_at(node, slots.scale)
         if op == "MatMulInteger":

@@ -12,7 +12,7 @@ from onnx import ModelProto, ValueInfoProto
 
 from ortlab.base import tables
 from ortlab.base.errors import UnknownNameError, UsageError, suggestion, whole_number
-from ortlab.data.feeds import Feeds, Signature
+from ortlab.data.encoder import Encoder, Feeds
 from ortlab.graph import editing, modes, walking
 from ortlab.model import runnable, trials
 from ortlab.runtime.profiling import Timed
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 def _feeds(model: ModelState, inputs: Any) -> Feeds:
-    return Signature.of(model).clean(inputs)
+    return Encoder.of(model).clean(inputs)
 
 
 def intermediates(model: ModelState, inputs: Any, names: tuple[str, ...]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from onnx import TensorProto
 from ortlab.analysis.items import Item
 from ortlab.base import gc_pause, tables
 from ortlab.base.errors import whole_number
-from ortlab.data.feeds import Feeds, Signature
+from ortlab.data.encoder import Encoder, Feeds
 from ortlab.data.roles import Roles
 from ortlab.graph.signature import Port, inputs_of, shape_text
 from ortlab.model.graph_info import Shapes
@@ -215,7 +215,7 @@ def _ports(model: ModelState) -> list[Port]:
 def _example(model: ModelState, inputs: Any) -> Feeds:
     free = [port._replace(shape=(None, *port.shape[1:])) if port.shape else port for port in _ports(model)]
     roles = Roles.of(model.contents.uses, model.inputs)
-    return Signature(free, None, schema=model.schema, roles=roles).clean(inputs)
+    return Encoder(free, None, preprocessor=model.preprocessor, roles=roles).clean(inputs)
 
 
 def _shapes_of(feeds: Feeds) -> Shapes:

@@ -7,14 +7,14 @@ import numpy as np
 from onnx import ModelProto
 
 from ortlab.analysis import naming, tensor_kinds, ties
-from ortlab.analysis.uses import Uses
 from ortlab.autodiff.shapes import Type
 from ortlab.base import packing
 from ortlab.base.errors import warn
-from ortlab.graph import coefficients, hoisting, walking
+from ortlab.graph import coefficients, hoisting
 from ortlab.graph.external import External
+from ortlab.graph.index import GraphIndex
 from ortlab.graph.reading import Opened
-from ortlab.graph.signature import Array, inputs_of
+from ortlab.graph.signature import Array
 from ortlab.graph.writing import with_integers
 from ortlab.model.tensor import Tensor
 
@@ -33,7 +33,7 @@ class Contents:
         # What the last diagnosis proved of each value. A faulty graph has none.
         self.types: Mapping[str, Type] = {}
         self._without_floats = None if unread else without_weights
-        self._uses: Uses | None = None
+        self._uses: GraphIndex | None = None
         small = [each for each in tensors if each.size <= packing.SMALL and not each.unread]
         small.sort(key=lambda each: each.kind != "weight")
         for tensor, view in zip(small, packing.packed([each.array for each in small]), strict=True):
@@ -52,7 +52,7 @@ class Contents:
     @classmethod
     def of_top_graph(cls, opened: Opened) -> "Contents":
         skeleton, arrays, unread = opened
-        uses = uses_in(skeleton)
+        uses = GraphIndex.of_model(skeleton)
         verdicts = tensor_kinds.classify(skeleton, arrays, uses)
         tied = ties.find_ties(
             {name: a for name, a in arrays.items() if verdicts[name].kind == "weight"}, uses
@@ -78,9 +78,9 @@ class Contents:
         return self._without_floats
 
     @property
-    def uses(self) -> Uses:
+    def uses(self) -> GraphIndex:
         if self._uses is None:
-            self._uses = uses_in(self.without_weights)
+            self._uses = GraphIndex.of_model(self.without_weights)
         return self._uses
 
     def copy(self) -> "Contents":
@@ -119,11 +119,10 @@ def _distance(a: Array, b: Array) -> float:
         return float(np.nansum(np.square(a - b.astype(np.float32)), dtype=np.float64))
 
 
-def uses_in(skeleton: ModelProto) -> Uses:
-    return Uses(walking.flatten(skeleton), [entry.name for entry in inputs_of(skeleton.graph)])
+uses_in = GraphIndex.of_model
 
 
-def _in_order_of_use(names: list[str], uses: Uses) -> list[str]:
+def _in_order_of_use(names: list[str], uses: GraphIndex) -> list[str]:
     """Exporters list renamed weights last. People expect layer order."""
     place = {id(node): at for at, node in enumerate(uses.nodes)}
 

@@ -12,12 +12,12 @@ from typing import NamedTuple
 
 from ortlab.analysis import naming
 from ortlab.analysis.kinds import slot_name
-from ortlab.analysis.uses import Uses
 from ortlab.autodiff.backward import refusals, upstream
 from ortlab.autodiff.emitting import needed
 from ortlab.autodiff.values import BOOL, UNKNOWN_RANK, Node, Origin, Value
 from ortlab.base.errors import ModelError, listing
 from ortlab.graph import coefficients, walking
+from ortlab.graph.index import GraphIndex
 from ortlab.model import quantized
 from ortlab.model.contents import Contents
 from ortlab.model.traced import Traced
@@ -196,7 +196,7 @@ def describe(traced: Traced, forward: list[Node], blocked: Mapping[Node, str]) -
     )
 
 
-def _notes(contents: Contents, uses: Uses) -> tuple[str, ...]:
+def _notes(contents: Contents, uses: GraphIndex) -> tuple[str, ...]:
     ops = sorted({node.op for node in uses.nodes})
     notes = quantized.note(contents)
     if trees := [op for op in ops if op.startswith("TreeEnsemble")]:
@@ -222,7 +222,7 @@ def _notes(contents: Contents, uses: Uses) -> tuple[str, ...]:
     return tuple(notes)
 
 
-def _looks_merged(name: str, uses: Uses) -> bool:
+def _looks_merged(name: str, uses: GraphIndex) -> bool:
     readers = [use for use in uses.of(name) if slot_name(use) or use.node.op in ("Add", "Mul")]
     # A module that is called again gets a numbered path: fc, fc_1.
     return len({re.sub(r"_\d+\b", "", naming.module_path(use.node.outer)) for use in readers}) > 1

@@ -69,8 +69,8 @@ def reader(
     """Gives any stored tensor by name."""
 
     def read(name: str) -> Array:
-        if name not in graph.stored:
-            data, shape = map(read, graph.makers[name].input)
+        if name not in graph.stored and (reshape := graph.producer(name)):
+            data, shape = map(read, reshape.input)
             return data.reshape([size or data.shape[at] for at, size in enumerate(shape.tolist())])
         if (array := floats(name)) is not None:
             return array
