@@ -8,7 +8,7 @@ import pytest
 
 import ortlab
 from ortlab.graph import writing
-from ortlab.inference.large_files import open_by_path
+from ortlab.inference.served import _open_by_path
 from support import graph, normal, run_plain
 
 DECODER = """g (int64[B, S] input_ids, int64[B, L] attention_mask,
@@ -128,7 +128,7 @@ def test_a_large_file_of_a_newer_ir_version(folder, monkeypatch):
     model, path = decoder(), folder / "model.onnx"
     model.ir_version = onnx.IR_VERSION
     onnx.save(model, path, save_as_external_data=True, size_threshold=100)
-    server = open_by_path(path, model, (True, "cpu", 1))
+    server = _open_by_path(path, model, (True, "cpu", 1))
     assert server.outputs[0] == "logits"
     assert ortlab.Generator(folder).generate([[5, 6]], max_new_tokens=4).tolist() == [greedy([5, 6], 4)]
 

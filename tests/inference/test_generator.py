@@ -137,5 +137,5 @@ def test_a_merged_decoder(tmp_path):
     (tmp_path / "config.json").write_text("{")
     with pytest.raises(ortlab.FileError, match="not valid JSON"):
         ortlab.Generator(tmp_path)
-    with pytest.raises(ortlab.FileError, match="holds no model"):
+    with pytest.raises(ortlab.FileError, match="No such file"):
         ortlab.Generator(tmp_path / "nowhere")

@@ -3,25 +3,30 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from ortlab.api.model import Model
-from ortlab.base import files
 from ortlab.base.arrays import numbers
 from ortlab.base.errors import DataError, ModelError, UsageError, whole_number
 from ortlab.base.files import PathLike
 from ortlab.base.resource_errors import guarded
 from ortlab.base.typing import ArrayLike, Outputs, Setting, Streamer
+from ortlab.data.preprocessor import Preprocessor
+from ortlab.data.text import TextPreparation
+from ortlab.data.text.samples import holds_text
 from ortlab.graph.signature import Array
-from ortlab.inference import model_folder
 from ortlab.inference.decoding import Decoding
+from ortlab.inference.prompts import Prompts
 from ortlab.inference.token_graphs import Graph, Graphs, streams
 from ortlab.model import origin
+from ortlab.pretrained import configs, conversion, graph_files, repository, tokenizer_files
+from ortlab.pretrained.repository import Repository
 from ortlab.runtime import api
 from ortlab.runtime.devices import Device
 
@@ -30,13 +35,14 @@ _INT64 = np.dtype(np.int64)
 
 @guarded
 class Generator:
-    """Generates tokens with a decoder-only or an encoder-decoder language model.
+    """Generates text or tokens with a decoder-only or an encoder-decoder language model.
 
     It is safe to call from several threads.
 
     Args:
         folder: A folder that `ortlab.export_generator` or Optimum wrote, or one graph in it, such as
-            `onnx/model_q4.onnx`. Or a `Model`, whose current weights each call then uses.
+            `onnx/model_q4.onnx`; also on the Hub, as `"hf://org/name"`. Or a `Model`, whose current weights
+            each call then uses.
         io_binding: Whether the attention cache stays in the runtime's own buffers from token to token.
         device: Where it runs: "cpu", "webgpu", "cuda" or "cuda:N".
         threads: How many threads the runtime uses. By default it chooses.
@@ -62,40 +68,48 @@ class Generator:
         Device.named(device)
         settings = self._settings = (bool(io_binding), device, api.thread_count(threads))
         self._model = folder if isinstance(folder, Model) else None
+        self._repository: Repository | None
         if isinstance(folder, Model):
-            path = origin.path_of(folder.core)
+            opened = origin.first_origin_of(folder.core)
+            self._repository, name = repository.locate(opened.path) if opened else (None, None)
             with folder.core.lock:
-                self._revision = folder.core.revision
+                revision = folder.core.revision
                 first = later = Graph.of_model(folder.core, settings)
+            home = self._repository
+            if opened and repository.is_on_hub(opened.source) and "encoder_hidden_states" in first.ports:
+                home, name = repository.locate(opened.source)
         else:
-            path, later_path = model_folder.graphs_at(files.as_path(folder))
-            first = Graph.of_file(path, settings)
-            later = first if later_path == path else Graph.of_file(later_path, settings)
+            self._repository, name = repository.locate(folder)
+            home = self._repository if name else conversion.with_graphs(self._repository)
+            revision, (name, later_name) = 0, graph_files.decoders(home, name)
+            first = Graph.of_file(home.graph_path(name), settings)
+            later = first if later_name == name else Graph.of_file(home.graph_path(later_name), settings)
         if "logits" not in first.outputs:
             raise ModelError(f"'{first.name}' has no output 'logits', so it is no language model.")
         encoder = None
         if "encoder_hidden_states" in first.ports:
-            if path is None:
+            if home is None or name is None:
                 raise ModelError("This decoder needs its encoder. Load it from beside encoder_model.onnx.")
-            encoder = Graph.of_file(model_folder.encoder_beside(path), settings)
-        self._graphs = Graphs(first, later, encoder)
-        self._stored = model_folder.settings_for(first.metadata, path)
+            encoder = Graph.of_file(home.graph_path(graph_files.encoder_beside(home, name)), settings)
+        self._graphs = Graphs(first, later, encoder, revision)
+        self._stored = configs.generation(first.metadata, self._repository)
 
     def generate(
         self,
-        input_ids: ArrayLike,
+        input_ids: str | Sequence[str] | ArrayLike,
         attention_mask: ArrayLike | None = None,
         *,
         seed: int | None = None,
         streamer: Streamer | None = None,
         **settings: Setting,
-    ) -> Outputs:
+    ) -> str | list[str] | Outputs:
         """Continue prompts, by greedy search or by sampling. There is no beam search.
 
-        The usual call is `generate(**tokenizer(texts, return_tensors="np"), max_new_tokens=20)`.
+        The usual call is `generate("Once upon a time", max_new_tokens=20)`.
 
         Args:
-            input_ids: The prompts' tokens, as [batch, length]. For a decoder-only model, pad on the left.
+            input_ids: A text or a list of texts, if the model has a tokenizer. Or the prompts' tokens, as
+                [batch, length]; for a decoder-only model, pad those on the left.
             attention_mask: 1 for a token, and 0 for padding.
             seed: Makes sampling repeatable.
             streamer: Its `put` gets the first tokens and then each new one, and its `end` is called last.
@@ -107,8 +121,8 @@ class Generator:
                 `eos_token_id`, `pad_token_id`, `bos_token_id`, `decoder_start_token_id`.
 
         Returns:
-            Token ids as [batch, length], which for a decoder-only model begin with the prompt. They are a
-            torch tensor if `input_ids` is one, and otherwise a NumPy array.
+            A text for a text, and a list for several. Otherwise token ids as [batch, length]: a torch tensor
+            if `input_ids` is one, or else a NumPy array. With no encoder, it begins with the prompt.
 
         Example:
             >>> import onnx.parser
@@ -119,13 +133,20 @@ class Generator:
             [[0, 1, 2]]
         """
         settings.pop("token_type_ids", None)
-        columns = []
         try:
             decoding = self._decoding(settings)
-            ids, mask = self._prompt(input_ids, attention_mask, decoding)
+            prompts = None
+            if holds_text(input_ids):
+                if attention_mask is not None:
+                    raise UsageError("Texts need no attention_mask. Pass one only with token ids.")
+                prompts = Prompts(self._tokenizer(), input_ids, self._graphs.encoder is None, decoding)
+            given = (prompts.ids, prompts.mask) if prompts else (input_ids, attention_mask)
+            ids, mask = self._prompt(*given, decoding)
             random = np.random.default_rng(None if seed is None else whole_number("seed", seed, least=0))
-            with self._current() as graphs:
-                for column in self._tokens(graphs, ids, mask, decoding, random):
+            columns = []
+            # A background run waits, so that the cache and the weights belong together.
+            with self._model.core.lock if self._model else contextlib.nullcontext():
+                for column in self._tokens(self._current().placed(), ids, mask, decoding, random):
                     columns.append(column.reshape(len(ids), -1))
                     if streamer is not None:
                         streamer.put(column.copy())
@@ -133,11 +154,11 @@ class Generator:
             if streamer is not None:  # Also after an error, or its reader would wait for ever.
                 streamer.end()
         tokens, torch = np.concatenate(columns, 1), sys.modules.get("torch")
-        return (
-            torch.from_numpy(tokens).to(input_ids.device)
-            if torch and isinstance(input_ids, torch.Tensor)
-            else tokens
-        )
+        if prompts:
+            texts = prompts.continued(tokens[:, columns[0].shape[1] :])
+            return texts[0] if isinstance(input_ids, str) else texts
+        is_tensor = torch is not None and isinstance(input_ids, torch.Tensor)
+        return torch.from_numpy(tokens).to(input_ids.device) if torch and is_tensor else tokens
 
     def __reduce__(self) -> Any:
         raise UsageError(
@@ -146,7 +167,7 @@ class Generator:
         )
 
     def _decoding(self, given: dict[str, Any]) -> Decoding:
-        stored = self._stored.generation
+        stored = self._stored.settings
         if self._model is not None and not stored and "eos_token_id" not in given:
             warnings.warn(
                 "The model's end tokens are unknown, since no generation_config.json lies beside its file. "
@@ -155,17 +176,33 @@ class Generator:
             )
         return Decoding.of(stored, given)
 
-    @contextlib.contextmanager
-    def _current(self) -> Iterator[Graphs]:
-        """A background run waits, so that the cache and the weights belong together."""
-        if (model := self._model) is None:
-            yield self._graphs
-            return
-        with model.core.lock:
-            if self._revision != model.core.revision:
-                graph = Graph.of_model(model.core, self._settings)
-                self._graphs, self._revision = Graphs(graph, graph, self._graphs.encoder), model.core.revision
-            yield self._graphs
+    def _current(self) -> Graphs:
+        model = self._model
+        if model is not None and self._graphs.revision != model.core.revision:
+            graph = Graph.of_model(model.core, self._settings)
+            self._graphs = Graphs(graph, graph, self._graphs.encoder, model.core.revision)
+        return self._graphs
+
+    def _tokenizer(self) -> TextPreparation:
+        own = self._model.core.preprocessor.preparation if self._model else None
+        if isinstance(own, TextPreparation):
+            return own
+        if self._published_tokenizer is None:
+            raise ModelError(
+                "This model has no tokenizer, so it takes only token ids. Put its tokenizer.json into its "
+                "folder, as tokenizer.save_pretrained(folder) does."
+            )
+        return self._published_tokenizer
+
+    @functools.cached_property
+    def _published_tokenizer(self) -> TextPreparation | None:
+        reader = self._graphs.encoder or self._graphs.first
+        if isinstance(own := Preprocessor.of(reader.metadata).preparation, TextPreparation):
+            return own
+        if self._repository is None:
+            return None
+        config = configs.model_config(self._repository)
+        return tokenizer_files.read(self._repository, config, reader.ports, causal=True, tags=False)
 
     def _prompt(self, input_ids: Any, attention_mask: Any, decoding: Decoding) -> tuple[Array, Array]:
         ids = np.atleast_2d(numbers(input_ids, _INT64, "input_ids"))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 
 from ortlab.analysis import sample_axes
@@ -15,6 +16,7 @@ from ortlab.graph import reading
 from ortlab.model import origin, quantized
 from ortlab.model.contents import Contents
 from ortlab.model.diagnosis import UNREACHED
+from ortlab.pretrained import publisher
 
 
 @guarded
@@ -24,7 +26,9 @@ def load(
     """Open an ONNX model. Every weight that a gradient can reach starts out trainable.
 
     Args:
-        source: A path, bytes, or a `ModelProto`. It is never changed.
+        source: An ONNX file, as a path, bytes or a `ModelProto`. Or a folder in the layout of the Hugging
+            Face Hub, or `"hf://org/name"`, which may go on with the path of one of its graphs. Those bring
+            their tokenizer or image settings, class names and pooling. It is never changed.
         batch_axis: The axis that holds the samples. By default it is read from the graph, so give it only if
             that fails. A number applies to every input that has such an axis. In a dict by input name, None
             marks an input that goes to every batch whole; inputs that are left out follow from the others.
@@ -38,13 +42,18 @@ def load(
         >>> ortlab.load("mlp.onnx").trainable
         ['hidden1.weight', 'hidden1.bias', 'head.weight', 'head.bias']
     """
+    found = publisher.find(source) if isinstance(source, str | os.PathLike) else None
     with gc_pause.paused():
-        opened = reading.read(source)
+        opened = reading.read(found.path if found else source)
+        if found and found.repository:
+            publisher.describe(opened.skeleton, found.repository)
         if batch_axis is not None:
             sample_axes.declare(opened.skeleton, batch_axis)
-        model = Model(Contents.of(dequantized(opened) if dequantize else opened))
+        contents = Contents.of(dequantized(opened) if dequantize else opened)
+        model = Model(publisher.pooled(contents, found.pooling) if found else contents)
     warn_of_blockers(model)
-    origin.remember(model.core, source, batch_axis=batch_axis, dequantize=dequantize)
+    if found:
+        origin.remember(model.core, found.path, found.source, batch_axis=batch_axis, dequantize=dequantize)
     return model
 
 

@@ -8,12 +8,15 @@ from ortlab.base import files
 from ortlab.base.errors import FileError
 
 
-def read_object(path: Path) -> dict[str, Any]:
+def read_value(path: Path) -> Any:
     with files.reading(path) as file:
         try:
-            content = json.load(file)
+            return json.load(file)
         except (ValueError, RecursionError) as error:
             raise FileError(f"'{path}' is not valid JSON: {error}") from error
-    if not isinstance(content, dict):
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    if not isinstance(content := read_value(path), dict):
         raise FileError(f"'{path}' must hold a JSON object.")
     return content

@@ -79,6 +79,8 @@ class Decoding:
                 stacklevel=5,
             )
         chosen = {name: settings[name] for name in _FOLLOWED if settings.get(name) is not None}
+        if isinstance(pad := _plain(chosen.get("pad_token_id")), int) and pad < 0:
+            del chosen["pad_token_id"]  # Some configurations say so that there is none.
         chosen["top_k"] = settings.get("top_k", cls.top_k)
         return cls(**chosen)
 
@@ -152,8 +154,8 @@ class Decoding:
         if length < self.min_length if self.min_new_tokens is None else made < self.min_new_tokens:
             scores[:, _within(self.ends, scores)] = -np.inf
         opens = length == 1 and self.forced_bos_token_id is not None
-        for forced in ([self.forced_bos_token_id] * opens, self.forced_eos_token_id * last):
-            if forced:
+        for applies, forced in ((opens, [self.forced_bos_token_id]), (last, self.forced_eos_token_id)):
+            if applies and forced:
                 scores[:] = -np.inf
                 scores[:, _within(forced, scores)] = 0
         scores[:, _within(self.suppress_tokens, scores)] = -np.inf

@@ -1,5 +1,6 @@
 """Runs a language model's graphs token by token, and keeps the attention cache in between."""
 
+import copy
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,7 +21,7 @@ class Graph:
     """`masks` are the inputs with which it can hide any token. `metadata` is its model without the nodes."""
 
     def __init__(self, name: str, served: Served, skeleton: ModelProto) -> None:
-        self.name, self._server, self._weights = name, served.server, served.weights
+        self.name, self._server, self.weights = name, served.server, served.weights
         self.ports, self.outputs = {port.name: port for port in served.inputs}, served.server.outputs
         self.cached = [name for name in self.ports if name.startswith(PAST)]
         self.one_row = served.only_batch == 1
@@ -30,15 +31,21 @@ class Graph:
 
     @classmethod
     def of_file(cls, path: Path, settings: tuple[Any, ...]) -> "Graph":
+        opened = reading.read(path)
         try:
-            served = serve_file(path, settings)
+            return cls(path.name, serve_file(opened, path, settings), opened.skeleton)
         except ModelError:  # Too new for the runtime as it is. A real fault comes up again.
-            return cls.of_model(ModelState(Contents.of(reading.read(path)), ()), settings, path.name)
-        return cls(path.name, served, reading.parse_file(path))
+            return cls.of_model(ModelState(Contents.of(opened), ()), settings, path.name)
 
     @classmethod
     def of_model(cls, model: ModelState, settings: tuple[Any, ...], name: str = "The model") -> "Graph":
         return cls(name, serve_model(model, settings), model.contents.without_weights)
+
+    def placed(self) -> "Graph":
+        """The same graph with the current weights on its device, so that they are not sent for each token."""
+        twin = copy.copy(self)
+        twin.weights = self._server.placed(self.weights)
+        return twin
 
     def run(self, known: dict[str, Any]) -> dict[str, Any]:
         if unknown := [name for name in self.ports if name not in known]:
@@ -49,16 +56,27 @@ class Graph:
         for name, given in feeds.items():
             if type(given) is np.ndarray:
                 feeds[name] = np.asarray(given, self.ports[name].numpy_type, order="C")
-        results = self._server.run(self._weights | feeds, None, self._resident)
+        results = self._server.call(self.weights | feeds, None, self._resident)
         return dict(zip(self.outputs, results, strict=True))
 
 
 class Graphs(NamedTuple):
-    """The one for the prompt, the one for each later token, and the encoder if there is any."""
+    """The one for the prompt, the one for each later token, and the encoder if there is any.
+
+    `revision` is that of the model which they were made from. It is kept here, so that one assignment
+    changes both, and an interrupt cannot come between.
+    """
 
     first: Graph
     later: Graph
     encoder: Graph | None
+    revision: int
+
+    def placed(self) -> "Graphs":
+        first, encoder = self.first.placed(), self.encoder and self.encoder.placed()
+        return Graphs(
+            first, first if self.later is self.first else self.later.placed(), encoder, self.revision
+        )
 
     @property
     def take_padding(self) -> bool:
@@ -116,7 +134,7 @@ class Stream:
 
 def streams(graphs: Graphs, ids: Array, mask: Array, start: int | None) -> list[tuple[Array, Stream]]:
     """Each with its rows. Where padding is unsafe it is cut out, and rows of one length run together."""
-    alone = any(graph.one_row for graph in graphs if graph is not None)
+    alone = any(graph.one_row for graph in (graphs.first, graphs.later, graphs.encoder) if graph)
     if graphs.take_padding and not alone:
         return [(np.arange(len(ids)), Stream(graphs, ids, mask, start))]
     keys, found = np.arange(len(ids)) if alone else mask.sum(1), []

@@ -1,6 +1,5 @@
 """Which file a model came from, for as long as it still equals that file."""
 
-import os
 import weakref
 from collections.abc import Collection
 from pathlib import Path
@@ -12,10 +11,11 @@ from ortlab.model.tensor import Tensor
 
 
 class Origin:
-    """A file, and the other arguments that opened it."""
+    """A file, and the arguments that opened it. `source` may be its folder, or its address on the Hub."""
 
-    def __init__(self, path: files.PathLike, options: dict[str, Any]) -> None:
+    def __init__(self, path: files.PathLike, options: dict[str, Any], source: str | None = None) -> None:
         self.path, self.options, self.touched = files.as_path(path).absolute(), options, False
+        self.source = source or str(self.path)
         self._stamp = _stamp(self.path)
 
     def before_change(self, tensors: Collection[Tensor]) -> None:
@@ -29,11 +29,10 @@ class Origin:
 _ORIGINS = weakref.WeakKeyDictionary[object, Origin]()
 
 
-def remember(model: ModelState, source: object, **options: Any) -> None:
-    if isinstance(source, str | os.PathLike):
-        given = {key: each for key, each in options.items() if each is not None and each is not False}
-        origin = _ORIGINS[model] = Origin(source, given)
-        model.watch(origin)
+def remember(model: ModelState, path: Path, source: str, **options: Any) -> None:
+    given = {key: each for key, each in options.items() if each is not None and each is not False}
+    origin = _ORIGINS[model] = Origin(path, given, source)
+    model.watch(origin)
 
 
 def origin_of(model: ModelState) -> Origin | None:
@@ -46,7 +45,6 @@ def _stamp(path: Path) -> tuple[int, int] | None:
     return (path.stat().st_mtime_ns, path.stat().st_size) if path.is_file() else None
 
 
-def path_of(model: ModelState) -> Path | None:
-    """The file that the model was opened from, whatever has changed since."""
-    origin = _ORIGINS.get(model)
-    return origin.path if origin else None
+def first_origin_of(model: ModelState) -> Origin | None:
+    """Where the model was opened from, whatever has changed since."""
+    return _ORIGINS.get(model)

@@ -1,0 +1,1 @@
+"""Models in the layout of the Hugging Face Hub: finding, converting, reading and writing them."""
