@@ -54,6 +54,7 @@ INTERNAL = {
     "Model": "core",
     "Optimizer": "bounds by_pattern cannot_overflow rates_at recipe settings_for state_kind",
     "Session": "core",
+    "View": "open model_id send hold_sync",
 }
 OPENING = """# Reference
 

@@ -165,7 +165,7 @@ def test_an_edge_shows_its_values_and_leads_on(page):
 
 def test_keys_stay_in_a_workbench_after_a_click_on_a_tab(page):
     notebook = page[0]
-    tab = notebook.run("Workbench(ortlab.Session(mlp()), points())").locator(".lm-TabBar-tab").last
+    tab = notebook.run("Workbench(ortlab.Session(mlp()), points())").get_by_role("tab").last
     cells = notebook.page.locator(".jp-Notebook .jp-Cell")
     count = cells.count()
     tab.click()
@@ -202,9 +202,9 @@ def test_quick_keys_act_on_the_selection_that_is_seen_while_the_kernel_is_busy(p
     for key in ("ArrowDown", "ArrowDown", "ArrowDown", " "):
         keyboard.press(key)
     expect(view.locator(".selected .name")).to_have_text("layer3", timeout=500)
-    expect(view.get_by_role("status")).to_have_text("Working…")
+    expect(view.locator(".busy")).to_have_text("Working…")
     expect(view.locator("aside")).to_contain_text("layer3")
     expect(view.locator(".frozen .name")).to_have_text("layer3")
-    expect(view.get_by_role("status")).to_have_text("")
+    expect(view.locator(".busy")).to_have_text("")
     keyboard.press("Control+z")
     expect(view.locator(".frozen")).to_have_count(0)

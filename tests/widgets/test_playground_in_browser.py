@@ -72,6 +72,7 @@ def test_a_data_set_is_drawn_from_nothing_learned_and_exported(notebook, tmp_pat
     shown = notebook.run("drawn = Playground('empty', speed=1000)\ndrawn")
     dots = shown.locator(".points circle")
     expect(button(shown, "Start")).to_be_disabled()
+    button(shown, "Draw orange").click()  # It is in hand already, and stays so.
     for at in range(8):
         stroke(shown, (0.1 + at / 10, 0.03))
     expect(dots).to_have_count(8)
@@ -251,3 +252,14 @@ def test_nothing_can_be_drawn_after_a_restart(notebook):
     expect(shown.locator(".ortlab-controls")).to_contain_text("Run the cell again")
     notebook.page.mouse.click(box["x"] + 150, box["y"] + 150)
     expect(shown.locator(".fresh circle")).to_have_count(0)
+
+
+def test_a_setup_is_chosen_and_features_stay_without_the_neurons(notebook):
+    shown = notebook.run("Playground(hide=['neurons', 'L2'])")
+    field(shown, "setup").select_option("good features")
+    expect(shown.locator(".lesson")).to_contain_text("two squares")
+    expect(field(shown, "layers")).to_have_value("0")
+    button(shown, "Feature x1").click()
+    expect(button(shown, "Feature x1")).to_have_attribute("aria-pressed", "true")
+    expect(shown.locator(".lesson")).to_contain_text("two squares")
+    expect(shown.locator(".neuron, [name=l2]")).to_have_count(0)

@@ -3,7 +3,7 @@
 import dataclasses
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from ortlab import toys
 from ortlab.base.errors import UsageError, real_number, suggestion, whole_number
@@ -92,9 +92,47 @@ class Settings:
 NAMES = [field.name for field in dataclasses.fields(Settings)]
 
 
+class Setup(NamedTuple):
+    """Settings that show one thing, and what to look for."""
+
+    settings: dict[str, Any]
+    lesson: str
+
+
+SETUPS = {
+    "overfitting": Setup(
+        {"data": "moons", "noise": 0.5, "holdout": 0.9, "layers": 3, "width": 16, "activation": "relu"},
+        "A large network learns 50 noisy points by heart. The training loss falls to 0, while the validation "
+        "loss turns and rises. Then try an L2 of 0.01.",
+    ),
+    "too small": Setup(
+        {"data": "spiral", "layers": 1, "width": 2},
+        "Two neurons cannot draw a spiral, so both losses stay high however long it trains. Add neurons and "
+        "layers.",
+    ),
+    "rate too high": Setup(
+        {"optimizer": "SGD", "lr": 10},
+        "Each step overshoots, so the loss jumps about and never settles. Lower the learning rate to 0.1, "
+        "and Reset.",
+    ),
+    "rate too low": Setup(
+        {"optimizer": "SGD", "lr": 0.0003},
+        "The steps are so small that the loss hardly moves. Raise the learning rate to 0.1 while it runs.",
+    ),
+    "no activation": Setup(
+        {"layers": 4, "activation": "linear"},
+        "Four layers without a bend still add up to one straight line. Set the activation to tanh.",
+    ),
+    "good features": Setup(
+        {"layers": 0, "features": ("x1^2", "x2^2")},
+        "With the two squares as features, the circle needs no hidden layer. With x1 and x2, it fails.",
+    ),
+}
+
+
 def from_text(name: str, text: str) -> Any:
     """What a field means. Text that is no number stays as it is, for the setting's own error to quote."""
-    if name == "data" or name in CHOICES:
+    if name in ("data", "setup") or name in CHOICES:
         return text
     if name == "width" and len(parts := re.findall(r"[^\s,;\[\]]+", text)) > 1:
         return [from_text("layers", part) for part in parts]

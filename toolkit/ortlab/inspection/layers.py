@@ -1,5 +1,6 @@
 """The nodes of a graph that a health check reads: layers with weights, and activation functions."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from onnx import NodeProto
@@ -32,10 +33,6 @@ class Site(NamedTuple):
 def sites_of(contents: Contents) -> list[Site]:
     graph, data = contents.without_weights.graph, contents.uses.from_inputs
     nodes = walking.in_order(graph)
-    readers: dict[str, list[NodeProto]] = {}
-    for node in nodes:
-        for name in node.input:
-            readers.setdefault(name, []).append(node)
     # The weights behind each value that does not depend on the data, such as a transposed matrix.
     behind = {
         name: (tensor.name,)
@@ -52,7 +49,7 @@ def sites_of(contents: Contents) -> list[Site]:
             continue
         at = max((latest[name] for name in fed if name in latest), default=None)
         prior = None if at is None else sites[at]
-        function, after = _activation(node, readers)
+        function, after = _activation(node, contents.uses.consumer_nodes)
         if (
             at is not None
             and prior
@@ -78,14 +75,14 @@ def sites_of(contents: Contents) -> list[Site]:
     return [site._replace(is_last=at in last) for at, site in enumerate(sites)]
 
 
-def _activation(node: NodeProto, readers: dict[str, list[NodeProto]]) -> tuple[str, str]:
+def _activation(node: NodeProto, readers: Callable[[str], list[NodeProto]]) -> tuple[str, str]:
     """The function's name and its result. Exporters write GELU and SiLU as a gate and a product."""
     op, result = node.op_type, next(filter(None, node.output), "")
-    if op in ("Erf", "Tanh") and [each.op_type for each in readers.get(result, ())] == ["Add"]:
-        total = readers[result][0].output[0]
-        if [each.op_type for each in readers.get(total, ())] == ["Mul"]:
-            return "Gelu", readers[total][0].output[0]
-    if op in _BOUNDED and (products := [each for each in readers.get(result, ()) if each.op_type == "Mul"]):
+    if op in ("Erf", "Tanh") and [each.op_type for each in readers(result)] == ["Add"]:
+        total = readers(result)[0].output[0]
+        if [each.op_type for each in readers(total)] == ["Mul"]:
+            return "Gelu", readers(total)[0].output[0]
+    if op in _BOUNDED and (products := [each for each in readers(result) if each.op_type == "Mul"]):
         # Any other gate is meant to be shut or open.
         return ("Swish", products[0].output[0]) if node.input[0] in products[0].input else ("", result)
     return op if op in _RECTIFIERS | _BOUNDED | _OTHERS else "", result

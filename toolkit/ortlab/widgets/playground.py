@@ -4,35 +4,34 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, ClassVar
 
-import numpy as np
+import traitlets
 
 from ortlab.api.session import Session
-from ortlab.apps.point_sets import PointSet, Sketchbook
+from ortlab.apps.playground import PlaygroundController
 from ortlab.apps.sandbox import Sandbox
-from ortlab.apps.sandbox_settings import LIVE, NAMES, Settings
-from ortlab.base.errors import UsageError, suggestion
 from ortlab.base.files import PathLike
 from ortlab.base.typing import Array, ArrayLike, Setting
 from ortlab.drawing import figures
 from ortlab.drawing.sandbox_figure import sandbox_figure
-from ortlab.widgets.panel import Panel
+from ortlab.widgets.host import Host
+from ortlab.widgets.playground_fields import hidden_controls
 from ortlab.widgets.playground_parts import PlaygroundCode, PlaygroundControls, PlaygroundCurves
 from ortlab.widgets.playground_view import PlaygroundView
+from ortlab.widgets.view import script
 
-_HIDEABLE = (*NAMES, "settings", "draw", "neurons", "curves", "export")
 
-
-class Playground(Panel):
+class Playground(Host):
     """A small network that learns points in the plane while you watch. You can draw the points yourself.
 
     Args:
-        data: "circle", "xor", "blobs", "moons" or "spiral"; "plane" or "bumps", for regression; "empty", to
-            draw on; or your own `(x, y)`, with two columns in any units, and classes from 0 to 5 or values.
+        data: "circle", the default, "xor", "blobs", "moons" or "spiral"; "plane" or "bumps", for regression;
+            "empty", to draw on; or your own `(x, y)`, with two columns in any units, and classes from 0 to
+            5 or values.
         hide: Controls to leave out: any setting's name; "settings", for all of those; or "draw", "neurons",
             "curves" or "export".
-        settings: Any that `set` takes, such as `layers`, `width`, `features` and `lr`.
+        settings: Any that `set` takes, such as `setup`, `layers`, `width`, `features` and `lr`.
 
     Example:
         >>> playground = ortlab.widgets.Playground("blobs", layers=1, width=4, hide=["seed"])
@@ -40,25 +39,36 @@ class Playground(Panel):
         True
     """
 
+    _esm = script("playground_host")
+    _kinds: ClassVar = {
+        "controls": PlaygroundControls,
+        "view": PlaygroundView,
+        "curves": PlaygroundCurves,
+        "code": PlaygroundCode,
+    }
+    _shows_code = traitlets.Bool().tag(sync=True)
+
     def __init__(
         self,
-        data: str | tuple[ArrayLike, ArrayLike] = "circle",
+        data: str | tuple[ArrayLike, ArrayLike] | None = None,
         *,
         hide: Iterable[str] | str = (),
         **settings: Setting,
     ) -> None:
-        hidden = list(hide) if isinstance(hide, Iterable) and not isinstance(hide, str) else [str(hide)]
-        for name in set(hidden).difference(_HIDEABLE):
-            raise UsageError(f"There is no control {name!r} to hide. {suggestion(str(name), _HIDEABLE)}")
-        hidden += NAMES if "settings" in hidden else []
-        self._book = Sketchbook()
-        box = self._sandbox = Sandbox(*self._book.choose(Settings(), {"data": data, **settings}))
-        self._book.keep(box.settings.data, box.points)
+        hidden = hidden_controls(hide)
+        self._controller = PlaygroundController(settings if data is None else {"data": data, **settings})
+        box = self._sandbox
         self._code, self._controls = PlaygroundCode(box), PlaygroundControls(box)
-        self._view = PlaygroundView(self, box, self._book, hidden)
-        self._curves = [] if "curves" in hidden else [PlaygroundCurves(box.session)]
-        super().__init__([self._controls, self._view, *self._curves, self._code.folded("export" in hidden)])
-        self.add_class("ortlab-workbench")
+        self._view = PlaygroundView(self._controller, hidden)
+        self._curves = {} if "curves" in hidden else {"curves": PlaygroundCurves(box.session)}
+        super().__init__()
+        self._shows_code = "export" not in hidden
+        self._set_parts({"controls": self._controls, "view": self._view, "code": self._code, **self._curves})
+        self._controller.events.subscribe(self._follow)
+
+    @property
+    def _sandbox(self) -> Sandbox:
+        return self._controller.sandbox
 
     @property
     def session(self) -> Session:
@@ -94,6 +104,8 @@ class Playground(Panel):
 
         Args:
             changes: Any of these, shown with their defaults.
+                `setup` names ready-made settings that show one thing: "overfitting", "too small",
+                "rate too high", "rate too low", "no activation" or "good features".
                 `data="circle"` is as for `Playground`, or the name of a drawing, such as "own".
                 `task="classification"` may be "regression"; it follows `data` unless both are given.
                 `noise=0.05` moves the points of a named data set.
@@ -115,11 +127,8 @@ class Playground(Panel):
             >>> ortlab.widgets.Playground().set(width=[8, 4, 2], lr=0.03).settings["layers"]
             3
         """
-        if LIVE.issuperset(changes):
-            self._sandbox.adjust(changes)
-            self._view.follow(self._sandbox)
-            return self
-        return self._show(Sandbox(*self._book.choose(self._sandbox.settings, changes)))
+        self._controller.set(changes)
+        return self
 
     def draw(self, points: ArrayLike, label: ArrayLike) -> Playground:
         """Add points, as one stroke of a pen does. The network starts anew.
@@ -137,7 +146,8 @@ class Playground(Panel):
             >>> ortlab.widgets.Playground("empty").draw([[0, 1], [0, 2]], 0).draw([[2, 0]], 1).points[1]
             array([0, 0, 1])
         """
-        return self._edit(self._sandbox.points.with_points(points, label))
+        self._controller.draw(points, label)
+        return self
 
     def erase(self, points: ArrayLike, radius: float = 0.05) -> Playground:
         """Remove the points near these places, as one stroke of the eraser does.
@@ -153,7 +163,8 @@ class Playground(Panel):
             >>> ortlab.widgets.Playground("empty").draw([[0, 0], [2, 2]], 0).erase([[0.1, 0]]).points[0]
             array([[2., 2.]], dtype=float32)
         """
-        return self._remove(self._sandbox.points.near(points, radius))
+        self._controller.erase(points, radius)
+        return self
 
     def clear(self) -> Playground:
         """Remove all points from the picture. `undo` brings them back.
@@ -165,7 +176,8 @@ class Playground(Panel):
             >>> len(ortlab.widgets.Playground("moons").clear().points[0])
             0
         """
-        return self._remove(np.ones(len(self._sandbox.targets), bool))
+        self._controller.clear()
+        return self
 
     def undo(self) -> Playground:
         """Take back the last `draw`, `erase` or `clear`, if there is one. The last 100 are remembered.
@@ -177,7 +189,8 @@ class Playground(Panel):
             >>> len(ortlab.widgets.Playground("moons").clear().undo().points[0])
             500
         """
-        return self.set(**self._book.undo()) if self._book.edits else self
+        self._controller.undo()
+        return self
 
     def start(self) -> Playground:
         """Train in the background, as the Start button does. `session` has `pause`, `stop` and `reset`.
@@ -205,9 +218,7 @@ class Playground(Panel):
             >>> len(ortlab.widgets.Playground().train(3).session.history.epochs)
             3
         """
-        box = self._sandbox
-        box.require_points()
-        box.session.fit(**box.data, epochs=epochs, batch_size=box.settings.batch_size, progress=False)
+        self._controller.train(epochs)
         return self
 
     def save(self, path: PathLike) -> None:
@@ -227,29 +238,22 @@ class Playground(Panel):
         Example:
             >>> ortlab.widgets.Playground().start().close()
         """
-        if hasattr(self, "_sandbox"):
+        if hasattr(self, "_controller"):
             self.session.stop()
         super().close()
 
-    def _remove(self, mask: Array) -> Playground:
-        return self._edit(self._sandbox.points.without(mask)) if mask.any() else self
-
-    def _edit(self, points: PointSet) -> Playground:
-        before = self._sandbox.settings
-        name = self._book.name_for_edit(before.data, points)
-        box = Sandbox(before.replace({"data": name}), dataclasses.replace(points, is_edited=True))
-        self._book.note_edit(name, before)
-        return self._show(box)
-
-    def _show(self, box: Sandbox) -> Playground:
+    def _follow(self, kind: str) -> None:
         """The parts stay on the page, and follow the new session."""
-        was_running = self.session.status == "running"
-        self.session.stop()
-        self._sandbox = box
-        self._book.keep(box.settings.data, box.points)
-        for part in (self._code, self._controls, self._view, *self._curves):
-            part.follow(box)
-        return self.start() if was_running and len(box.targets) else self
+        box = self._sandbox
+        self._view.follow(box)
+        if kind == "network":
+            for part in (self._code, self._controls, *self._curves.values()):
+                part.follow(box)
+            if self._controller.was_running and len(box.targets):
+                self.start()
+
+    def _on_code(self, is_open: bool) -> None:
+        self._code.show(is_open)
 
     def _still(self) -> dict[str, Any]:
         return {"image/png": figures.png_of(sandbox_figure(self._sandbox))}

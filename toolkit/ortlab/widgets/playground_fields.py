@@ -1,9 +1,13 @@
 """What the Playground calls each setting, and its line of help."""
 
 import re
+from collections.abc import Iterable
+
+from ortlab.base.errors import UsageError, suggestion
 
 # In groups, as on the page.
 FIELDS = [
+    {"setup": ("setup", "Ready-made settings that each show one thing, such as overfitting.")},
     {
         "data": ("data", "The points to learn. Choose empty to draw your own. Drawings stay in this list."),
         "task": ("task", "Classification tells each point's class. Regression predicts a number for it."),
@@ -29,12 +33,26 @@ FIELDS = [
             "How far the weights move in a step. Too low is slow, and too high jumps about.",
         ),
         "batch_size": ("batch size", "How many points each step learns from. Fewer make the steps noisier."),
-        "l1": ("L1", "A penalty that drives weights of little use to 0. Try 0.003."),
+        "l1": ("L1", "A penalty that drives weights of little use to 0. Try 0.0003."),
         "l2": ("L2", "A penalty on large weights, which makes the picture smoother. Try 0.003."),
         "speed": ("epochs/s", "The most passes over the points in a second. Lower it to watch closely."),
     },
 ]
 _LABELS = {name: label for group in FIELDS for name, (label, _) in group.items()}
+_PARTS = ("settings", "draw", "neurons", "curves", "export")
+
+
+def hidden_controls(hide: Iterable[str] | str) -> list[str]:
+    """The names of what to leave out, from names or labels in any letter case."""
+    known = {name: name for name in (*_LABELS, "features", *_PARTS)}
+    known |= {label.casefold(): name for name, label in _LABELS.items()}
+    given = map(str, hide) if isinstance(hide, Iterable) and not isinstance(hide, str) else [str(hide)]
+    hidden = []
+    for name in given:
+        if name.casefold() not in known:
+            raise UsageError(f"There is no control {name!r} to hide. {suggestion(name, known)}")
+        hidden.append(known[name.casefold()])
+    return [*hidden, *_LABELS, "features"] if "settings" in hidden else hidden
 
 
 def with_label(message: str) -> str:

@@ -3,7 +3,6 @@
 import threading
 from typing import Any
 
-import ipywidgets
 import traitlets
 
 from ortlab.apps.sandbox import Sandbox
@@ -73,6 +72,7 @@ class PlaygroundCode(CodeView):
         self._sandbox = box
         super().__init__(box.session, box.data, [])
         self.follow(box)
+        self.show(False)
 
     @property
     def code(self) -> str:
@@ -82,13 +82,6 @@ class PlaygroundCode(CodeView):
         self._sandbox, self._first_lines = box, box.setup_code(_MOST_LISTED)
         self.has_copies = len(box.targets) > _MOST_LISTED
         self._go_over_to(box.session, box.data)
-
-    def folded(self, hidden: bool) -> Any:
-        fold = ipywidgets.Accordion([self], titles=["Code"]).add_class("ortlab-tabs")
-        fold.layout.display = "none" if hidden else None
-        fold.observe(lambda change: self.show(change.new is not None), "selected_index")
-        self.show(False)
-        return fold
 
     def _listens(self) -> bool:
         return True

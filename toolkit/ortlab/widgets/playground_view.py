@@ -1,47 +1,45 @@
-"""The Playground's settings, its network and its picture. Each click calls one of its public methods."""
+"""The Playground's settings, its network and its picture. Each click is a call of the controller."""
 
 import dataclasses
 import time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import traitlets
 
 from ortlab import toys
 from ortlab.apps import sandbox_settings
-from ortlab.apps.point_sets import Sketchbook
+from ortlab.apps.playground import PlaygroundController
 from ortlab.apps.sandbox import Sandbox
-from ortlab.base.arrays import Array
+from ortlab.apps.sandbox_settings import SETUPS
 from ortlab.drawing.sandbox_figure import CLASS_COLOURS
-from ortlab.finetuning import adapters
-from ortlab.graph import modes, writing
 from ortlab.widgets.playground_fields import FIELDS, with_label
 from ortlab.widgets.throttle import Throttle
-from ortlab.widgets.view import View, script, style
-
-if TYPE_CHECKING:
-    from ortlab.widgets.playground import Playground
+from ortlab.widgets.tickets import Answering
+from ortlab.widgets.view import script, style
 
 _SURFACE, _NEURON = 72, 24  # Pixels a side.
 
 
-class PlaygroundView(View):
+class PlaygroundView(Answering):
     _esm = script(
-        "chart", *(f"playground_{part}" for part in ("maps", "form", "network", "plane")), "playground"
+        "chart",
+        "tickets",
+        *(f"playground_{part}" for part in ("maps", "form", "network", "plane")),
+        "playground",
     )
     _css = style("playground")
     form: Any = traitlets.Dict().tag(sync=True)
     points: Any = traitlets.Dict().tag(sync=True)
     frame: Any = traitlets.Dict().tag(sync=True)
-    answered = traitlets.Unicode().tag(sync=True)  # The ticket of the last message that had one.
 
-    def __init__(self, playground: "Playground", box: Sandbox, book: Sketchbook, hidden: list[str]) -> None:
-        self._playground, self._sandbox, self._book, self._hidden = playground, box, book, hidden
+    def __init__(self, controller: PlaygroundController, hidden: list[str]) -> None:
+        self._controller, self._sandbox, self._hidden = controller, controller.sandbox, hidden
         self._throttle = Throttle(self._refresh, interval=0.1, later=0.1)
         self._scores: dict[str, float] = {}
-        self._scores_due = 0.0
+        self._scores_due, self._lesson, self._lesson_data = 0.0, "", ""
         super().__init__()
-        self.follow(box)
+        self.follow(self._sandbox)
 
     def follow(self, box: Sandbox) -> None:
         is_new = box is not self._sandbox or not self.points
@@ -65,8 +63,14 @@ class PlaygroundView(View):
         (self._throttle.now if kind in ("optimizer", "status", "reset") else self._throttle.request)()
 
     def _form(self) -> dict[str, Any]:
+        if name := self._controller.setup:  # It stays while the reader tries what it suggests.
+            self._lesson = SETUPS[name].lesson
+        elif self._sandbox.settings.data != self._lesson_data:
+            self._lesson = ""
+        self._lesson_data = self._sandbox.settings.data
         settings, optimizer = self._sandbox.settings, self._sandbox.session.optimizer
         values = dataclasses.asdict(settings) | {
+            "setup": self._controller.setup,
             "optimizer": type(optimizer).__name__,
             "lr": optimizer.lr if isinstance(optimizer.lr, float) else "",
             "width": ", ".join(map(str, np.atleast_1d(settings.width))),
@@ -74,11 +78,13 @@ class PlaygroundView(View):
         return {
             "groups": [[[name, *words] for name, words in group.items()] for group in FIELDS],
             "values": values,
-            "choices": sandbox_settings.CHOICES | {"data": self._book.names},
+            "choices": sandbox_settings.CHOICES
+            | {"data": self._controller.book.names, "setup": list(SETUPS)},
             "features": list(toys.FEATURES),
             "limits": {"layers": sandbox_settings.MOST_LAYERS, "width": sandbox_settings.MOST_WIDTH},
+            "lesson": self._lesson,
             "has_noise": settings.data in toys.DATA_SETS,
-            "can_undo": bool(self._book.edits),
+            "can_undo": bool(self._controller.book.edits),
             "hidden": self._hidden,
             "colours": CLASS_COLOURS,
         }
@@ -109,51 +115,33 @@ class PlaygroundView(View):
             "diverged": diverged,
         }
 
-    def _received(self, widget: Any, message: dict[str, Any], buffers: Any) -> None:
-        """The page shows a stroke or a typed value as its own until its ticket comes back."""
-        ticket = message.pop("ticket", "")
-        try:
-            super()._received(widget, message, buffers)
-        finally:
-            self.answered = ticket
-
     def _explained(self, error: BaseException) -> str:
         return with_label(super()._explained(error))
 
     def _on_set(self, name: str, text: str) -> None:
-        self._playground.set(**{name: sandbox_settings.from_text(name, text)})
+        self._controller.set({name: sandbox_settings.from_text(name, text)})
 
     def _on_feature(self, name: str) -> None:
-        self._playground.set(features=sorted({*self._sandbox.settings.features} ^ {name}))
+        self._controller.set({"features": sorted({*self._sandbox.settings.features} ^ {name})})
 
     def _on_widen(self, layer: int, by: int) -> None:
         widths = self._sandbox.settings.widths
-        self._playground.set(width=[width + by * (at == layer) for at, width in enumerate(widths)])
+        self._controller.set({"width": [width + by * (at == layer) for at, width in enumerate(widths)]})
 
     def _on_draw(self, places: list[list[float]], label: float) -> None:
-        self._playground.draw(self._in_units(places), label)
+        self._controller.draw(self._controller.in_units(places), label)
 
     def _on_erase(self, places: list[list[float]], radius: float) -> None:
-        self._playground.erase(self._in_units(places), radius)
+        self._controller.erase(self._controller.in_units(places), radius)
 
     def _on_undo(self) -> None:
-        self._playground.undo()
+        self._controller.undo()
 
     def _on_clear(self) -> None:
-        self._playground.clear()
+        self._controller.clear()
 
     def _on_export(self) -> None:
-        model = self._sandbox.session.model
-        with model.core.lock:
-            skeleton, tensors = adapters.merged(model.core.contents)
-            content = writing.filled(modes.for_inference(skeleton), tensors).SerializeToString()
-        self.send({"export": "playground.onnx"}, [content])
-
-    def _in_units(self, places: list[list[float]]) -> Array:
-        """Rounded to less than a pixel, to read well in the script."""
-        low, high = self._sandbox.points.corners
-        unit = 10 ** np.floor(np.log10(high - low) - 3)
-        return np.asarray(np.clip(np.round((low + np.array(places) * (high - low)) / unit) * unit, low, high))
+        self.send({"export": "playground.onnx"}, [self._controller.onnx_file()])
 
 
 def _points(box: Sandbox) -> dict[str, Any]:

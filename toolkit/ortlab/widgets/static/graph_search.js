@@ -31,7 +31,7 @@ function searchField({ send, onMessage }, choose) {
       ...found.map(({ key, name, kind }, at) =>
         h("div", { role: "option", class: "pair", "data-found": key, "aria-selected": String(!at), onmousedown }, h("span", {}, name), h("span", { class: "faint" }, kind))),
       h("div", { class: "faint small" }, count ? `${count.toLocaleString("en")} found` : "Nothing found"));
-    results.hidden = !text.trim() || document.activeElement !== input;
+    results.hidden = !text.trim() || focused() !== input;
     if (entered) pick(options()[0]);
     entered = false;
   });

@@ -147,7 +147,7 @@ export default widget("ortlab-graph-view", (tools) => {
       if (element) view.reveal(element);
       // On a narrow page the details lie below the picture.
       const below = !panel.hidden && panel.offsetTop > stage.offsetTop;
-      if (below && main.parentElement.contains(document.activeElement)) main.scrollIntoView({ block: "nearest" });
+      if (below && main.parentElement.contains(focused())) main.scrollIntoView({ block: "nearest" });
     }, secondClickDue() + 20);
   }
 

@@ -1,17 +1,6 @@
 export default widget("ortlab-playground", (given) => {
   const { get, send, watch, onMessage, onCleanup } = given;
-  const unanswered = []; // Pairs of a ticket and what to do then, oldest first.
-  const tools = {
-    ...given,
-    shows: (name) => !get("form").hidden.includes(name),
-    colours: get("form").colours.map(rgb),
-    ask(action, details, then) {
-      const ticket = Math.random().toString(36);
-      unanswered.push([ticket, then]);
-      send(action, { ...details, ticket });
-    },
-  };
-  watch(["answered"], () => unanswered.splice(0, unanswered.findIndex(([ticket]) => ticket === get("answered")) + 1).forEach(([, then]) => then()));
+  const tools = { ...given, ...tickets(given), shows: (name) => !get("form").hidden.includes(name), colours: get("form").colours.map(rgb) };
 
   let [enlarged, waiting, downloading] = [null, false, false];
   const [network, plane] = [networkView(tools, (map) => ((enlarged = map), redraw())), planeView(tools)];
@@ -44,7 +33,9 @@ export default widget("ortlab-playground", (given) => {
   onMessage(({ export: name }, [content]) => (downloading && download(name, content, "application/octet-stream"), (downloading = false)));
   const save = h("button", { hidden: !tools.shows("export"), onclick: once(() => ((downloading = true), send("export"))),
     ...helped("Save the network as it is now. The file takes points in the units of the axes.") }, "Download ONNX");
-  const form = settingsForm(tools);
+  const lesson = h("div", { class: "lesson" });
+  watch(["form"], () => (lesson.textContent = get("form").lesson));
+  const form = h("div", {}, settingsForm(tools), lesson);
   watchKernel(tools, (isGone) => [form, network.element, plane.element, save].forEach((part) => (part.inert ||= isGone)));
-  return [form, help, h("div", { class: "scene" }, network.element, plane.element), h("header", {}, score, save)];
+  return [form, help, h("div", { class: "scene" }, network.element, plane.element), h("header", {}, score, tools.busy, save)];
 });

@@ -31,7 +31,7 @@ function settingsForm({ get, watch, ask, shows }) {
   function show(name) {
     const [{ values, choices: options, has_noise }, input] = [get("form"), inputs[name]];
     input.disabled = name === "noise" && !has_noise;
-    const isTypedIn = input === document.activeElement && input.value !== input.dataset.sent;
+    const isTypedIn = input === focused() && input.value !== input.dataset.sent;
     if (waiting.has(name) || isTypedIn || (input.hasAttribute("aria-invalid") && get("error"))) return;
     input.removeAttribute("aria-invalid");
     if (options[name]) fillSelect(input, [...new Set([...options[name], values[name]])], values[name]);

@@ -7,7 +7,7 @@ function networkLayout(counts, width) {
   const step = (width - LABELS - 14) / (counts.length - 1);
   return counts.map((count, column) => {
     const size = column === counts.length - 1 ? 12 : Math.max(Math.min(36, SIZE / count - 4, step * 0.6), 6);
-    const [x, gap] = [LABELS + column * step, Math.min(46, SIZE / count)];
+    const [x, gap] = [LABELS + (column && column * step), Math.min(46, SIZE / count)];
     return { size, step, x, ys: Array.from({ length: count }, (_, at) => ABOVE + SIZE / 2 + (at - (count - 1) / 2) * gap) };
   });
 }
@@ -90,13 +90,14 @@ function networkView({ get, send, shows, colours }, enlarge) {
     const [frame, width] = [get("frame"), element.clientWidth];
     if (!width) return;
     const listed = names.filter((name) => shows("features") || frame.features.includes(name));
-    const columns = networkLayout([listed.length, ...frame.widths.slice(1)], width);
+    const columns = networkLayout([listed.length, ...frame.widths.slice(1)], shows("neurons") ? width : Infinity);
     const [first, hidden, last] = [columns[0], columns.slice(1, -1), columns.at(-1)];
     features.forEach((tile, at) => {
       tile.hidden = !listed.includes(names[at]);
       tile.setAttribute("aria-pressed", frame.features.includes(names[at]));
       if (!tile.hidden) place(tile, first, first.ys[listed.indexOf(names[at])]), paintNeuron(tile.lastChild, frame, at, colours);
     });
+    if (!shows("neurons")) return;
     const spots = hidden.flatMap((column) => column.ys.map((y) => [column, y]));
     resize(neurons, spots.length, neuron).forEach((tile, at) => (place(tile, ...spots[at]), paintNeuron(tile, frame, names.length + at, colours)));
     resize(outputs, last.ys.length, output).forEach((dot, at) => {
@@ -123,8 +124,8 @@ function networkView({ get, send, shows, colours }, enlarge) {
     pointer = event.type === "pointerleave" ? null : { x: event.clientX - left, y: event.clientY - top, onLines: event.target === lines };
     draw();
   }
-  const element = h("div", { class: "network", hidden: !shows("neurons"), onpointermove: point, onpointerleave: point,
-    ...helped("Each line is a weight: blue is positive, orange negative, and thick is large. Point at one for its value.") },
+  const element = h("div", { class: `network ${shows("neurons") ? "" : "features-only"}`, hidden: !shows("neurons") && !shows("features"), onpointermove: point, onpointerleave: point,
+    ...(shows("neurons") && helped("Each line is a weight: blue is positive, orange negative, and thick is large. Point at one for its value.")) },
     lines, h("span", { class: "caption" }, "features"), features, steppers, neurons, outputs, tip);
   return { element, draw };
 }

@@ -46,7 +46,9 @@ function planeView({ get, send, ask, watch, shows, colours }) {
   const fill = (value) => (get("points").range ? shade(value, hues) : hues[value]);
   const dot = (x, y, value, heldOut) => h("circle", { cx: x * SIZE, cy: (1 - y) * SIZE, r: 3, style: `fill: ${fill(value)}`, class: heldOut ? "held-out" : false });
 
-  const toolButton = (own, attributes, ...children) => h("button", { ...attributes, onclick: once(() => ((tool = tool === own ? null : own), showTools())) }, children);
+  let clicked = null; // A second click puts a tool away. A pen that came by itself has had no first one.
+  const take = (own) => ((tool = clicked = tool === own && clicked === own && get("points").count ? null : own), showTools());
+  const toolButton = (own, attributes, ...children) => h("button", { ...attributes, onclick: once(() => take(own)) }, children);
   const pens = hues.map((_, pen) => toolButton(pen, { class: "pen" }, h("span")));
   const eraser = toolButton("eraser", helped("Click or drag in the picture to remove points."), "Eraser");
   const undo = h("button", { onclick: () => send("undo"), ...helped("Take back the last stroke, or Clear. Ctrl+Z in the picture does the same.") }, "Undo");

@@ -4,7 +4,7 @@ const PATIENCE = 400; // Milliseconds before the sign shows.
 
 function tickets({ get, send, watch, onCleanup }) {
   const unanswered = []; // Pairs of a ticket and what to do then, oldest first.
-  const busy = h("span", { class: "faint small busy", role: "status" });
+  const busy = h("span", { class: "faint small busy", "aria-live": "polite" });
   let timer = null;
   watch(["answered"], () => {
     unanswered.splice(0, unanswered.findIndex(([ticket]) => ticket === get("answered")) + 1).forEach(([, then]) => then?.());

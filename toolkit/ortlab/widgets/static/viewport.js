@@ -61,7 +61,7 @@ function viewport(stage) {
   });
   stage.addEventListener("wheel", (event) => {
     const zooms = event.ctrlKey || event.metaKey;
-    if (!zooms && document.activeElement !== stage) return;
+    if (!zooms && focused() !== stage) return;
     event.preventDefault();
     const { left, top } = stage.getBoundingClientRect();
     if (zooms) zoom(Math.exp(-Math.max(Math.min(event.deltaY, 25), -25) / 100), event.clientX - left, event.clientY - top);
