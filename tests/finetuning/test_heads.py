@@ -159,3 +159,23 @@ def test_the_public_minilm_file_is_pooled_as_sentence_transformers_does(tmp_path
     session, pooled = ortlab.Session(model), np.stack([states[0].mean(0), states[1, :3].mean(0)])
     np.testing.assert_allclose(session.predict(feeds), head_of(model, pooled), atol=1e-5)
     assert len(model.trainable) == 2 + 2 * 12 and model.trainable[-1] == "head.bias"
+
+
+BODY = "h = Gemm(x, w1)  a = Relu(h)  mean = Gemm(a, w2, b2)"
+POLICIES = {
+    "noise": ("s = Exp(scale)  n = RandomNormalLike(mean)  e = Mul(n, s)  y = Add(mean, e)", []),
+    "learned noise": ("s = Gemm(a, w3)  n = RandomNormalLike(s)  e = Mul(s, n)  y = Add(mean, e)", []),
+    "only a size": ("s = Gemm(a, w3)  size = Shape(s)  y = Expand(mean, size)", []),
+    "two heads": ("value = Gemm(a, w3)  y = Concat<axis=1>(mean, value)", ["w3"]),
+    "a scale": ("y = Mul(mean, scale)", ["scale"]),
+    "a skip": ("skip = Gemm(x, w4)  both = Concat<axis=1>(mean, skip)  y = Tanh(both)", ["w4"]),
+}
+
+
+@pytest.mark.parametrize("form", POLICIES)
+def test_the_preset_head_is_what_makes_the_output(form):
+    tail, more = POLICIES[form]
+    shapes = {"w1": (4, 8), "w2": (8, 2), "b2": (2,), "w3": (8, 2), "w4": (4, 2), "scale": (1, 2)}
+    tensors = {name: normal(*shape, seed=at) for at, (name, shape) in enumerate(shapes.items())}
+    model = ortlab.load(graph(f"g (float[n, 4] x) => (float[n, ?] y) {{ {BODY} {tail} }}", **tensors))
+    assert model.preset("head").trainable == ["w2", "b2", *more]

@@ -8,9 +8,10 @@ import peft
 import pytest
 import torch
 import transformers as hf
+from safetensors.numpy import load_file
 
 import ortlab
-from support import mlp, normal
+from support import assert_same, mlp, normal
 
 CONFIGS = {
     "llama": hf.LlamaConfig(
@@ -106,13 +107,60 @@ def test_an_adapter_from_peft_works_here(exported, settings, tmp_path):
     assert_same_logits(adapted.load_adapter(tmp_path), tuned)
 
 
-def test_by_default_a_tied_table_gets_no_adapter(exported, tmp_path):
+def test_by_default_a_tied_table_gets_no_adapter(exported):
     model = ortlab.load(exported[1]).add_lora()
     table = next(iter(dict(exported[0].named_parameters())))
     assert len(model.trainable) >= 8 and table.replace("weight", "lora_A") not in model.trainable
-    with pytest.raises(ortlab.ModelError, match="tied"):
-        model.add_lora(table).save_adapter(tmp_path / "adapter")
-    assert not (tmp_path / "adapter").exists()
+
+
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out", "ignore:.*tie_word_embeddings")
+def test_the_adapter_of_a_tied_table_is_two_in_peft(exported, tmp_path):
+    module, path, _ = exported
+    model = ortlab.load(path).add_lora(next(iter(dict(module.named_parameters()))), rank=2, alpha=3)
+    for name in model.trainable:
+        model.parameters[name].value = normal(*model.parameters[name].shape) / 3
+    model.save_adapter(tmp_path)
+    tuned = peft.PeftModel.from_pretrained(copy.deepcopy(module), tmp_path)
+    assert_same_logits(model, tuned)
+    twin = ortlab.load(path).load_adapter(tmp_path)
+    assert_same_logits(twin, tuned)
+    assert twin.trainable == model.trainable
+
+
+ROUND_TRIPS = {
+    "embedding": lambda table, layer: {"target_modules": [table, layer]},
+    "both ends": lambda table, layer: {"target_modules": [table, "lm_head"], "use_rslora": True},
+    "saved head": lambda table, layer: {"target_modules": [layer], "modules_to_save": ["lm_head"]},
+    "saved layers": lambda table, layer: {
+        "target_modules": [layer],
+        "modules_to_save": [table, "o_proj", "attn.c_proj"],
+        "bias": "lora_only",
+    },
+}
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize("kind", ROUND_TRIPS)
+def test_a_round_trip_from_peft_keeps_everything(exported, kind, tmp_path):
+    module, path, (layer, *_) = exported
+    settings = ROUND_TRIPS[kind]("wte" if layer == "c_attn" else "embed_tokens", layer)
+    config = peft.LoraConfig(r=2, lora_alpha=3, lora_dropout=0.1, task_type="CAUSAL_LM", **settings)
+    tuned = peft.get_peft_model(copy.deepcopy(module), config).eval()
+    for each in tuned.parameters():
+        each.data += 0.2 * torch.randn_like(each) * each.requires_grad
+    tuned.save_pretrained(tmp_path / "first")
+    model = ortlab.load(path).load_adapter(tmp_path / "first")
+    assert_same_logits(model, tuned)
+    assert len(model.trainable) == sum(each.requires_grad for each in tuned.parameters())
+    ortlab.Session(model, "causal_lm", threads=1).save(tmp_path / "session")
+    ortlab.Session.load(tmp_path / "session").model.save_adapter(tmp_path / "second")
+    first, second = (tmp_path / name / "adapter_model.safetensors" for name in ("first", "second"))
+    assert_same(load_file(second), load_file(first))
+    assert_same_logits(model, peft.PeftModel.from_pretrained(copy.deepcopy(module), tmp_path / "second"))
+    again = peft.LoraConfig.from_pretrained(tmp_path / "second")
+    assert (again.task_type, again.lora_dropout, again.bias) == ("CAUSAL_LM", 0.1, config.bias)
+    model.save(tmp_path / "merged.onnx")
+    assert_same_logits(ortlab.load(tmp_path / "merged.onnx"), tuned)
 
 
 @pytest.mark.parametrize(
@@ -139,18 +187,6 @@ def test_a_speech_model_is_refused(tmp_path):
     with pytest.raises(ortlab.ModelError, match="input_features"):
         ortlab.export_generator(module, tmp_path / "whisper")
     assert not (tmp_path / "whisper").exists()
-
-
-def test_a_head_travels_with_the_adapter(tmp_path):
-    model, x = mlp().replace_head(5, seed=1).add_lora(), normal(3, 4)
-    model.parameters["w1.lora_B"].value = normal(8, 8)
-    model.save_adapter(tmp_path)
-    with pytest.raises(ortlab.ModelError, match="replace_head"):
-        mlp().load_adapter(tmp_path)
-    twin = mlp().replace_head(5).load_adapter(tmp_path)
-    np.testing.assert_array_equal(ortlab.Predictor(twin)(x), ortlab.Predictor(model)(x))
-    with pytest.warns(UserWarning, match="'b1' can learn too"):
-        model.unfreeze("b1").save_adapter(tmp_path)
 
 
 @pytest.mark.parametrize(

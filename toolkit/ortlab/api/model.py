@@ -133,7 +133,7 @@ class Model:
         """Let a usual choice of weights learn, and freeze all others.
 
         Args:
-            name: "all", "none", "head" (the last layer), "biases", "norms" (the normalization layers) or
+            name: "all", "none", "head" (the last layers), "biases", "norms" (the normalization layers) or
                 "blocks" (the last numbered modules, such as `layer.11`, and all that follows them).
             blocks: For "blocks", how many of them.
 
@@ -296,7 +296,8 @@ class Model:
         Quantized matrices stay quantized.
 
         Args:
-            patterns: Globs over the names of the matrices. With none, all but a tied embedding table.
+            patterns: Globs over the names of matrices, convolutions' kernels or embedding tables. With none,
+                all but the tables.
             rank: The inner size of an adapter's two matrices.
             alpha: PEFT's `lora_alpha`: the product is scaled by `alpha / rank`. By default it is not scaled.
             seed: Decides the adapters' first values.
@@ -312,7 +313,7 @@ class Model:
         return self._after_surgery()
 
     def save_adapter(self, folder: PathLike) -> None:
-        """Write only the LoRA adapters, and a head from `replace_head`, in PEFT's format.
+        """Write only the LoRA adapters, a head from `replace_head` and `preprocessor`, in PEFT's format.
 
         Args:
             folder: Gets `adapter_config.json` and `adapter_model.safetensors`. It is made if need be.
@@ -324,6 +325,8 @@ class Model:
 
     def load_adapter(self, folder: PathLike) -> Model:
         """Add the adapters that `save_adapter` or PEFT wrote, or refill those that the model has.
+
+        A head, class names and `preprocessor` that `save_adapter` stored come along.
 
         Args:
             folder: Holds `adapter_config.json` and `adapter_model.safetensors`.

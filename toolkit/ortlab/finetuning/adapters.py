@@ -1,10 +1,12 @@
 """LoRA: a weight `w` is read as `w + a @ b`, for two thin matrices.
 
 For a float weight the graph says just that, so it holds wherever the weight is used, and merging is exact.
+A convolution's kernel counts as a matrix with a row for each output channel.
 In training, `autodiff.shortcuts` applies the thin matrices to a layer's input instead. A quantized weight
 keeps its integer kernel, and `x @ a @ b` is added to the layer's result.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -42,6 +44,17 @@ class Adapter(NamedTuple):
     outputs_first: bool
     beside: bool
 
+    def matrices(self) -> tuple[Array, Array]:
+        """A and B as torch lays them out: [rank, inputs, ...] and [outputs, rank, ...]."""
+        down, up = self.down.array, self.up.array
+        return (down, up) if self.outputs_first else (down.T, up.T)
+
+    def change(self) -> Array:
+        """What is added to the weight, in the weight's own layout."""
+        down, up = (each.reshape(len(each), -1) for each in self.matrices())
+        product = (up * np.float32(self.scale)) @ down
+        return product.reshape(self.base.shape) if self.outputs_first else product.T
+
 
 class Request(NamedTuple):
     base: Tensor
@@ -63,6 +76,8 @@ def found_in(contents: Contents) -> list[Adapter]:
     def factor(name: str) -> tuple[Tensor, float]:
         if name in makers and makers[name].op_type == "MatMul":  # The layer's input times A.
             name = makers[name].input[1]
+        if name in makers and makers[name].op_type == "Flatten":
+            name = makers[name].input[0]
         if name in tensors:
             return tensors[name], 1.0
         first, second = makers[name].input
@@ -73,7 +88,10 @@ def found_in(contents: Contents) -> list[Adapter]:
         name = name if name in tensors else float_name(name)  # A saved file may have been dequantized.
         if node.op_type == "Add" and name in tensors:
             try:
-                left, right = map(factor, makers[node.input[1]].input)
+                product = makers[node.input[1]]
+                if product.op_type == "Reshape":
+                    product = makers[product.input[0]]
+                left, right = map(factor, product.input)
             except (KeyError, ValueError, TypeError):
                 continue  # Another tool has rearranged a saved file. These are ordinary weights now.
             outputs_first = ".lora_B" in left[0].name
@@ -94,70 +112,98 @@ def matching(model: ModelState, pattern: str | None) -> list[Tensor]:
     free = [each for each in matched if each not in done]
     if not free:
         raise UsageError(f"'{matched[0].name}' has an adapter already.")
-    matrices = [each for each in free if is_adaptable(contents, each)]
-    chosen = [each for each in matrices if each.name not in model.head or each.name == pattern]
-    if matrices and not chosen:
-        raise UsageError(
-            f"The only matrix that '{pattern or '*'}' matches is the new head's, '{matrices[0].name}', which "
-            "learns in full and needs no adapter. LoRA adapts MatMul and Gemm weights, and there is no other."
-        )
+    able = [each for each in free if is_adaptable(contents, each)]
+    chosen = [each for each in able if each.name not in model.head or each.name == pattern]
+    # As PEFT's "all-linear", a wide pattern leaves tables out: each step would need a whole table's gradient.
+    layers = [
+        each for each in chosen if not is_table(contents, each) or (pattern and is_tied(contents, each))
+    ]
+    chosen = layers or [each for each in chosen if pattern or is_tied(contents, each)]
     if not chosen:
-        raise UsageError(
-            f"The pattern '{pattern or '*'}' matches no MatMul or Gemm weight that lacks an adapter, only "
-            f"{listing(each.name for each in free)}."
-        )
-    if pattern is None:  # As PEFT's "all-linear". Training would need the whole table's gradient.
-        chosen = [each for each in chosen if not is_table(contents, each)] or chosen
+        raise UsageError(_why_none(model, pattern or "*", free, able))
     floats = [each for each in chosen if not isinstance(each, QuantizedTensor)]
     if len(floats) == len(chosen):
         return model.able(chosen)
     return [each for each in chosen if each not in floats or each.name not in model.diagnose().stuck]
 
 
-def _uses(contents: Contents, tensor: Tensor) -> list[Use]:
+def _why_none(model: ModelState, pattern: str, free: list[Tensor], able: list[Tensor]) -> str:
+    convolves = (each for each in free if isinstance(each, QuantizedTensor) and len(each.shape) > 2)
+    if kernel := next(convolves, None):
+        return (
+            f"'{kernel.name}' is a quantized convolution, which takes no adapter. Open the file with "
+            "dequantize=True."
+        )
+    if head := [each.name for each in able if each.name in model.head]:
+        return (
+            f"The only layer that '{pattern}' matches is the new head, '{head[0]}', which learns in full and "
+            "needs no adapter."
+        )
+    return (
+        f"The pattern '{pattern}' matches no MatMul or Gemm weight, convolution without groups or named "
+        f"embedding table that lacks an adapter, only {listing(each.name for each in free)}."
+    )
+
+
+def uses_of(contents: Contents, tensor: Tensor) -> list[Use]:
     """Those of the weight, also behind an adapter that it has."""
     found = [use for name in (tensor.initializer, *tensor.copies) for use in contents.uses.of(name)]
     sums = [use.node for use in found if any(entry.key == _MARK for entry in use.node.outer.metadata_props)]
     return found + [use for node in sums if node.op == "Add" for use in contents.uses.of(node.outputs[0])]
 
 
-def _multiplies(use: Use) -> bool:
+def multiplies(use: Use) -> bool:
     return (use.node.op in _PRODUCTS and use.slot < 2) or (use.slot == 1 and fused.role(use) == "weight")
+
+
+def looks_up(use: Use) -> bool:
+    return use.node.op == "Gather" and not use.slot and not walking.attribute(use.node.outer, "axis", 0)
+
+
+def _convolves(use: Use) -> bool:
+    """PEFT's adapter of a convolution with groups cannot be merged into its kernel."""
+    return use.node.op == "Conv" and use.slot == 1 and walking.attribute(use.node.outer, "group", 1) == 1
 
 
 def is_adaptable(contents: Contents, tensor: Tensor) -> bool:
     if isinstance(tensor, QuantizedTensor):
         return bool(tensor.products)
-    matrix = tensor.kind == "weight" and len(tensor.shape) == 2
-    return matrix and any(map(_multiplies, _uses(contents, tensor)))
+    uses = uses_of(contents, tensor) if tensor.kind == "weight" else []
+    if len(tensor.shape) > 2:
+        return any(map(_convolves, uses))
+    return len(tensor.shape) == 2 and any(multiplies(use) or looks_up(use) for use in uses)
 
 
 def is_table(contents: Contents, tensor: Tensor) -> bool:
-    """Whether an adapter would change the embeddings too, because the output layer is tied to them."""
-    floating = not isinstance(tensor, QuantizedTensor)
-    return floating and any(use.node.op == "Gather" and not use.slot for use in _uses(contents, tensor))
+    """Whether a weight holds embeddings."""
+    return not isinstance(tensor, QuantizedTensor) and any(map(looks_up, uses_of(contents, tensor)))
 
 
-def features(contents: Contents, tensor: Tensor) -> tuple[int, int]:
-    """The layer's numbers of inputs and of outputs."""
-    first, second = tensor.shape
-    return (second, first) if outputs_first(contents, tensor) else (first, second)
+def is_tied(contents: Contents, tensor: Tensor) -> bool:
+    """Whether a table of embeddings is the output layer's matrix too."""
+    return is_table(contents, tensor) and any(map(multiplies, uses_of(contents, tensor)))
+
+
+def shapes(contents: Contents, tensor: Tensor, rank: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Those of an adapter's A and B, as torch lays them out."""
+    outputs, inputs, *kernel = tensor.shape if outputs_first(contents, tensor) else tensor.shape[::-1]
+    return (rank, inputs, *kernel), (outputs, rank, *[1] * len(kernel))
 
 
 def outputs_first(contents: Contents, tensor: Tensor) -> bool:
-    """Whether the matrix is stored as torch does."""
+    """Whether the weight is stored as that of torch's Linear or Conv. A table's inputs are its rows."""
     if isinstance(tensor, QuantizedTensor):
         return tensor.products[0].outputs_first
     pending = [(tensor.initializer, False), *tensor.copies.items()]
     while pending:
         name, transposed = pending.pop(0)
         for use in contents.uses.direct.get(name, ()):
-            if _multiplies(use):
+            if multiplies(use):
                 flipped = walking.attribute(use.node.outer, "transB" if use.slot else "transA", 0)
                 return (bool(flipped) == bool(use.slot)) != transposed
             if use.node.op in ("Transpose", "Identity", "Cast", "Add", "QuantizeLinear", "DequantizeLinear"):
                 pending.append((use.node.outputs[0], transposed != (use.node.op == "Transpose")))
-    return True
+    return not is_table(contents, tensor)
 
 
 def with_adapters(contents: Contents, requests: Sequence[Request], seed: int) -> Contents:
@@ -189,12 +235,16 @@ class _Surgeon:
         self._key, self._dtype = BESIDE if quantized else _MARK, self._types.get(anchor, TensorProto.FLOAT)
         self._own = self.added.setdefault(anchor, [])
         flipped = not quantized and outputs_first(self._contents, tensor)
-        inputs, outputs = features(self._contents, tensor)
-        # As in PEFT: A is drawn like a new Linear's weight, and B starts at zero.
-        first = self._random.uniform(-1, 1, (inputs, rank)) / np.sqrt(inputs)
+        down_shape, up_shape = shapes(self._contents, tensor, rank)
+        # As in PEFT, B starts at zero, and A like a new layer's weight. For embeddings it is the other way.
+        if is_table(self._contents, tensor) and not is_tied(self._contents, tensor):
+            first, second = np.zeros(down_shape), self._random.standard_normal(up_shape)
+        else:
+            first = self._random.uniform(-1, 1, down_shape[::-1]).T / np.sqrt(math.prod(down_shape[1:]))
+            second = np.zeros(up_shape)
         down, up = (
-            self._tensor(role, value.T if flipped else value)
-            for role, value in (("lora_A", first), ("lora_B", np.zeros((rank, outputs))))
+            self._tensor(role, value if flipped else value.T)
+            for role, value in (("lora_A", first), ("lora_B", second))
         )
         up = self._scaled(up, "lora_scale", scale)
         if isinstance(tensor, QuantizedTensor):
@@ -204,7 +254,11 @@ class _Surgeon:
                 self._add("Add", layer.y, self._add("MatMul", hidden, up), mark=tensor.initializer)
                 self.editor.nodes[-1].output[0] = layer.result
             return
-        change = self._add("MatMul", *((up, down) if flipped else (down, up)))
+        if len(tensor.shape) > 2:
+            rows = self._add("MatMul", self._add("Flatten", up), self._add("Flatten", down))
+            change = self._add("Reshape", rows, self.editor.integers(tensor.shape))
+        else:
+            change = self._add("MatMul", *((up, down) if flipped else (down, up)))
         total = self._add("Add", tensor.initializer, change, mark=tensor.initializer)
         self.stand_ins[tensor.initializer] = total
         for name, transposed in tensor.copies.items():
@@ -229,7 +283,7 @@ class _Surgeon:
 
 def new_weight(editor: editing.Editor, name: str, dtype: int, value: Array) -> Tensor:
     name = editor.declare(name, dtype, value.shape)
-    return Tensor(name, name, "weight", "", value.astype(helper.tensor_dtype_to_np_dtype(dtype)))
+    return Tensor(name, name, "weight", "", value.astype(helper.tensor_dtype_to_np_dtype(dtype), order="C"))
 
 
 def merged(contents: Contents) -> tuple[ModelProto, dict[str, Array]]:
@@ -238,16 +292,16 @@ def merged(contents: Contents) -> tuple[ModelProto, dict[str, Array]]:
     if not marked:
         return contents.without_floats, contents.as_stored()
     changed = {}
-    for base, down, up, scale, flipped, beside in found_in(contents):
-        if not beside:
+    for adapter in found_in(contents):
+        if not adapter.beside:
+            base = adapter.base
             with np.errstate(over="ignore", invalid="ignore"):
-                scaled = up.array * np.float32(scale)
-                changed[base] = base.array + (scaled @ down.array if flipped else down.array @ scaled)
+                changed[base] = base.array + adapter.change()
             if not np.isfinite(changed[base]).all():
                 raise ModelError(f"Merging the adapter of '{base.name}' gives NaN or infinity.")
     skeleton = modes.copy_of(contents.without_floats)
     gone = {node.output[0] for node, _ in marked}
-    gone.update(name for node, _ in marked if node.op_type in ("MatMul", "Mul") for name in node.input)
+    gone.update(name for node, base in marked if not base for name in node.input)
     editing.remove(skeleton.graph, gone)
     editing.redirect(skeleton.graph, {node.output[0]: name for node, name in marked if name})
     return skeleton, {name: array for name, array in contents.as_stored(changed).items() if name not in gone}

@@ -116,7 +116,7 @@ def _old_rows(contents: Contents, output: str) -> tuple[Array, Array]:
     behind = editing.needed_for(contents.without_weights.graph, [node.input[1]])
     for each in adapters.found_in(contents):
         if each.beside and each.base.initializer in behind:
-            rows = rows + each.scale * (each.down.array @ each.up.array).T
+            rows = rows + each.change().T
     bias = np.zeros(len(rows), np.float32)
     if any(node.input[2:3]):
         bias += values[node.input[2]].ravel() * walking.attribute(node, "beta", 1.0)

@@ -20,7 +20,7 @@ _CHANNELS_LAST = "MatMul Gemm LayerNormalization Transpose Reshape Gather".split
 class Graft:
     """Works on a copy of the graph. `name` is the output that it starts from.
 
-    After `finish`, `contents` is the changed model, `output` its new output, and `added` its new weights.
+    `output` is the new output, and `added` the new weights. The old model is untouched until `commit`.
     """
 
     def __init__(self, old: Contents, output: str | None) -> None:
@@ -62,12 +62,12 @@ class Graft:
         """The last added node makes the first output."""
         self.output = self.editor.nodes[-1].output[0] = name
         self.editor.graph.output.insert(0, helper.make_tensor_value_info(name, self.dtype, shape))
-        self.contents = Contents(self.editor.finish(), [*self.kept, *self.added], self.unread)
 
-    def commit(self) -> None:
-        """The one step that changes the old model's tensors, so it comes last."""
+    def commit(self) -> Contents:
+        """The changed model. It takes the old one's tensors over, so this comes last."""
         for tensor in self.kept:
             tensor.copies = {name: how for name, how in tensor.copies.items() if name not in self._gone}
+        return Contents(self.editor.finish(), [*self.kept, *self.added], self.unread)
 
     def shape(self, name: str) -> list[int | None]:
         """Proved sizes come first, then an output's declared ones, and only then a trial run."""
