@@ -91,10 +91,10 @@ def test_frozen_weights_hold_no_gradient_and_no_moments():
     session.step(*points())
     session.model.add_lora("w2")
     session.step(*points())
-    engine = session.core.engine
+    trainer = session.core
     assert (
-        list(engine.progress.state.slots)
-        == list(engine._updating.ready[0].gradients)
+        list(trainer.state.optimizer.slots)
+        == list(trainer._updating.ready[0].gradients)
         == ["w2.lora_A", "w2.lora_B"]
     )
 

@@ -13,12 +13,12 @@ from typing import NamedTuple
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
-from ortlab.analysis import fused
+from ortlab.analysis.kinds import fused_slot_name
 from ortlab.analysis.quantization import float_name
-from ortlab.analysis.uses import Use
 from ortlab.base.errors import ModelError, UsageError, listing
 from ortlab.finetuning import integer_layers
 from ortlab.graph import editing, modes, reading, walking
+from ortlab.graph.index import Use
 from ortlab.graph.signature import Array
 from ortlab.model.contents import Contents
 from ortlab.model.quantized import QuantizedTensor, quantized_tensors
@@ -153,7 +153,7 @@ def uses_of(contents: Contents, tensor: Tensor) -> list[Use]:
 
 
 def multiplies(use: Use) -> bool:
-    return (use.node.op in _PRODUCTS and use.slot < 2) or (use.slot == 1 and fused.role(use) == "weight")
+    return (use.node.op in _PRODUCTS and use.slot < 2) or (use.slot == 1 and fused_slot_name(use) == "weight")
 
 
 def looks_up(use: Use) -> bool:

@@ -21,7 +21,7 @@ from ortlab.model.contents import Contents
 from ortlab.model.quantized import quantized_tensors
 from ortlab.model.state import ModelState
 from ortlab.model.traced import Traced
-from ortlab.runtime.bound import BoundGraph
+from ortlab.runtime.executable import Executable
 
 _ULTRALYTICS = "names"  # The text of a Python dict from number to name.
 _OTHER_KEYS = ("character", "class_names", "classes", "id2label", "labels")  # RapidOCR has the first.
@@ -133,5 +133,5 @@ def _constants(contents: Contents, names: list[str]) -> dict[str, Array]:
     """The current values of tensors that are made from weights alone."""
     traced = Traced(modes.for_inference(contents.without_floats), contents)
     wanted = {f"ortlab~seen{at}": traced.values[name] for at, name in enumerate(names)}
-    found = trials.run_on_trial(BoundGraph(traced.to_model(wanted), contents.fed()), contents.without_weights)
+    found = trials.run_on_trial(Executable(traced.to_model(wanted), contents.fed()), contents.without_weights)
     return {name: np.array(found[key]) for name, key in zip(names, wanted, strict=True)}

@@ -107,7 +107,7 @@ class Graft:
     def unpooled(self, name: str) -> str | None:
         """The last value on the way to `name` that has features for each token or pixel."""
         uses, values = self.old.uses, self.search.traced.values
-        while node := self.search.makers.get(name):
+        while node := self.old.uses.producer_node(name):
             fed = [
                 each
                 for each in node.input
@@ -124,7 +124,7 @@ class Graft:
 
     def unnormalized(self) -> str:
         """The output, or the vector that `add_pooling` normalizes. A head learns slowly from unit vectors."""
-        node = self.search.makers.get(self.name)
+        node = self.old.uses.producer_node(self.name)
         return node.input[0] if node and any(e.key == _NORMALIZES for e in node.metadata_props) else self.name
 
     def pool(self, features: str, mode: str = "mean") -> str:
@@ -145,7 +145,7 @@ class Graft:
 
     def _is_mask(self, name: str) -> bool:
         """Whether a value is the mask of the tokens, in another type or shape."""
-        while (node := self.search.makers.get(name)) and node.op_type in ("Cast", "Unsqueeze", "Expand"):
+        while (node := self.old.uses.producer_node(name)) and node.op_type in ("Cast", "Unsqueeze", "Expand"):
             name = node.input[0]
         return name == self._token_mask()
 

@@ -76,7 +76,6 @@ def last_layer(contents: Contents, output: str) -> Layer | None:
 class Search:
     def __init__(self, contents: Contents) -> None:
         self._contents, self._data = contents, contents.uses.from_inputs
-        self.makers = {name: node for node in contents.without_weights.graph.node for name in node.output}
 
     @functools.cached_property
     def traced(self) -> Traced:
@@ -94,7 +93,7 @@ class Search:
     def _walk(self, name: str, tail: list[NodeProto]) -> Layer | None:
         """`tail` runs from the output backwards."""
         affine: list[NodeProto] = []
-        while (node := self.makers.get(name)) is not None:
+        while (node := self._contents.uses.producer_node(name)) is not None:
             op, fed = node.op_type, [each for each in node.input if each in self._data]
             if self._is_layer(node):
                 if walking.attribute(node, "post_transform", b"NONE") != b"NONE" and not _squashes(tail):
@@ -130,7 +129,10 @@ class Search:
             return None
         (op, slot), features = _LAYERS[node.op_type], [node.input[0]]
         if node.op_type in QUANTIZED and node.op_type != "DynamicQuantizeMatMul":
-            slots, maker = QUANTIZED[node.op_type].operands[0], self.makers.get(node.input[0])
+            slots, maker = (
+                QUANTIZED[node.op_type].operands[0],
+                self._contents.uses.producer_node(node.input[0]),
+            )
             if maker is not None and maker.op_type in ROUNDING:
                 features = [maker.input[0]]
             elif slots.scale is None:
@@ -179,7 +181,7 @@ class Search:
     def _only_layer_before(self, name: str) -> str:
         found, pending, seen = set[str](), [name], {name}
         while pending:
-            if (node := self.makers.get(name := pending.pop())) is None:
+            if (node := self._contents.uses.producer_node(name := pending.pop())) is None:
                 return ""  # An input reaches the probabilities with no layer between.
             if self._is_layer(node):
                 found.add(name)

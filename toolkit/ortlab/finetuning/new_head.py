@@ -224,7 +224,7 @@ class NewHead(Graft):
             return [node.input[1]]
         if node.op_type not in RESIZING:
             return []
-        sizes = self.search.makers.get("".join(node.input[3:]))
+        sizes = self.old.uses.producer_node("".join(node.input[3:]))
         # torch joins the scores' own first two sizes to the new sides.
         joined = sizes.input if sizes and sizes.op_type == "Concat" else []
         if joined and self.shape(joined[0]) == [2] and stale.isdisjoint(joined[1:]):

@@ -3,10 +3,10 @@
 from collections import defaultdict
 
 from ortlab.analysis import naming
-from ortlab.analysis.uses import Use
 from ortlab.base.errors import ModelError
 from ortlab.finetuning import adapters
 from ortlab.graph import editing, reading, walking
+from ortlab.graph.index import Use
 from ortlab.graph.signature import Array
 from ortlab.model.contents import Contents
 from ortlab.model.quantized import QuantizedTensor, quantized_tensors

@@ -13,7 +13,7 @@ from ortlab.model.contents import Contents
 from ortlab.model.pull_back import pull_back
 from ortlab.model.traced import Traced
 from ortlab.runtime import api
-from ortlab.runtime.bound import BoundGraph
+from ortlab.runtime.executable import Executable
 
 
 class Split:
@@ -59,13 +59,13 @@ class Split:
         self._kept_names = [value.name for value in self._kept]
         self._forward = self._graph([], [*outputs, *statistics.values(), *self._kept], ())
         self.draws = self._forward.draws
-        self._backwards: dict[tuple[bool, ...], tuple[list[str], BoundGraph]] = {}
+        self._backwards: dict[tuple[bool, ...], tuple[list[str], Executable]] = {}
 
     def forward(
         self, leaves: Mapping[str, Array], seed: int
     ) -> tuple[list[Array], list[Array], dict[str, Array]]:
         """The outputs, the new BatchNorm statistics, and what `backward` needs."""
-        results = self._forward.run_unowned(self._feeds(leaves), (seed, 0))
+        results = self._forward.call(self._feeds(leaves), seed=(seed, 0))
         outputs, kept = len(self._arriving), len(self._arriving) + len(self.statistics)
         saved = dict(zip(self._kept_names, results[kept:], strict=True))
         return [result.copy() for result in results[:outputs]], results[outputs:kept], saved
@@ -90,7 +90,7 @@ class Split:
                 if array is not None
             }
         )
-        return dict(zip(names, graph.run_unowned(feeds), strict=True))
+        return dict(zip(names, graph.call(feeds), strict=True))
 
     def _feeds(self, leaves: Mapping[str, Array]) -> dict[str, Array]:
         return {value.name: np.asarray(leaves[name], order="C") for name, value in self._leaves.items()}
@@ -105,7 +105,7 @@ class Split:
         self._rewrite()
         return {name: gradients[value] for name, value in self._leaves.items() if value in gradients}
 
-    def _graph(self, inputs: list[Value], outputs: list[Value], given: Collection[str]) -> BoundGraph:
+    def _graph(self, inputs: list[Value], outputs: list[Value], given: Collection[str]) -> Executable:
         named = {f"ortlab~result{at}": value for at, value in enumerate(outputs)}
         inputs = [*self._leaves.values(), *inputs]
-        return BoundGraph(emitting.to_model(self._g, inputs, named, given, self._nodes), {})
+        return Executable(emitting.to_model(self._g, inputs, named, given, self._nodes), {})
