@@ -179,3 +179,13 @@ def test_the_preset_head_is_what_makes_the_output(form):
     tensors = {name: normal(*shape, seed=at) for at, (name, shape) in enumerate(shapes.items())}
     model = ortlab.load(graph(f"g (float[n, 4] x) => (float[n, ?] y) {{ {BODY} {tail} }}", **tensors))
     assert model.preset("head").trainable == ["w2", "b2", *more]
+
+
+def test_a_regressors_units_go_with_its_head():
+    text = f"g (float[n, 4] x) => (float[n, 1] y) {{ {BODY} s = Mul(mean, spread)  y = Add(s, offset) }}"
+    units = {"spread": np.float32(30), "offset": np.float32(500)}
+    model = ortlab.load(graph(text, w1=normal(4, 8), w2=normal(8, 1), b2=normal(1), **units)).replace_head(3)
+    features = np.maximum(normal(2, 4) @ normal(4, 8), 0)
+    np.testing.assert_allclose(
+        ortlab.Session(model).predict(normal(2, 4)), head_of(model, features), atol=1e-5
+    )

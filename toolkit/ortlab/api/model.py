@@ -21,6 +21,7 @@ from ortlab.model.contents import Contents
 from ortlab.model.diagnosis import Diagnosis
 from ortlab.model.parameter import Parameters
 from ortlab.model.state import ModelState
+from ortlab.pretrained import saving
 
 
 @guarded
@@ -238,6 +239,22 @@ class Model:
         """
         with self.core.lock:
             writing.write(*surgery.for_saving(self.core), path)
+
+    def save_pretrained(self, folder: PathLike) -> None:
+        """Write a folder in the layout of the Hugging Face Hub, for `Predictor`, `load` or transformers.js.
+
+        The graph is what `save` writes, with a free batch axis wherever it is proved to work with one.
+
+        Args:
+            folder: Gets `onnx/model.onnx`, `config.json` with the class names, the tokenizer's or the
+                pictures' settings, and a short `README.md`, unless it has one that a person wrote or edited.
+
+        Example:
+            >>> ortlab.toys.mlp([2, 4, 2]).replace_head(["left", "right"]).save_pretrained("sides")
+            >>> ortlab.load("sides").classes
+            ['left', 'right']
+        """
+        saving.save(self.core, folder)
 
     def replace_head(
         self, classes: int | Iterable[str], *, output: str | None = None, seed: int = 0, pool: bool = True

@@ -99,7 +99,9 @@ class Search:
                 if walking.attribute(node, "post_transform", b"NONE") != b"NONE" and not _squashes(tail):
                     tail.append(helper.make_node("Softmax", [], [], axis=1))
                 return self._layer(node, tail[::-1], affine[::-1])
-            if op in _BIASING and len(fed) == 1 and not any(each.op_type in _BIASING for each in affine):
+            if scaled := self._before_units(node):
+                name = scaled
+            elif op in _BIASING and len(fed) == 1 and not any(each.op_type in _BIASING for each in affine):
                 affine, name = [*affine, node], fed[0]
             elif op == "Add" and any(entry.key == BESIDE for entry in node.metadata_props):
                 name = node.input[0]
@@ -118,6 +120,14 @@ class Search:
                 name, spelled = self._behind_probabilities(name)
                 tail += spelled
         return None
+
+    def _before_units(self, node: NodeProto) -> str:
+        """`y`, if `node` makes `y * spread + mean` with fixed numbers: a regressor's way to real units."""
+        product = self._contents.uses.producer_node(node.input[0]) if node.op_type == "Add" else None
+        if product is None or product.op_type != "Mul":
+            return ""
+        fixed = {tensor.initializer for tensor in self._contents.tensors if tensor.kind != "weight"}
+        return product.input[0] if fixed.issuperset((node.input[1], product.input[1])) else ""
 
     def _is_layer(self, node: NodeProto) -> bool:
         if node.op_type not in _LAYERS or node.input[0] not in self._data:

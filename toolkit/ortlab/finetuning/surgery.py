@@ -11,6 +11,7 @@ from onnx import ModelProto
 from ortlab.base import files
 from ortlab.base.errors import FileError, UsageError, listing, real_number, suggestion, warn, whole_number
 from ortlab.base.locking import Uninterrupted
+from ortlab.data.text import TextPreparation
 from ortlab.finetuning import adapters, class_names, peft_files, peft_fitting
 from ortlab.finetuning.graft import Graft, with_pooling
 from ortlab.finetuning.new_head import NewHead
@@ -32,7 +33,7 @@ def replace_head(
     names = class_names.checked(classes) if class_names.are_names(classes) else []
     count = whole_number("classes", len(names) or classes, most=MOST_CLASSES)
     seed, pool = whole_number("seed", seed, least=0), _flag("pool", pool)
-    with _operating(model):
+    with operating(model):
         before = adapters.found_in(model.contents)
         graft = NewHead(model.contents, count, output, seed, pool)
         class_names.keep_learned_rows(graft, model.preprocessor.classes.get(graft.name, []), names)
@@ -47,7 +48,7 @@ def add_pooling(model: ModelState, mode: str, normalize: bool) -> None:
     if mode not in POOLINGS:
         raise UsageError(f"There is no pooling {mode!r}. {suggestion(str(mode), POOLINGS)}")
     normalize = _flag("normalize", normalize)
-    with _operating(model):
+    with operating(model):
         graft, step = with_pooling(model.contents, mode, normalize), {"mode": mode, "normalize": normalize}
         _take(model, graft, step, f"add_pooling({mode!r}, normalize={normalize})")
 
@@ -77,7 +78,10 @@ def _commit(graft: Graft, step: dict[str, Any]) -> Contents:
 
 
 def _forget_outputs(model: ModelState, step: dict[str, Any]) -> None:
-    model.preprocessor.forget_outputs(model.inputs)
+    record = model.preprocessor
+    record.forget_outputs(model.inputs)
+    if isinstance(record.preparation, TextPreparation):
+        record.preparation = record.preparation.for_new_head(tags=not step.get("pool", True))
 
 
 def _flag(name: str, value: object) -> bool:
@@ -89,7 +93,7 @@ def _flag(name: str, value: object) -> bool:
 def add_lora(model: ModelState, patterns: tuple[str, ...], rank: int, alpha: float | None, seed: int) -> None:
     rank, seed = whole_number("rank", rank, most=MOST_RANK), whole_number("seed", seed, least=0)
     scale = 1.0 if alpha is None else real_number("alpha", alpha, below=MOST_ALPHA, positive=True) / rank
-    with _operating(model):
+    with operating(model):
         chosen = {each for pattern in patterns or [None] for each in adapters.matching(model, pattern)}
         in_order = (each for each in parameter.in_order(model) if each in chosen)
         call = _call("add_lora", *patterns, rank=rank, alpha=alpha, seed=seed)
@@ -100,7 +104,7 @@ def add_lora(model: ModelState, patterns: tuple[str, ...], rank: int, alpha: flo
 
 def load_adapter(model: ModelState, folder: files.PathLike) -> None:
     stored = peft_files.read(folder)
-    with _operating(model):
+    with operating(model):
         old = model.contents
         done = peft_files.grafts_of(old.without_weights)
         steps = stored.grafts[len(done) :] if stored.grafts[: len(done)] == done else stored.grafts
@@ -162,7 +166,8 @@ def _warn_of_lost_adapters(before: list[adapters.Adapter], after: list[adapters.
 
 
 @contextlib.contextmanager
-def _operating(model: ModelState) -> Iterator[None]:
+def operating(model: ModelState) -> Iterator[None]:
+    """Holds a model still while its graph changes, and announces the change."""
     if any(run.active for run in model.runs):
         raise UsageError("The graph cannot change during a run. Stop the session first.")
     with model.toggling, model.lock, Uninterrupted():
