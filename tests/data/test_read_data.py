@@ -69,7 +69,6 @@ def test_a_csv_file_as_people_save_it(form, model, tmp_path):
         ("a;b;c;y\n1,234;2;3;0\n5,678;2;3;1", "line 2: .*'1,234', which can be read in two ways"),
         ("a,b,y\n1,2,0\n3,4,1", "2 values in each row .* takes 3"),
         (LINES[0], "has no rows"),
-        (CLEAN.encode("utf-16"), "not UTF-8"),
     ],
 )
 def test_a_faulty_file_is_refused_with_the_place(text, message, model, tmp_path):

@@ -1,0 +1,125 @@
+"""Puts the standardizing of a table's columns into a user's own graph, and tells whether that is safe."""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+from onnx import helper
+
+from ortlab.analysis.uses import Uses
+from ortlab.graph import editing
+from ortlab.graph.signature import Array, Port
+from ortlab.model.contents import Contents
+from ortlab.model.tensor import Tensor
+
+_SCOPE = "scaling"
+_LAYERS = frozenset("Gemm MatMul Conv Einsum RNN GRU LSTM".split())
+_CHANCE = 1e-4  # That freshly drawn weights fail the test for them.
+
+
+class Units(NamedTuple):
+    mean: Array
+    std: Array
+
+
+def is_scaled(contents: Contents) -> bool:
+    """Whether `rescaled` has put anything into this graph."""
+    return any(node.name.startswith(f"/{_SCOPE}/") for node in contents.without_weights.graph.node)
+
+
+def reaches_layers_as_it_is(uses: Uses, name: str) -> bool:
+    """False for an input that the graph scales, normalizes or looks up for itself."""
+    found = uses.of(name)
+    return bool(found) and all(
+        reaches_layers_as_it_is(uses, use.node.outputs[0])
+        if use.node.op in ("Concat", "Dropout")
+        else use.node.op in _LAYERS
+        for use in found
+    )
+
+
+def ends_in_a_layer(contents: Contents, output: str) -> bool:
+    """False for an output that the graph squashes or scales for itself."""
+    uses = contents.uses
+    while (node := uses.producer.get(output)) and node.op in (
+        "Add",
+        "Squeeze",
+        "Reshape",
+        "Flatten",
+        "Identity",
+    ):
+        output = next((name for name in node.inputs if name in uses.from_inputs), "")
+    return uses.maker(output) in _LAYERS and not uses.direct.get(
+        contents.without_weights.graph.output[0].name
+    )
+
+
+def looks_untrained(contents: Contents) -> bool:
+    """Training moves every bias, and pushes some weights past the bound that they were drawn within."""
+    weights = [each.array for each in contents.tensors if each.kind == "weight"]
+    matrices, vectors = (
+        [each for each in weights if each.ndim > 1],
+        [each for each in weights if each.ndim < 2],
+    )
+    level = all(np.ptp(each) == 0 and (each.size > 1 or not each.any()) for each in vectors)
+    return bool(matrices) and ((bool(vectors) and level) or all(map(_is_uniform_draw, matrices)))
+
+
+def _is_uniform_draw(matrix: Array) -> bool:
+    """Whether the largest weight lies just under a bound of torch, Keras or scikit-learn."""
+    kernel = math.prod(matrix.shape[2:])
+    fans = [size * kernel for size in matrix.shape[:2]]
+    bounds = [math.sqrt(factor / fan) for fan in fans for factor in (1, 3, 6)]
+    bounds += [math.sqrt(factor / sum(fans)) for factor in (2, 6, 12, 6 * (5 / 3) ** 2)]
+    largest = float(np.abs(matrix).max())
+    return any(bound * _CHANCE ** (1 / matrix.size) <= largest <= bound * (1 + 1e-6) for bound in bounds)
+
+
+def rescaled(contents: Contents, inputs: Mapping[str, Units], outputs: Mapping[str, Units]) -> Contents:
+    """A graph that standardizes just these inputs, and gives just these outputs in real units."""
+    editor = editing.Editor((contents := unscaled(contents)).without_weights)
+    graph, added = editor.graph, list[Tensor]()
+    ports = {entry.name: Port.of(entry) for entry in (*graph.input, *graph.output)}
+
+    def constant(name: str, role: str, value: Array) -> str:
+        dtype = ports[name].dtype
+        stored = editor.declare(f"{_SCOPE}.{name}.{role}", dtype, value.shape)
+        array = value.astype(helper.tensor_dtype_to_np_dtype(dtype))
+        added.append(Tensor(stored, stored, "constant", "a statistic of the training rows", array))
+        return stored
+
+    editor.scope = _SCOPE
+    for name, (mean, std) in inputs.items():
+        centred = editor.add("Sub", name, constant(name, "mean", mean))
+        editing.redirect(graph, {name: editor.add("Div", centred, constant(name, "std", std))})
+    for name, (mean, std) in outputs.items():
+        inner = _rename(editor, name, editor.unused(f"{name}.standardized"))
+        editor.add("Add", editor.add("Mul", inner, constant(name, "std", std)), constant(name, "mean", mean))
+        editor.nodes[-1].output[0] = name
+    return Contents(editor.finish(ahead=True), [*contents.tensors, *added], contents.unread)
+
+
+def unscaled(contents: Contents) -> Contents:
+    if not is_scaled(contents):
+        return contents
+    editor = editing.Editor(contents.without_weights)
+    own = [node for node in contents.without_weights.graph.node if node.name.startswith(f"/{_SCOPE}/")]
+    first_inputs = {node.output[0]: node.input[0] for node in own}
+    gone = {name for node in own for name in (node.input[1], *node.output)}
+    outputs = list(contents.without_weights.graph.output)
+    editing.remove(editor.graph, gone)
+    editing.replace(editor.graph.output, outputs)
+    for node in own:
+        if node.op_type == "Div":
+            editing.redirect(editor.graph, {node.output[0]: first_inputs[node.input[0]]})
+        elif node.op_type == "Add":
+            _rename(editor, first_inputs[node.input[0]], node.output[0])
+    kept = [tensor for tensor in contents.tensors if tensor.initializer not in gone]
+    return Contents(editor.model, kept, contents.unread)
+
+
+def _rename(editor: editing.Editor, old: str, new: str) -> str:
+    for node in editor.graph.node:
+        node.output[:] = [new if name == old else name for name in node.output]
+    return new
