@@ -29,7 +29,7 @@ MODULES = (
 )
 # The classes that calls return. Users never make one, so these have attributes and no arguments.
 RESULTS = {
-    "api.reading": "Split",
+    "data.splitting": "Split",
     "data.preprocessor": "Preprocessor",
     "drawing.selection": "Selection",
     "experiments.rates": "RateSearch",

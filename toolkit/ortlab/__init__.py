@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from ortlab.api.predictor import Predictor
     from ortlab.api.reading import read_data
     from ortlab.api.session import Session
+    from ortlab.api.table_models import from_table
     from ortlab.api.tensorboard import TensorBoard
     from ortlab.api.timing import time_binding
     from ortlab.experiments.rates import find_lr
@@ -61,6 +62,7 @@ __all__ = [
     "export_generator",
     "extensions",
     "find_lr",
+    "from_table",
     "from_torch",
     "load",
     "losses",
@@ -76,6 +78,7 @@ __all__ = [
 
 # Imported on first use, so that `import ortlab` is quick, and `doctor` works when the runtime does not.
 _HOMES = {
+    "from_table": "api.table_models",
     "read_data": "api.reading",
     "find_lr": "experiments.rates",
     "sweep": "experiments.sweeps",
