@@ -110,7 +110,8 @@ def _repeated_calls(given: Mapping[Item, Path], known: Container[Path]) -> dict[
     """The module of each path such as `attention_3`, where that is a further call of `attention`."""
     weights = defaultdict[Path, set[str]](set)
     for item, path in given.items():
-        weights[path].update(item.weights)
+        # A fused activation adds the bias of the layer before it.
+        weights[path].update(() if item.op in ("BiasGelu", "FastGelu") else item.weights)
     parents = {path[:depth] for path in weights for depth in range(len(path))}
     return {
         path: first

@@ -16,6 +16,7 @@ _GENERATED = re.compile(
     r"onnx::.*|\d+|.*_output_\d+|(val|_v|const_fold_opt_?)_\d+|"
     r"(t|permute|transpose|view|unsqueeze|expand|embedding|slice|cat|clone|_to_copy)(_\d+)?"
 )
+_FUSION = re.compile(r"(/\w+Fusion/(_token_\d+)?)+$")
 
 
 def is_generated(name: str) -> bool:
@@ -40,7 +41,10 @@ def path_of(node: NodeProto) -> tuple[str, ...] | None:
         if entry.key == "pkg.torch.onnx.name_scopes" and isinstance(entry.value, str):
             scopes = re.findall(r"'([^']*)'", entry.value)
             return slashed_path(f"{scopes[-2]}/") if len(scopes) > 1 else ()
-    name = node.name
+    # The runtime's optimizer appends its own step to a name, or leaves a path only in the output's name.
+    name = _FUSION.sub("", node.name)
+    if node.domain == "com.microsoft" and "/" not in name and node.output and node.output[0].startswith("/"):
+        name = node.output[0]
     if ";" in name and not name.startswith("/"):
         # TensorFlow Lite lists all that it fused. Of those, the bias is what surely belongs to the layer.
         fused = name.split(";")

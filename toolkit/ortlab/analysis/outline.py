@@ -1,7 +1,7 @@
 """A graph as nested scopes."""
 
 from collections import ChainMap, Counter
-from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, MutableMapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -14,6 +14,8 @@ from ortlab.analysis.nesting import Nesting
 from ortlab.base.errors import UnknownNameError, suggestion
 from ortlab.graph import walking
 from ortlab.graph.signature import inputs_of
+
+_CONVERTING = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear")
 
 
 class Outline:
@@ -53,16 +55,23 @@ class Outline:
                 item.nodes = sum(child.nodes for child in item.children)
 
     @classmethod
-    def of(cls, model: ModelProto, weights: Mapping[str, str], shape_nodes: bool = False) -> "Outline":
+    def of(
+        cls,
+        model: ModelProto,
+        weights: Mapping[str, str],
+        shape_nodes: bool = False,
+        rescaling: Container[str] = (),
+    ) -> "Outline":
         """`weights` gives the readable name of each stored tensor that can learn.
 
         Shape arithmetic and work on weights alone get no item, unless `shape_nodes`. Their weights go to the
-        node that uses the result.
+        node that uses the result. Neither do the nodes that turn floats into codes and back, so that a
+        quantized file looks like its float twin. `rescaling` has the values that follow an integer product.
         """
         graph, root = model.graph, Item("", role="scope")
         ports = [Item(e.name, e.name, "input", outputs=[e.name], nodes=0) for e in inputs_of(graph)]
         file_names = {weight: name for name, weight in reversed(list(weights.items()))}
-        reader = _Reader(model, shape_nodes or not ports, file_names)
+        reader = _Reader(model, shape_nodes or not ports, file_names, rescaling)
         sources = {name: _Source(None, (weight,)) for name, weight in weights.items()}
         sources |= {port.name: _Source(port, ()) for port in ports}
         reader.read(graph.node, root, sources, "")
@@ -137,10 +146,11 @@ class Outline:
 
 
 class _Source(NamedTuple):
-    """Where a value comes from: an item, or else weights."""
+    """Where a value comes from: an item, or else weights. Codes name the `floats` that they stand for."""
 
     item: Item | None
     weights: tuple[str, ...]
+    floats: str = ""
 
 
 Sources = MutableMapping[str, _Source]
@@ -151,13 +161,15 @@ def _connect(item: Item, names: Iterable[str], sources: Sources, prefix: str) ->
     item.weights = list(dict.fromkeys(weight for source in found.values() for weight in source.weights))
     for name, source in found.items():
         if source.item is not None:
-            item.read(source.item, prefix + name)
+            item.read(source.item, prefix + (source.floats or name))
 
 
 class _Reader:
-    def __init__(self, model: ModelProto, everything: bool, file_names: Mapping[str, str]) -> None:
+    def __init__(
+        self, model: ModelProto, everything: bool, file_names: Mapping[str, str], rescaling: Container[str]
+    ) -> None:
         self.nesting, self.corrections, self.homes = Nesting(), dict[str, str](), dict[str, list[Path]]()
-        self._file_names = file_names
+        self._file_names, self._rescaling = file_names, rescaling
         self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         self._everything = everything
 
@@ -165,6 +177,8 @@ class _Reader:
         """`prefix` keeps a function's names for values apart from the graph's."""
         items = []
         for node in nodes:
+            if not self._everything and self._absorbed(node, sources, prefix):
+                continue
             sizes_only = node.op_type in ("Shape", "Size") and not self._everything
             read = [] if sizes_only else [sources[name] for name in walking.reads(node) if name in sources]
             shown = self._everything or node.op_type.startswith("Random") or any(each.item for each in read)
@@ -186,6 +200,26 @@ class _Reader:
                 if item.module not in (homes := self.homes.setdefault(name, [])):
                     homes.append(item.module)
         self.nesting.fill(scope, items, at_top=not scope.name)
+
+    def _absorbed(self, node: NodeProto, sources: Sources, prefix: str) -> bool:
+        """Whether a node only converts between floats and codes. It then counts as part of its source."""
+        op = node.op_type
+        if op in _CONVERTING and node.input and (source := sources.get(node.input[0])) and source.item:
+            floats = source.floats or node.input[0] if op == "DynamicQuantizeLinear" else source.floats
+            sources[node.output[0]] = source._replace(floats=floats)
+            return True
+        if prefix or op not in ("Add", "Cast", "Mul") or node.output[0] not in self._rescaling:
+            return False
+        read = [sources[name] for name in node.input if name in sources]
+        layers = [source.item for source in read if source.item]
+        if len(layers) != 1:
+            return False
+        (layer,) = layers
+        layer.weights = list(
+            dict.fromkeys([*layer.weights, *(name for each in read for name in each.weights)])
+        )
+        layer.outputs, sources[node.output[0]] = list(node.output), _Source(layer, ())
+        return True
 
     def _item(self, node: NodeProto, sources: Sources, prefix: str) -> Item:
         op, label = node.op_type, walking.label(node)

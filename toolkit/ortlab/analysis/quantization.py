@@ -17,13 +17,17 @@ from ortlab.graph.signature import FLOATS
 # What ONNX Runtime's quantizers and onnxruntime-genai add to a weight's name.
 _SUFFIX = re.compile(r"(_Transposed)?(_quantized|(_DQ)?_Q\d(G\d+)?)$")
 _MOVES = ("Gather", "Transpose", "Reshape", "Identity")
+_KEEP_CODES = ("MaxPool", "Flatten", "Squeeze", "Unsqueeze", "Resize", "Pad", "Slice", "Split", "Relu")
+_UNSCALED = ("MatMulInteger", "ConvInteger")
+_LAYOUT_ATTRIBUTES = frozenset("K N accuracy_level bits block_size gather_axis quantize_axis".split())
 
 
 class Encoding(NamedTuple):
     """How stored `codes` become real numbers. The other strings name tensors too, or are empty.
 
     The scales run along `axis`, one for each `block` of entries if that is not 0. With `bits`, several
-    codes share a byte. `matrix` is MatMulNBits' (K, N).
+    codes share a byte. `matrix` is MatMulNBits' (K, N). `unknown` names an attribute that may change the
+    layout, with which the codes cannot be decoded.
     """
 
     codes: str
@@ -34,13 +38,18 @@ class Encoding(NamedTuple):
     bits: int = 0
     matrix: tuple[int, int] | None = None
     groups: str = ""
+    unknown: str = ""
 
 
 class Rescaled(NamedTuple):
-    """The nodes that turn an integer product into floats, and the scale of each of its operands."""
+    """The nodes that turn an integer product into floats, and the scale of each of its operands.
+
+    `bias` is what the first of them adds while all is still integers, if any.
+    """
 
     nodes: list[NodeProto]
     scales: tuple[str, str]
+    bias: str
 
 
 class Product(NamedTuple):
@@ -80,12 +89,24 @@ def is_scale(use: Use, uses: GraphIndex) -> bool:
         found = quantized_ops.operands(op, len(use.node.inputs))
         return slot in (*(QUANTIZED[op].result or ()), *(at for each in found for at in each[1:]))
     if op == "Mul":
-        other = uses.producer.get(uses.other_operand(use))
-        source = uses.maker(other.inputs[0]) if other and other.op == "Cast" else ""
-        return source in ("MatMulInteger", "ConvInteger") or bool(
-            other and other.op == "DynamicQuantizeLinear"
-        )
+        other = uses.other_operand(use)
+        return uses.maker(other) == "DynamicQuantizeLinear" or _is_cast_product(other, uses)
     return op in ("QuantizeLinear", "DequantizeLinear") and slot > 0
+
+
+def is_layer_output(name: str, uses: GraphIndex) -> bool:
+    """Whether a value is the float result of a layer that multiplies integers."""
+    if uses.maker(name) == "Mul":
+        return any(_is_cast_product(each, uses) for each in uses.producer[name].inputs)
+    return uses.maker(name) in ("MatMulNBits", "DynamicQuantizeMatMul", "MatMulIntegerToFloat")
+
+
+def _is_cast_product(name: str, uses: GraphIndex) -> bool:
+    if uses.maker(name) != "Cast":
+        return False
+    integers = uses.producer[name].inputs[0]
+    terms = uses.producer[integers].inputs if uses.maker(integers) == "Add" else [integers]
+    return any(uses.maker(each) in _UNSCALED for each in terms)
 
 
 class Quantization:
@@ -110,7 +131,7 @@ class Quantization:
                 name, products = float_name(encoding.codes), list(self._products(node, slot, shape))
                 weight = found.setdefault(encoding.codes, Weight(name, shape, encoding, []))
                 weight.products.extend(products)
-                stand_ins += self._as_float_layers(node, encoding, products)
+                stand_ins += self._as_float_layers(node, slot, encoding, products)
         taken = {name for name, tensor in self.stored.items() if tensor.data_type in FLOATS}
         wanted = [weight.name for weight in found.values()]
         readable = naming.readable_names(wanted, [*taken, *wanted], GraphIndex(stand_ins, ()))
@@ -151,12 +172,16 @@ class Quantization:
         return encoding.matrix or ((*dims[:-1], dims[-1] * 8 // encoding.bits) if encoding.bits else dims)
 
     def rescaled(self, node: NodeProto) -> Rescaled | None:
-        """For MatMulInteger and ConvInteger: a Cast follows, and then products with the two scales."""
-        nodes, factors = list[NodeProto](), list[str]()
+        """For MatMulInteger and ConvInteger: perhaps a bias follows, then a Cast, then the two scales."""
+        nodes, factors, bias = list[NodeProto](), list[str](), ""
+        readers = self._uses.consumer_nodes(node.output[0])
+        if [each.op_type for each in readers] == ["Add"]:
+            nodes, bias = readers, next(name for name in readers[0].input if name != node.output[0])
+        head = len(nodes)
         while len(factors) < 2:
             value = (nodes or [node])[-1].output[0]
             readers = self._uses.consumer_nodes(value)
-            if len(readers) != 1 or readers[0].op_type != ("Mul" if nodes else "Cast"):
+            if len(readers) != 1 or readers[0].op_type != ("Mul" if nodes[head:] else "Cast"):
                 return None
             nodes.append(readers[0])
             for name in readers[0].input:
@@ -174,7 +199,37 @@ class Quantization:
             return known, second in self.stored, self._is_single(first), named
 
         first, second = max(factors, factors[::-1], key=fit)
-        return Rescaled(nodes, (first, second))
+        return Rescaled(nodes, (first, second), bias)
+
+    def rescaling(self) -> set[str]:
+        """The values that are made between each integer product and its float result, with that result."""
+        found = (self.rescaled(node) for node in self._graph.node if node.op_type in _UNSCALED)
+        return {node.output[0] for each in found if each for node in each.nodes}
+
+    def unrounded_bias(self, integers: str) -> str:
+        """The stored floats that the graph divides by the scales and rounds to these integers, or nothing."""
+        while (node := self.producer(integers)) is not None:
+            if node.op_type == "Div":
+                return str(node.input[0]) if node.input[0] in self.stored else ""
+            if node.op_type not in ("Reshape", "Cast", "Floor", "Round", "Add"):
+                break
+            integers = node.input[0]
+        return ""
+
+    def units(self, codes: str) -> tuple[str, str] | None:
+        """The scale and the zero point of a computed value, if it holds codes."""
+        while (node := self.producer(codes)) is not None:
+            if node.op_type == "QuantizeLinear":
+                return node.input[1], input_at(node, 2)
+            if node.op_type in QUANTIZED:
+                scale, zero = (
+                    input_at(node, slot) for slot in QUANTIZED[node.op_type].result or (None, None)
+                )
+                return (scale, zero) if scale else None
+            if node.op_type not in (*_MOVES, *_KEEP_CODES):
+                break
+            codes = node.input[0]
+        return None
 
     def _scale_of(self, codes: str) -> str:
         maker = self.producer(codes)
@@ -198,12 +253,14 @@ class Quantization:
     def _blockwise(self, node: NodeProto, form: dict[str, Any]) -> Encoding:
         codes, scale, zero = (input_at(node, slot) for slot in BLOCKWISE[node.op_type])
         block, bits = form.get("block_size", 128), form.get("bits", 4)
+        unknown = min((name for name in form.keys() - _LAYOUT_ATTRIBUTES if form[name]), default="")
         if node.op_type == "MatMulNBits":
             matrix = form.get("K", 0), form.get("N", 0)
-            return Encoding(codes, (scale,), zero, -1, block, bits, matrix, input_at(node, 4))
+            return Encoding(codes, (scale,), zero, -1, block, bits, matrix, input_at(node, 4), unknown)
         source = self.stored.get(self._behind(codes))
         packed = source is not None and source.data_type == TensorProto.UINT8
-        return Encoding(codes, (scale,), zero, form.get("quantize_axis", 1), block, bits if packed else 0)
+        axis = form.get("quantize_axis", 1)
+        return Encoding(codes, (scale,), zero, axis, block, bits if packed else 0, unknown=unknown)
 
     def _behind(self, name: str) -> str:
         while name not in self.stored and (node := self.producer(name)) and node.op_type in _MOVES:
@@ -243,7 +300,7 @@ class Quantization:
                 yield Product(reader, reader, flipped != bool(walking.attribute(reader, "transB", 0)))
 
     def _as_float_layers(
-        self, node: NodeProto, encoding: Encoding, products: list[Product]
+        self, node: NodeProto, slot: int, encoding: Encoding, products: list[Product]
     ) -> list[walking.FlatNode]:
         """Nodes that read the weight as the float model did, for `naming` to go by."""
         name = float_name(encoding.codes)
@@ -256,5 +313,9 @@ class Quantization:
                 use.node._replace(inputs=[name if at == use.slot else "" for at in range(use.slot + 1)])
                 for use in self._uses.of(node.output[0])
             ]
-        op = QUANTIZED[node.op_type].float_op.rpartition(":")[2] if node.op_type in QUANTIZED else "Gather"
-        return [walking.FlatNode(op, [""] * len(encoding.scales) + [name], list(node.output), node)]
+        if node.op_type not in QUANTIZED:
+            return [walking.FlatNode("Gather", [name], list(node.output), node)]
+        slots = [each.codes for each in quantized_ops.operands(node.op_type, len(node.input))]
+        before = slots.index(slot) if slot in slots else len(slots)  # A bias follows the operands.
+        op = QUANTIZED[node.op_type].float_op.rpartition(":")[2]
+        return [walking.FlatNode(op, [""] * before + [name], list(node.output), node)]

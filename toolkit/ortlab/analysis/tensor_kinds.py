@@ -168,12 +168,10 @@ class _Judge:
 
     def _is_bias(self, use: Use) -> bool:
         maker = self._maker(self.uses.other_operand(use))
-        if (
-            use.node.op != "Add"
-            or maker is None
-            or maker.op not in ("MatMul", "Gemm", "Conv", "ConvTranspose")
-        ):
+        if use.node.op != "Add" or maker is None:
             return False
+        if maker.op not in ("MatMul", "Gemm", "Conv", "ConvTranspose"):
+            return quantization.is_layer_output(maker.outputs[0], self.uses)
         return not self.uses.from_inputs.issuperset(maker.inputs)
 
     def _follows_constant_node(self, use: Use) -> bool:
@@ -214,7 +212,7 @@ class _Judge:
 
     def _is_inert(self, use: Use, array: Array, name: str) -> bool:
         """Whether a uniform tensor is an initial state, a fill or an empty mask: not a new weight."""
-        if use.node.op in ("RNN", "GRU", "LSTM", "Scan", "Loop", "Where", "Attention"):
+        if use.node.op in ("RNN", "GRU", "LSTM", "DynamicQuantizeLSTM", "Scan", "Loop", "Where", "Attention"):
             return not re.search(r"\.\w", name)
         if use.node.op.startswith("Scatter"):
             return True

@@ -19,6 +19,7 @@ from ortlab.model.quantized import decoded, reader
 
 _RANGES = {"int4": (-8, 7), "uint4": (0, 15), "int2": (-2, 1), "uint2": (0, 3)}
 _BOUNDED = ("Relu", "Clip", "Sigmoid", "Softmax", "Tanh", "HardSigmoid")
+_FAR = float("inf")
 _INDEXING = ("Shape", "Size", "ArgMax", "ArgMin")
 
 
@@ -39,6 +40,30 @@ def _refusal(node: NodeProto, reason: str) -> ModelError:
         f"The node '{walking.label(node)}' ({node.op_type}) cannot be dequantized, because {reason}. "
         "Open the file without dequantize=True."
     )
+
+
+def _folded_range(low: float, high: float, step: float, named: bool) -> tuple[float | None, float | None]:
+    """The limits of the Relu or Clip that a range of codes may stand for. `named` says that there was a Clip.
+
+    People choose round limits, and calibration finds arbitrary ones. The zero point shifts both ends by up to
+    half a step, but leaves their distance. A limit that is kept by mistake is still the quantized file's own.
+    """
+    if named or _is_rounded(high - low, 3, 1e-6 * (high - low)):
+        return _rounded(low, step / 2), _rounded(high, step / 2)
+    if low == 0:
+        return 0.0, None
+    reached = [_is_rounded(end, 1, step / 2) for end in (low, high)]
+    if not any(reached):
+        return None, None
+    return _rounded(low, step / 2) if reached[0] else -_FAR, _rounded(high, step / 2) if reached[1] else _FAR
+
+
+def _is_rounded(x: float, digits: int, tolerance: float) -> bool:
+    return abs(float(f"{x:.{digits}g}") - x) <= 1.02 * tolerance
+
+
+def _rounded(x: float, tolerance: float) -> float:
+    return next((float(f"{x:.{digits}g}") for digits in (1, 2) if _is_rounded(x, digits, tolerance)), x)
 
 
 class _Rewriter:
@@ -140,9 +165,12 @@ class _Rewriter:
         if form.pop("channels_last", 0) or form.keys() - set(kind.attributes.split()):
             raise _refusal(node, "no float operator has its attributes")
         form.pop("opset", None)
+        bias = input_at(node, kind.float_bias)
         if op.endswith("Integer"):
             if (rescaled := self._source.rescaled(node)) is None:
                 raise _refusal(node, "no Cast and Mul by its two scales follow it")
+            if rescaled.bias and not (bias := self._source.unrounded_bias(rescaled.bias)):
+                raise _refusal(node, "the integers that are added to it come from no float bias")
             self._dropped.update(each.output[0] for each in rescaled.nodes)
             output = rescaled.nodes[-1].output[0]
         inputs = []
@@ -156,6 +184,8 @@ class _Rewriter:
                 units = filter(None, (node.input[slots.scale], input_at(node, slots.zero)))
                 name = self._editor.add("DequantizeLinear", name, *units)
             inputs.append(name)
+        if bias and kind.float_op == "Conv":
+            inputs, bias = [*inputs, bias], ""
         if kind.integer_bias is not None and input_at(node, kind.integer_bias):
             if kind.integer_bias not in stored:
                 raise _refusal(node, "its bias is computed at run time")
@@ -163,7 +193,7 @@ class _Rewriter:
             form |= {"beta": form["alpha"]} if "alpha" in form else {}
         scale, zero = (input_at(node, slot) for slot in kind.result or (None, None))
         result = self._editor.unused(f"{output}_float") if scale else output
-        self._layer(node, kind.float_op, inputs, form, input_at(node, kind.float_bias), result)
+        self._layer(node, kind.float_op, inputs, form, bias, result)
         if scale:
             self._saturate(node, result, output, scale, zero)
 
@@ -216,13 +246,15 @@ class _Rewriter:
         low, high = ((int(end) - int(offset.item())) * float(step.item()) for end in ends)
         if self._tuned:
             return low, high
-        for usual in ((0.0, 6.0), (0.0, 1.0), (-1.0, 1.0)):
-            if np.allclose((low, high), usual, rtol=0, atol=step.item() * (0.51 if usual[0] else 0.01)):
-                return usual
         # The value took over the name of the dropped node's output.
-        if "clip" in (output if node.op_type in QUANTIZED else value).rpartition("/")[2].lower():
-            return low, high
-        return (0.0, None) if low == 0 else (None, None)
+        name = output if node.op_type in QUANTIZED else value
+        maker = node if node.op_type in QUANTIZED else self._source.producer(value)
+        if maker is None:  # No quantizer drops the node that reads an input.
+            return None, None
+        label = maker.name.removesuffix("_quant")
+        if label.startswith("/") and name.startswith(f"{label}_output_"):
+            return (0.0, None) if low == 0 else (None, None)
+        return _folded_range(low, high, float(step.item()), "clip" in name.rpartition("/")[2].lower())
 
     def _alias(self, name: str, value: str) -> None:
         value = self._same.get(value, value)

@@ -8,8 +8,9 @@ from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any
 
-from onnx import ModelProto, ValueInfoProto
+from onnx import GraphProto, ModelProto, ValueInfoProto, helper
 
+from ortlab.analysis.quantization import Quantization
 from ortlab.base import tables
 from ortlab.base.errors import UnknownNameError, UsageError, suggestion, whole_number
 from ortlab.data.encoder import Encoder, Feeds
@@ -31,6 +32,7 @@ def intermediates(model: ModelState, inputs: Any, names: tuple[str, ...]) -> dic
     wanted = {key: tensor for name in names or ["*"] for key, tensor in _tensors(model, name).items()}
     feeds, skeleton = _feeds(model, inputs), modes.for_inference(model.runnable().skeleton)
     graph = skeleton.graph
+    wanted |= _decoded(model, graph, {key: tensor for key, tensor in wanted.items() if key != tensor})
     made = {name for node in graph.node for name in node.output}
     # BatchNorm has extra outputs only in training.
     outputs = dict.fromkeys(tensor for tensor in wanted.values() if tensor in made)
@@ -41,6 +43,16 @@ def intermediates(model: ModelState, inputs: Any, names: tuple[str, ...]) -> dic
         results = runnable.inference_graph(skeleton, model.contents).run(feeds) if outputs else {}
     results |= {name: feeds[name].copy() for name in wanted.values() if name in feeds}
     return {key: results[tensor] for key, tensor in wanted.items() if tensor in results}
+
+
+def _decoded(model: ModelState, graph: GraphProto, wanted: Mapping[str, str]) -> dict[str, str]:
+    """Adds nodes that give real numbers for each module whose output is the codes of a quantized graph."""
+    source, found = Quantization(model.contents.without_weights, model.contents.uses), {}
+    for key, tensor in wanted.items():
+        if key in model.graph_info().outline.modules and (units := source.units(tensor)):
+            found[key] = f"ortlab~decoded{len(found)}"
+            graph.node.append(helper.make_node("DequantizeLinear", [tensor, *units], [found[key]]))
+    return found
 
 
 def _tensors(model: ModelState, name: str) -> dict[str, str]:

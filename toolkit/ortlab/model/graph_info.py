@@ -9,7 +9,8 @@ import onnx
 from onnx import TensorProto, helper
 
 from ortlab.analysis.outline import Outline
-from ortlab.autodiff import costs
+from ortlab.analysis.quantization import Quantization
+from ortlab.autodiff import costs, quantized_ops
 from ortlab.autodiff.dims import Size, Symbol
 from ortlab.autodiff.rehearsal import rehearse
 from ortlab.autodiff.shapes import Type
@@ -75,7 +76,10 @@ class GraphInfo:
     @gc_pause.paused()
     def make_outline(self, shape_nodes: bool) -> Outline:
         weights = {name: each.name for each in self.weights for name in (each.initializer, *each.copies)}
-        return Outline.of(self.contents.without_weights, weights, shape_nodes)
+        skeleton, uses = self.contents.without_weights, self.contents.uses
+        integers = any(node.op.endswith("Integer") for node in uses.nodes)
+        rescaling = Quantization(skeleton, uses).rescaling() if integers else ()
+        return Outline.of(skeleton, weights, shape_nodes, rescaling)
 
     @cached_property
     def values(self) -> dict[str, Described]:
@@ -99,6 +103,8 @@ class GraphInfo:
         counts: dict[str, int | None] = defaultdict(int)
         traced, failure = self._trace(shapes, feeds)
         for node in traced.g.nodes if traced else ():
+            if node.op.rpartition("::")[2] in quantized_ops.ALL and not node.refusal:
+                continue  # Its float form stands beside it, and is counted.
             before, count = counts[node.origin.name], costs.multiply_adds(node, {})
             counts[node.origin.name] = None if before is None or count is None else before + count
         sizes = {name: costs.sizes(value, {}) for name, value in traced.values.items()} if traced else {}

@@ -40,13 +40,17 @@ class QuantizedTensor(Tensor):
 def quantized_tensors(contents: "Contents") -> list[QuantizedTensor]:
     """They are not among `contents.tensors`, which are the float ones."""
     if contents not in _FOUND:
-        _FOUND[contents] = []
-        if any(node.op in quantized_ops.ALL for node in contents.uses.nodes):
-            graph = Quantization(contents.without_weights, contents.uses)
-            floats = {tensor.initializer: tensor for tensor in contents.tensors}
-            read = reader(graph, lambda name: floats[name].array if name in floats else None, contents.unread)
-            _FOUND[contents] = [QuantizedTensor(weight, read) for weight in graph.weights()]
+        _FOUND[contents] = _found(contents)
     return _FOUND[contents]
+
+
+def _found(contents: "Contents") -> list[QuantizedTensor]:
+    if not any(node.op in quantized_ops.ALL for node in contents.uses.nodes):
+        return []
+    graph = Quantization(contents.without_weights, contents.uses)
+    floats = {tensor.initializer: tensor for tensor in contents.tensors}
+    read = reader(graph, lambda name: floats[name].array if name in floats else None, contents.unread)
+    return [QuantizedTensor(weight, read) for weight in graph.weights()]
 
 
 def note(contents: "Contents") -> list[str]:
@@ -86,6 +90,11 @@ def reader(
 
 def decoded(encoding: Encoding, read: Callable[[str], Array]) -> Array:
     """The float32 tensor that the codes stand for."""
+    if encoding.unknown:
+        raise ModelError(
+            f"The weight '{encoding.codes}' cannot be decoded: with its attribute '{encoding.unknown}', its "
+            "bytes are not in the plain layout. Quantize the float model again without that option."
+        )
     try:
         return np.asarray(_decoded(encoding, read), np.float32, order="C")
     except (ValueError, IndexError, ZeroDivisionError) as error:

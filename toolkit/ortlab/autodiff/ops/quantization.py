@@ -128,6 +128,11 @@ def _on_codes(op: str, g: Builder, *given: Value | None, **attributes: Any) -> l
         real = _real(g, codes, scale, zero, axis)
         return _decoded_late(g, real, lambda earlier: _real(g, after(g, codes, earlier), scale, zero, axis))
 
+    scale, zero = map(at, kind.result or (None, None))
+    if op == "QLinearMatMul":  # Older runtimes lack its kernel for this opset.
+        sums = g.MatMulInteger(at(0), at(3), at(2), at(5))
+        units = _spread(g, at(1), sums, -2) * _spread(g, at(4), sums, -1) / scale
+        return [g.QuantizeLinear(g.as_float(sums) * units, 1.0, g.Reshape(zero, []))]
     inputs, form = [operand(each) for each in slots], dict(attributes)
     if op == "DynamicQuantizeMatMul" and g.target.portable:
         inputs[0] = g.DequantizeLinear(*g.op("DynamicQuantizeLinear", inputs[:1], {}, 3))
@@ -138,11 +143,6 @@ def _on_codes(op: str, g: Builder, *given: Value | None, **attributes: Any) -> l
     if (bias := at(kind.float_bias)) is not None:
         reals[0] = reals[0] + bias
     dtype = TensorProto.INT32 if op.endswith("Integer") else FLOAT
-    scale, zero = map(at, kind.result or (None, None))
-    if op == "QLinearMatMul":  # Older runtimes lack its kernel for this opset.
-        sums = g.MatMulInteger(at(0), at(3), at(2), at(5))
-        units = _spread(g, at(1), sums, -2) * _spread(g, at(4), sums, -1) / scale
-        return [g.QuantizeLinear(g.as_float(sums) * units, 1.0, g.Reshape(zero, []))]
     if scale is not None:
         dtype = (zero or at(slots[0].codes)).dtype
     if g.target.portable and op not in STANDARD:
@@ -208,7 +208,10 @@ def matmul_n_bits(
     bits: int = 4,
     block_size: int,
     accuracy_level: int = 0,
+    weight_prepacked: int = 0,
 ) -> Value:
+    if weight_prepacked:
+        raise Unsupported("its codes are prepacked for a GPU's kernel")
     if groups is not None and zeros is not None and zeros.dtype != FLOAT:
         raise Unsupported("it has g_idx, with which the runtime's kernel ignores packed zero points")
     count = -(-K // block_size)
