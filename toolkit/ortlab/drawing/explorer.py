@@ -173,7 +173,7 @@ class Explorer:
         if not (able := self.able(item)):
             return "blocked"
         learning = len(self.model.core.trainable.intersection(able))
-        return "trainable" if learning == len(able) else "mixed" if learning else "frozen"
+        return "trainable" if learning == len(item.weights) else "mixed" if learning else "frozen"
 
     def gradient_path(self) -> set[Link]:
         """The links between a weight that learns and an output, along which a gradient flows back."""

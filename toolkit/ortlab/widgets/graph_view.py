@@ -348,7 +348,7 @@ class GraphView(GraphState):
     def _on_toggle(self, key: int) -> None:
         item = self._explorer.item(key)
         if able := self._explorer.able(item):
-            self._on_set(able, self._explorer.state(item) != "trainable")
+            self._on_set(able, not self._model.core.trainable.issuperset(able))
         else:  # No weight here can learn, so go to the node that blocks the gradient.
             self.select([*causes_of(self._explorer, item), item][0].name)
 

@@ -187,7 +187,7 @@ export default widget("ortlab-graph-view", (tools) => {
   const keysButton = button("Keys", "Keys", toggleKeys);
   return [
     h("header", {},
-      search.element, overlay, h("label", {}, training, "training graph"), h("label", {}, shapes, "shape nodes"), h("label", {}, flat, "flat"),
+      search.element, overlay, h("label", {}, training, "training graph"), h("label", { title: "The nodes that only compute shapes, prepare weights or quantize" }, shapes, "shape nodes"), h("label", {}, flat, "flat"),
       h("span", { class: "note" }), button("The model's properties", "Model", () => send("properties"))),
     main,
     h("div", { class: "tools" },

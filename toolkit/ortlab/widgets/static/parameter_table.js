@@ -74,7 +74,7 @@ export default widget("ortlab-table", ({ get, send, watch }) => {
   function line(entry, rows, depth, isOpen) {
     const name = entry.row ? entry.path : `${entry.path}*`;
     const free = rows.filter(({ locked }) => !locked);
-    const tick = h("input", { type: "checkbox", "aria-label": name, disabled: !free.length, onchange: () => set(rows, tick.checked) });
+    const tick = h("input", { type: "checkbox", "aria-label": name, disabled: !free.length, onchange: () => set(rows, !free.every(({ name }) => trainable.has(name))) });
     const flip = () => (chosen.set(entry.path, !isOpen), draw(), lines.find((other) => other.path === entry.path)?.door.focus());
     const door = entry.row ? h("span", { class: "door" })
       : h("button", { class: "door plain", "aria-label": `${isOpen ? "Close" : "Open"} ${name}`, "aria-expanded": String(isOpen), onclick: flip }, isOpen ? "▾" : "▸");
@@ -109,7 +109,7 @@ export default widget("ortlab-table", ({ get, send, watch }) => {
     trainable = new Set(get("trainable"));
     for (const { row, rows, free, tick, count } of lines) {
       const learning = free.filter(({ name }) => trainable.has(name));
-      tick.checked = learning.length > 0 && learning.length === free.length;
+      tick.checked = learning.length > 0 && learning.length === rows.filter(({ buffer }) => !buffer).length; // A locked weight leaves it a dash.
       tick.indeterminate = learning.length > 0 && !tick.checked;
       const whole = (row?.size ?? sum(rows)).toLocaleString("en");
       count.textContent = tick.indeterminate ? `${sum(learning).toLocaleString("en")} of ${whole}` : whole;
