@@ -132,11 +132,10 @@ def test_a_transformer_is_reused_up_to_its_last_layer(computed):
     assert sum(computed) == 2 * 40
 
 
-def test_a_prepacked_weight_follows_an_assignment():
+def test_a_frozen_weight_follows_an_assignment():
     model = backbone().unfreeze("w0")
     session = ortlab.Session(model)
     session.step(X, Y)
-    assert session.core.engine.training_program(session.core.engine.batch(X, Y)).prepacked._tensors
     for _ in range(2):
         model.parameters["w1"].value *= -0.5
         assert session.evaluate((X, Y))["loss"] == pytest.approx(session.step(X, Y), rel=1e-5)

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import field
 
+from ortlab.base.config import Configurable
 from ortlab.base.errors import real_number, whole_number
 from ortlab.base.typing import Rate
 
 __all__ = ["Cosine", "Linear", "OneCycle", "Step", "Warmup"]
 
 
-class Schedule:
+class Schedule(Configurable):
     """What ortlab's own schedules share. Each has `start`: the update at which it leaves its first rate."""
+
+    _package = "ortlab.schedules"
 
     def __call__(self, step: int) -> float:
         """Look up the learning rate for an update. A session does this by itself.
@@ -36,10 +39,10 @@ class Schedule:
 
     def _check(self, rates: str, counts: str = "steps") -> None:
         for name in rates.split():
-            object.__setattr__(self, name, real_number(name, getattr(self, name)))
+            self._set(**{name: real_number(name, getattr(self, name))})
         for name in counts.split():
-            object.__setattr__(self, name, whole_number(name, getattr(self, name)))
-        object.__setattr__(self, "start", whole_number("start", getattr(self, "start", 0), least=0))
+            self._set(**{name: whole_number(name, getattr(self, name))})
+        self._set(start=whole_number("start", getattr(self, "start", 0), least=0))
 
 
 def rate_at(rate: Rate, step: int) -> float:
@@ -50,8 +53,7 @@ def _ease(start: float, end: float, progress: float) -> float:
     return end + (start - end) * (1 + math.cos(math.pi * min(progress, 1))) / 2
 
 
-@dataclass(frozen=True)
-class Linear(Schedule):
+class Linear(Schedule, name="Linear"):
     """A learning rate that goes from `lr` to `end` in a straight line, and stays there.
 
     Args:
@@ -79,8 +81,7 @@ class Linear(Schedule):
         return self.end + (self.lr - self.end) * max(1 - max(step - self.start, 0) / self.steps, 0)
 
 
-@dataclass(frozen=True)
-class Cosine(Linear):
+class Cosine(Linear, name="Cosine"):
     """A learning rate that goes from `lr` to `end` along half a cosine.
 
     Unlike torch's `CosineAnnealingLR`, it then stays at `end`.
@@ -101,8 +102,7 @@ class Cosine(Linear):
         return _ease(self.lr, self.end, max(step - self.start, 0) / self.steps)
 
 
-@dataclass(frozen=True)
-class Step(Schedule):
+class Step(Schedule, name="Step"):
     """A learning rate that drops by a factor at regular intervals, as torch's `StepLR`.
 
     Args:
@@ -136,8 +136,7 @@ class Step(Schedule):
         return self.start + 4 * self.step_size
 
 
-@dataclass(frozen=True)
-class OneCycle(Schedule):
+class OneCycle(Schedule, name="OneCycle"):
     """A learning rate that rises to `lr` and then falls far below where it began.
 
     It is torch's `OneCycleLR` with `cycle_momentum=False`, and stays at its last rate afterwards.
@@ -177,8 +176,7 @@ class OneCycle(Schedule):
         return _ease(self.lr, first / self.final_div_factor, (step - peak) / (self.steps - 1 - peak))
 
 
-@dataclass(frozen=True)
-class Warmup(Schedule):
+class Warmup(Schedule, name="Warmup"):
     """A learning rate that rises to `lr` in equal parts, to make the first updates gentle.
 
     Args:

@@ -7,7 +7,7 @@ import numpy as np
 
 from ortlab.base.tables import shown
 from ortlab.drawing.figures import new_figure
-from ortlab.inspection.report import Report, caption
+from ortlab.inspection.report import NO_SAMPLE_LOSSES, Report, caption, has_sample_losses
 
 _MOST_CLASSES, _WORST = 20, 8
 
@@ -21,7 +21,7 @@ def report_figure(report: Report) -> Any:
         _by_class(right, report, chosen := report._tally.busiest(_MOST_CLASSES))
         _confusion(left, report, chosen) if report.task == "classes" else _histogram(left, report)
     else:
-        _scatter(left, report) if report.task == "values" else left.set_axis_off()
+        {"values": _scatter, "ranks": _ranks}.get(report.task, _nothing)(left, report)
         _histogram(right, report)
     for panel in (left, right):
         panel.spines[["top", "right"]].set_visible(False)
@@ -52,11 +52,14 @@ def _confusion(panel: Any, report: Report, chosen: list[int]) -> None:
 
 def _by_class(panel: Any, report: Report, chosen: list[int]) -> None:
     places = np.arange(len(chosen))
-    for shift, name in ((-0.2, "precision"), (0.2, "recall")):
-        panel.barh(places + shift, getattr(report, name)[chosen], 0.4, label=name)
+    measures = {"precision": report.precision, "recall": report.recall, "IoU": report.iou}
+    shown_measures = {name: each for name, each in measures.items() if each is not None}
+    height = 0.8 / len(shown_measures)
+    for at, (name, each) in enumerate(shown_measures.items()):
+        panel.barh(places - 0.4 + (at + 0.5) * height, each[chosen], height, label=name)
     panel.set_yticks(places, _names(report, chosen), parse_math=False, fontsize=8)
     panel.set(xlim=(0, 1), ylim=(len(chosen) - 0.5, -0.5))
-    panel.legend(frameon=False, ncols=2, loc="lower center", bbox_to_anchor=(0.5, 0.98), fontsize=9)
+    panel.legend(frameon=False, ncols=3, loc="lower center", bbox_to_anchor=(0.5, 0.98), fontsize=9)
 
 
 def _scatter(panel: Any, report: Report) -> None:
@@ -66,14 +69,31 @@ def _scatter(panel: Any, report: Report) -> None:
     panel.set(xlabel="true", ylabel="predicted")
 
 
+def _ranks(panel: Any, report: Report) -> None:
+    panel.bar(*np.unique(report.predictions, return_counts=True))
+    panel.xaxis.get_major_locator().set_params(integer=True)
+    panel.set(xlabel="rank of the right passage in its batch", ylabel="queries")
+
+
+def _nothing(panel: Any, report: Report) -> None:
+    panel.set_axis_off()
+
+
 def _histogram(panel: Any, report: Report) -> None:
+    if not has_sample_losses(report):
+        return _nothing(panel, report)
     panel.hist(report.losses[np.isfinite(report.losses)].astype(np.float32).astype(float), 30)
     panel.set(xlabel="loss", ylabel="samples")
 
 
 def _worst(figure: Any, report: Report) -> None:
-    figure.suptitle("The worst samples (true → predicted)", fontsize=10)
-    worst = report.worst(_WORST).tolist()
+    if not has_sample_losses(report):
+        figure.suptitle(NO_SAMPLE_LOSSES, fontsize=10)
+        return
+    most = _WORST if report.iou is None else _WORST // 2  # Each shows two masks.
+    sides = " (true → predicted)" if report.task in ("classes", "labels", "values") else ""
+    figure.suptitle(f"The worst samples{sides}", fontsize=10)
+    worst = report.worst(most).tolist()
     if report._samples[worst[0]].pixels is None:
         lines = (f"{at}: {caption(report, at)}   {report._samples[at].text}" for at in worst)
         text = "\n".join(textwrap.shorten(line, 130, placeholder=" …") for line in lines)
@@ -81,6 +101,6 @@ def _worst(figure: Any, report: Report) -> None:
         return
     for place, at in enumerate(worst, 1):
         if (pixels := report._samples[at].pixels) is not None:
-            panel = figure.add_subplot(1, _WORST, place, xticks=[], yticks=[])
+            panel = figure.add_subplot(1, most, place, xticks=[], yticks=[])
             panel.imshow(pixels)
             panel.set_xlabel(shown(caption(report, at), 22), fontsize=8, parse_math=False)

@@ -18,16 +18,16 @@ from ortlab.optim.foreign import Block
 from ortlab.runtime import artifacts
 from ortlab.runtime.optimizer import for_device, write_graph
 from ortlab.step.compiling import StepGraph, StepSpec
-from ortlab.training.engine import Engine
+from ortlab.training.trainer import Trainer
 
 METADATA = "ortlab"
 
 
-def export(engine: Engine, folder: files.PathLike, ort_format: bool, nominal_checkpoint: bool) -> None:
-    model, optimizer = engine.model, engine.optimizer
+def export(trainer: Trainer, folder: files.PathLike, ort_format: bool, nominal_checkpoint: bool) -> None:
+    model, optimizer = trainer.model, trainer.optimizer
     optimizer_graph = for_device(_optimizer_graph(optimizer))
     with model.lock:
-        terms, forms = engine.usual_loss()
+        terms, forms = trainer.usual_loss()
         spec = StepSpec.of(model, terms, forms, target=ON_DEVICE_API)
         training = StepGraph(model, spec)
         gradients = training.gradients
@@ -56,8 +56,8 @@ def export(engine: Engine, folder: files.PathLike, ort_format: bool, nominal_che
         eval_graph = evaluation.to_model({name: evaluation.loss, **evaluation.outputs}, evaluation.targets)
         del eval_graph.graph.output[1:]
 
-        _annotate(eval_graph, _model_notes(engine))
-        rate = optimizer.rates_at(engine.progress.state.updates)["*"]
+        _annotate(eval_graph, _model_notes(trainer))
+        rate = optimizer.rates_at(trainer.state.optimizer.updates)["*"]
         _annotate(optimizer_graph, settings.encode(optimizer.replace(lr=rate), "optimizer"))
         artifacts.write(
             folder,
@@ -87,9 +87,9 @@ def _optimizer_graph(optimizer: Optimizer) -> ModelProto:
     return write_graph(recipe, optimizer.clip_norm)
 
 
-def _model_notes(engine: Engine) -> dict[str, Any]:
+def _model_notes(trainer: Trainer) -> dict[str, Any]:
     """The user's own graph without its weights, so that `from_artifacts` gives that back."""
-    contents = engine.model.contents
+    contents = trainer.model.contents
     constants = {tensor.initializer: tensor.in_file_type() for tensor in contents.tensors if tensor.embedded}
     return {
         "format": 1,
@@ -98,7 +98,7 @@ def _model_notes(engine: Engine) -> dict[str, Any]:
             [t.name, t.initializer, t.kind, t.reason, list(t.copies.items()), t.embedded]
             for t in contents.tensors
         ],
-        "loss": [settings.encode(loss, "loss") for loss in engine.objective.losses],
+        "loss": [settings.encode(loss, "loss") for loss in trainer.objective.losses],
     }
 
 

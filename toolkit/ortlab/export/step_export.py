@@ -26,26 +26,26 @@ from ortlab.optim.foreign import Block, Torch
 from ortlab.step import formulas
 from ortlab.step.compiling import StepGraph, StepSpec
 from ortlab.step.state import groups
-from ortlab.training.engine import Engine
+from ortlab.training.trainer import Trainer
 
 _STATIC = importlib.resources.files("ortlab.export").joinpath("static")
 
 
-def export(engine: Engine, folder: files.PathLike) -> None:
-    place, optimizer = files.as_path(folder), engine.optimizer
+def export(trainer: Trainer, folder: files.PathLike) -> None:
+    place, optimizer = files.as_path(folder), trainer.optimizer
     if isinstance(optimizer, Torch):
         raise UsageError(
             f"A graph cannot hold this optimizer: {optimizer.recipe()}. Use a rule from ortlab.optim."
         )
-    if engine.accumulate > 1:
+    if trainer.accumulate > 1:
         raise UsageError("An exported step updates the weights every time. Set session.accumulate = 1.")
-    with engine.model.lock:
-        engine.model.catch_up()
-        step = _Step(engine, optimizer.as_rule() if isinstance(optimizer, Block) else optimizer)
+    with trainer.model.lock:
+        trainer.model.catch_up()
+        step = _Step(trainer, optimizer.as_rule() if isinstance(optimizer, Block) else optimizer)
         model = step.to_model()
         contents = {
             "step.onnx": model.SerializeToString(),
-            "predict.onnx": _prediction(engine, step.state).SerializeToString(),
+            "predict.onnx": _prediction(trainer, step.state).SerializeToString(),
             step_state.FILE: step_state.encode(step.state, step.rate),
             "trainer.js": _STATIC.joinpath("trainer.js").read_bytes(),
             "README.md": _readme(model, step.rate).encode(),
@@ -61,9 +61,9 @@ def export(engine: Engine, folder: files.PathLike) -> None:
 class _Step:
     """`state` has the present value of all that a step changes. `rate` is the present value of `lr`."""
 
-    def __init__(self, engine: Engine, optimizer: Optimizer) -> None:
-        model, progress = engine.model, engine.progress
-        graph = self._graph = StepGraph(model, StepSpec.of(model, *engine.usual_loss(), target=EXPORTED))
+    def __init__(self, trainer: Trainer, optimizer: Optimizer) -> None:
+        model, progress = trainer.model, trainer.state
+        graph = self._graph = StepGraph(model, StepSpec.of(model, *trainer.usual_loss(), target=EXPORTED))
         if not graph.gradients:
             raise NothingToTrainError(
                 "The loss depends on no trainable weight, so there is nothing to export."
@@ -77,14 +77,14 @@ class _Step:
         for tensor in (*graph.gradients, *graph.statistics):
             self._declare(tensor.name, tensor.array, graph.weights[tensor])
         self._new |= {tensor.name: value for tensor, value in graph.statistics.items()}
-        self._update(engine, optimizer)
+        self._update(trainer, optimizer)
         numbers = [*graph.gradients.values(), *(value * 1e-20 for value in self._new.values())]
         finite = ((g.ReduceSum(formulas.squares(g, numbers), keepdims=0) + graph.loss) * 0).equals(0)
         self._new = {name: g.Where(finite, value, self._old[name]) for name, value in self._new.items()}
         self._declare(STEPS, np.array(progress.steps + progress.steps_elsewhere, np.int64))
         self._declare(UPDATES, np.array(progress.state.updates, np.int64))
         self._new |= {name: self._old[name] + g.as_int(finite) for name in (STEPS, UPDATES, COUNTS)}
-        self._new[SEED] = self._declare(SEED, np.array(engine.seed % 2**32, np.int64))
+        self._new[SEED] = self._declare(SEED, np.array(trainer.seed % 2**32, np.int64))
 
     def _declare(self, name: str, array: Array, value: Value | None = None) -> Value:
         if name in self.state:
@@ -93,10 +93,12 @@ class _Step:
         self._old[name] = value or self._g.value(Type(INT if array.dtype == np.int64 else FLOAT, array.shape))
         return self._old[name]
 
-    def _update(self, engine: Engine, optimizer: Optimizer) -> None:
+    def _update(self, trainer: Trainer, optimizer: Optimizer) -> None:
         g, tensors = self._g, list(self._graph.gradients)
-        settings, kind = optimizer.settings_for(tensors), engine.optimizer.state_kind()
-        state = engine.progress.state.fitted(engine.optimizer, settings, tensors, lambda t: t.array, settings)
+        settings, kind = optimizer.settings_for(tensors), trainer.optimizer.state_kind()
+        state = trainer.state.optimizer.fitted(
+            trainer.optimizer, settings, tensors, lambda t: t.array, settings
+        )
         rates, names = optimizer.rates_at(state.updates), sorted(settings)
         self.rate = list(rates.values())[-1] or max(rates.values())
         counts = self._declare(
@@ -110,7 +112,8 @@ class _Step:
             for name in members:
                 keys = {moment: step_state.moment_key(name, kind, moment) for moment in state.slots[name]}
                 old = {
-                    m: self._declare(key, engine.memory.read(state.slots[name][m])) for m, key in keys.items()
+                    m: self._declare(key, trainer.memory.read(state.slots[name][m]))
+                    for m, key in keys.items()
                 }
                 self._new[name], new = formulas.updated(g, rule, self._old[name], slopes[name], old, lr, step)
                 self._new |= {key: new[moment] for moment, key in keys.items()}
@@ -144,8 +147,8 @@ class _Step:
         return model
 
 
-def _prediction(engine: Engine, state: Mapping[str, Array]) -> ModelProto:
-    core = engine.model
+def _prediction(trainer: Trainer, state: Mapping[str, Array]) -> ModelProto:
+    core = trainer.model
     traced = Traced(
         modes.for_inference(core.runnable().skeleton), core.contents, target=EXPORTED._replace(seeded=False)
     )

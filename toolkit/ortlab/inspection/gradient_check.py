@@ -18,11 +18,11 @@ from ortlab.graph.signature import Array
 from ortlab.inference.forward import Forward
 from ortlab.model.state import ModelState
 from ortlab.model.traced import Traced
-from ortlab.runtime.bound import BoundGraph
+from ortlab.runtime.executable import Executable
 from ortlab.step.compiling import StepGraph, StepSpec
 from ortlab.step.objective import Batch
 from ortlab.step.programs import EvalProgram, TrainingProgram
-from ortlab.training.engine import Engine
+from ortlab.training.trainer import Trainer
 
 TOLERANCE = 0.01
 _STEPS = [1e-3, 3e-3, 3e-4, 1e-4, 3e-5, 1e-5, 1e-2, 3e-2, 1e-1]  # Relative to the weights, best first.
@@ -123,16 +123,16 @@ class GradientReport:
         return "\n".join(lines)
 
 
-def check(engine: Engine, batch: Batch) -> GradientReport:
+def check(trainer: Trainer, batch: Batch) -> GradientReport:
     """Moves each tensor of a copy along its gradient and along a random direction."""
-    model = engine.model.copy()
+    model = trainer.model.copy()
     if not model.trainable:
         raise ModelError("Nothing is trainable, so there is no gradient to check.")
     spec = StepSpec.of(model, batch.terms, batch.forms)
-    program = TrainingProgram(StepGraph(model, spec), engine.threads)
+    program = TrainingProgram(StepGraph(model, spec), trainer.threads)
     program.run(batch)
     # With nothing learning, the user's nodes are not lowered. One seed gives both graphs the same noise.
-    plain = EvalProgram(StepGraph(model, spec._replace(learning=frozenset())), engine.threads)
+    plain = EvalProgram(StepGraph(model, spec._replace(learning=frozenset())), trainer.threads)
     random, tensors = np.random.default_rng(0), {}
     gradients = {name: gradient.copy() for name, gradient in program.gradients.items()}
 
@@ -156,7 +156,7 @@ def check(engine: Engine, batch: Batch) -> GradientReport:
         tensors[name] = max(found, key=lambda each: (not each.ok, each.measurable, each.error))
     nodes = (node for graph in walking.owners(model.contents.without_weights) for node in graph.node)
     on_purpose = any(walking.stops_gradient(node) or node.op_type in quantized_ops.STEPWISE for node in nodes)
-    return GradientReport(tensors, _forward_error(engine, model, batch), on_purpose)
+    return GradientReport(tensors, _forward_error(trainer, model, batch), on_purpose)
 
 
 class _Line:
@@ -244,7 +244,7 @@ def _unmeasured(analytic: float) -> Comparison:
     return Comparison(analytic, math.nan, math.inf, abs(analytic))
 
 
-def _forward_error(engine: Engine, model: ModelState, batch: Batch) -> float:
+def _forward_error(trainer: Trainer, model: ModelState, batch: Batch) -> float:
     """Compares the training graph's outputs with the user's. Finite differences miss a wrong rewrite."""
     traced = Traced(modes.for_inference(model.runnable().skeleton), model.contents, model.trainable)
     if traced.g.draws:
@@ -255,10 +255,10 @@ def _forward_error(engine: Engine, model: ModelState, batch: Batch) -> float:
     if not names:
         return 0.0
     outputs = {name: traced.scores(name) for name in names}
-    lowered = BoundGraph(traced.to_model(outputs), model.contents.fed(), threads=engine.threads).run(
+    lowered = Executable(traced.to_model(outputs), model.contents.fed(), threads=trainer.threads).run(
         batch.feeds
     )
-    own, errors = Forward(model, engine.threads).run(batch.feeds), []
+    own, errors = Forward(model, trainer.threads).run(batch.feeds), []
     for name in names:
         expected = (
             np.array([list(row.values()) for row in own[name]]) if isinstance(own[name], list) else own[name]

@@ -1,107 +1,90 @@
 """A batch's outputs and targets, taken apart by sample."""
 
-from typing import Any, Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from ortlab.base.errors import DataError
+from ortlab.base.errors import DataError, Error
 from ortlab.graph.signature import Array
-from ortlab.losses.classification import BCE, CrossEntropy
-from ortlab.losses.regression import L1, MSE
+from ortlab.losses.targets import Predictions
 from ortlab.step.objective import Batch
-from ortlab.training.engine import Engine
+from ortlab.step.programs import EvalProgram, Evaluated
+from ortlab.training.metrics import are_masks
+from ortlab.training.trainer import Trainer
 
-Task = Literal["classes", "labels", "values", "loss"]  # "labels": several for each sample.
-IGNORED = -1
 
+class SampleResults(NamedTuple):
+    """The arrays have a row for each sample. `losses` are NaN if the loss has no value for one sample.
 
-class Answers(NamedTuple):
-    """The arrays have a row for each sample. Classes are column indices, and `width` counts them."""
+    `term` is the place of the loss whose `predictions` these are.
+    """
 
-    task: Task
-    width: int
-    predictions: Array | None
-    targets: Array | None
+    predictions: Predictions | None
     losses: Array
+    term: int
+
+    def first(self, count: int) -> "SampleResults":
+        own = self.predictions
+        own = own and own._replace(found=own.found[:count], true=own.true[:count])
+        return SampleResults(own, self.losses[:count], self.term)
 
 
-def answers_of(engine: Engine, batch: Batch) -> Answers:
-    """Predictions are those of the first loss' output. A sample's loss is what it would have alone."""
-    program, count = engine.eval_program(batch), engine.forward.signature.rows(batch.feeds)
-    loss, head = batch.terms[0].loss, batch.terms[0].heads[0]
-    target, output = batch.targets[0], program.run(batch)[2][0]
-    axis = engine.model.runnable().output_axes.get(head.name) or 0
-    task, width, predictions, targets, losses = "loss", 0, None, None, None
-    if output.ndim and target.arrays:
-        if np.isnan(output).any():
-            raise DataError(f"The output '{head.name}' holds NaN, so there are no predictions to report.")
-        given = target.arrays[0]
-        class_axis = target.form.axis if isinstance(loss, CrossEntropy) else None
-        if class_axis is None and given.dtype.kind in "iu" and (output.ndim, given.ndim) == (2, 1):
-            class_axis = 1 - axis
-        if class_axis is not None:
-            task, width, class_axis = "classes", output.shape[class_axis], class_axis % output.ndim
-            labels = given.argmax(class_axis) if given.ndim == output.ndim else given
-            labels = np.where(labels == getattr(loss, "ignore_index", None), IGNORED, labels)
-            predictions, targets = (
-                _by_sample(each, axis - (axis > class_axis), count)
-                for each in (output.argmax(class_axis), labels)
+def by_sample(trainer: Trainer, batch: Batch) -> tuple[SampleResults, list[float]]:
+    """Also returns the value of each term for the whole batch."""
+    trainer.memory.prepare()
+    program, count = trainer._programs.evaluation(batch, by_sample=True), batch.samples  # noqa: SLF001
+    whole = program.run(batch)
+    losses = (
+        _each_alone(trainer, program, batch, whole) if whole.sample_losses is None else whole.sample_losses
+    )
+    found = [
+        term.predictions(outputs[0], target)
+        for term, outputs, target in zip(batch.terms, whole.outputs, batch.targets, strict=True)
+    ]
+    at = min(range(len(found)), key=lambda at: (found[at] is None, found[at] and found[at].task == "values"))  # type: ignore[union-attr]
+    term, predictions = batch.terms[at], found[at]
+    if predictions is not None:
+        if np.isnan(whole.outputs[at][0]).any():
+            raise DataError(
+                f"The output '{term.heads[0].name}' holds NaN, so there are no predictions to report."
             )
-            if given.ndim == 1 and output.shape == (count, width) and _is_plain(batch, CrossEntropy):
-                losses = _cross_entropies(output, labels, bool(head.squash))
-        elif isinstance(loss, BCE):
-            scores = output if target.form.axis is None else output[..., 1:]
-            sides = (scores > (0.5 if head.squash else 0), given > 0.5)
-            predictions, targets = (_by_sample(each, axis, count).astype(np.int64) for each in sides)
-            task, width = ("labels", predictions.shape[1]) if predictions.ndim == 2 else ("classes", 2)
-            if width == 1:
-                task, width, predictions, targets = "classes", 2, predictions[:, 0], targets[:, 0]
-        elif given.size == output.size:
-            task, predictions = "values", _by_sample(output, axis, count).copy()
-            targets = _by_sample(given.reshape(output.shape), axis, count).copy()
-            if _is_plain(batch, MSE) or _is_plain(batch, L1):
-                errors = np.abs(predictions.astype(np.float64) - targets).reshape(count, -1)
-                losses = (errors**2 if isinstance(loss, MSE) else errors).mean(1)
-    if losses is None:
-        losses = np.array([program.run(_alone(engine, batch, row, count))[0] for row in range(count)])
-    if task == "classes" and targets is not None:
-        losses[(targets == IGNORED).reshape(count, -1).all(1)] = 0
-    return Answers(task, width, predictions, targets, losses)  # type: ignore[arg-type]
+        axis = term.sample_axis(batch.forms[at], predictions.true.ndim)
+        arrays = [_rows(each, axis, count) for each in (predictions.found, predictions.true)]
+        if are_masks(predictions):  # A report keeps every pixel.
+            arrays = [each.astype(np.min_scalar_type(-predictions.width)) for each in arrays]
+        predictions = predictions._replace(found=arrays[0], true=arrays[1])
+    return SampleResults(predictions, np.broadcast_to(losses, count).astype(np.float64), at), whole.parts
 
 
-def _is_plain(batch: Batch, kind: Any) -> bool:
-    loss = batch.terms[0].loss
-    return len(batch.terms) == 1 and bool(loss == kind(output=loss.output))
-
-
-def _cross_entropies(scores: Array, labels: Array, are_probabilities: bool) -> Array | None:
-    """None where a probability has underflowed: only the graph still has the logits."""
-    scores = scores.astype(np.float64)
-    own = scores[np.arange(len(labels)), labels]
-    if are_probabilities:
-        return -np.log(own) if own.min() > 1e-30 else None
-    peak = scores.max(1)
-    return np.asarray(np.log(np.exp(scores - peak[:, None]).sum(1)) + peak - own)
-
-
-def _by_sample(array: Array, axis: int, count: int) -> Array:
-    """A graph may merge samples and positions into one axis."""
-    array = np.moveaxis(array, axis, 0)
+def _rows(array: Array, axis: int, count: int) -> Array:
+    """A copy with a row for each sample. A graph may merge samples and positions into one axis."""
+    array = np.moveaxis(np.atleast_1d(array), axis, 0).copy()
     if len(array) % count:
         raise DataError(f"An output or target has {len(array)} rows, which {count} samples cannot share.")
     return array if len(array) == count else array.reshape(count, -1, *array.shape[1:])
 
 
-def _alone(engine: Engine, batch: Batch, row: int, count: int) -> Batch:
-    """One sample as a batch; repeated, for a graph with one batch size."""
-    signature, axes = engine.forward.signature, engine.model.runnable().output_axes
-    rows, targets = np.full(signature.only_batch or 1, row), []
-    for term, target in zip(batch.terms, batch.targets, strict=True):
-        arrays = []
-        for array in target.arrays:
-            axis, class_axis = axes.get(term.heads[0].name) or 0, target.form.axis
-            axis -= class_axis is not None and array.ndim < target.form.ranks[0] and axis > class_axis
-            each = array.shape[axis] // count
-            arrays.append(array.take((rows[:, None] * each + np.arange(each)).reshape(-1), axis))
-        targets.append(target._replace(arrays=tuple(arrays)))
-    return Batch(signature.take(batch.feeds, rows), batch.terms, tuple(targets))
+def _each_alone(trainer: Trainer, program: EvalProgram, batch: Batch, whole: Evaluated) -> Array:
+    """For a loss whose formula gives one number: runs each sample as a batch of its own."""
+    encoder, count = trainer.forward.encoder, batch.samples
+    none, alone = np.full(count, np.nan), []
+    if any(term.loss.samples_meet and term.needs.target == "arrays" for term in batch.terms):
+        return none  # The loss says so itself.
+    try:
+        for row in range(count):
+            rows = np.full(encoder.only_batch or 1, row)
+            targets = batch.targets_of(rows)
+            parts = program.run(Batch(encoder.take(batch.feeds, rows), batch.terms, targets)).parts
+            alone.append(
+                [part if own.denominator else np.nan for part, own in zip(parts, targets, strict=True)]
+            )
+    except (Error, IndexError):  # The whole batch ran, so it is the lone sample that the loss cannot take.
+        return none
+    # No mean or sum of the samples' own values gives the batch's, if they meet in the loss.
+    for part, own in zip(whole.parts, np.array(alone).T, strict=True):
+        own, slack = own[~np.isnan(own)], 1e-4 * abs(part) + 1e-6
+        if not (
+            own.size and (own.min() - slack <= part <= own.max() + slack or abs(own.sum() - part) <= slack)
+        ):
+            return none
+    return np.asarray(np.nan_to_num(alone) @ [term.loss.scale for term in batch.terms])

@@ -12,6 +12,20 @@ from ortlab.graph.signature import Array
 _MOST_SIDE, _MOST_VALUES = 96, 16
 _FLAT_IMAGES = (64, 784, 1024)  # The digits, MNIST and grey CIFAR.
 
+# For the classes from 1 on. Class 0 is the background, and stays clear.
+_MASK_COLOURS = np.array(
+    [
+        [230, 60, 50],
+        [40, 130, 240],
+        [250, 200, 30],
+        [50, 190, 90],
+        [190, 80, 220],
+        [30, 210, 210],
+        [250, 130, 30],
+    ]
+)
+_GAP = 2  # Pixels between two pictures.
+
 
 class Sample(NamedTuple):
     """`pixels` are bytes by row, column and colour. Without them, `text` shows the sample."""
@@ -31,6 +45,24 @@ def depict(inputs: Mapping[str, Array], columns: Sequence[str] | None = None) ->
         parts = [f"{name} {_row(array, None)}" for name, array in inputs.items()]
         return Sample(None, shown(" · ".join(parts[:_MOST_VALUES]), 400))
     return Sample(None, shown(_row(next(iter(inputs.values())), columns), 400))
+
+
+def with_masks(sample: Sample, true: Array, predicted: Array) -> Sample:
+    """The picture twice, side by side: under its true mask, and under the predicted one."""
+    assert sample.pixels is not None
+    left, right = (_under(mask, sample.pixels) for mask in (true, predicted))
+    return Sample(np.concatenate([left, np.full((len(left), _GAP, 3), 255, np.uint8), right], 1), "")
+
+
+def _under(mask: Array, pixels: Array) -> Array:
+    """The mask may have another size than the picture. What is ignored shows darker."""
+    places = (
+        (2 * np.arange(new) + 1) * old // (2 * new)
+        for new, old in zip(pixels.shape, mask.shape, strict=False)
+    )
+    mask = mask[np.ix_(*places)].astype(np.int64)
+    colours = np.where(mask[..., None] > 0, _MASK_COLOURS[(mask - 1) % len(_MASK_COLOURS)], 0)
+    return np.where(mask[..., None] == 0, pixels, 0.45 * pixels + 0.55 * colours).astype(np.uint8)
 
 
 def _as_image(array: Array) -> Array | None:

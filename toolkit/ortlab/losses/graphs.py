@@ -4,35 +4,34 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, field
 from typing import Any
 
 import numpy as np
-from onnx import ModelProto
+from onnx import GraphProto, ModelProto, NodeProto
 
 from ortlab.autodiff import tracing
 from ortlab.autodiff.values import Value
 from ortlab.base.arrays import numbers
 from ortlab.base.errors import DataError, UsageError, listing
-from ortlab.base.typing import OnnxBlock
+from ortlab.base.typing import ArrayLike, OnnxBlock
 from ortlab.graph import walking
 from ortlab.graph.signature import Array, Port, inputs_of, working_type
-from ortlab.losses.base import (
-    Form,
-    Loss,
-    Sizes,
-    Target,
-    rank_of,
-    shaped_like,
-)
+from ortlab.losses.base import Loss, Needs, Values, one_of
 from ortlab.losses.classification import CrossEntropy
 from ortlab.losses.heads import Head
+from ortlab.losses.targets import IGNORED, Form, Predictions, Sizes, Target, shaped_like
 from ortlab.model.traced import Traced
 from ortlab.runtime import blocks
 
 
-@dataclass(frozen=True)
-class GraphLoss(Loss):
+class ForeignLoss(Loss):
+    """A loss whose formula comes from elsewhere, so that nothing is known of its terms."""
+
+    _: KW_ONLY
+    weight: ArrayLike | None = None
+    samples_meet = True
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.weight is not None:
@@ -41,23 +40,17 @@ class GraphLoss(Loss):
                 "loss itself, or the whole loss with scale=."
             )
 
-    def replay(
-        self,
-        traced: Traced,
-        graph: ModelProto,
-        heads: list[Head],
-        targets: list[Value],
-        stored: Mapping[str, Value] = {},
-    ) -> Value:
-        values = [*(traced.scores(head.name) for head in heads), *targets]
-        given = {entry.name: value for entry, value in zip(inputs_of(graph.graph), values, strict=True)}
-        return self.reduced(
-            traced.g, tracing.trace(traced.g, graph, {**stored, **given})[graph.graph.output[0].name]
-        )
+    def _class_count(self, head: Head, shape: Sizes, rank: int) -> int | None:
+        return None
 
 
-@dataclass(frozen=True)
-class InGraph(GraphLoss):
+def replay(traced: Traced, graph: ModelProto, inputs: list[Value], stored: Mapping[str, Value] = {}) -> Value:
+    """Add the nodes of a loss graph, and return its first output. `stored` replaces its initializers."""
+    given = {entry.name: value for entry, value in zip(inputs_of(graph.graph), inputs, strict=True)}
+    return tracing.trace(traced.g, graph, {**stored, **given})[graph.graph.output[0].name]
+
+
+class InGraph(ForeignLoss, name="in_graph", offered=False):
     """Uses an output of the model that is a loss already, as a torch model that takes `labels` returns.
 
         loss = mean(output)
@@ -80,24 +73,28 @@ class InGraph(GraphLoss):
     """
 
     output: str | None = None
+    samples_meet = False  # They may in the model, which has a proof of its own.
+    _needs = Needs(target="none")
 
-    def prepare(self, given: Any, heads: list[Head], shapes: list[Sizes]) -> Target:
+    def _choose_outputs(self, heads: list[Head]) -> list[Head]:
+        return one_of(heads, "loss", scalar=True)
+
+    def _prepare(self, given: Any, heads: list[Head], shapes: list[Sizes]) -> Target:
         if given is not None:
             raise DataError(
                 f"The output '{heads[0].name}' is the loss, so there is no target. Pass labels among the "
                 "inputs."
             )
-        return Target((), Form((len(shapes[0]),), ()), float("nan"))
+        return Target((), Form((len(shapes[0]),), ()))
 
-    def usual_form(self, heads: list[Head]) -> Form:
+    def _usual_form(self, heads: list[Head]) -> Form:
         return Form((len(heads[0].shape or ()),), ())
 
-    def build(self, traced: Traced, heads: list[Head], targets: list[Value], form: Form) -> Value:
-        return self.reduced(traced.g, traced.scores(heads[0].name))
+    def _values(self, traced: Traced, heads: list[Head], targets: list[Value], form: Form) -> Values:
+        return Values(traced.scores(heads[0].name), None, heads[0].sample_axis if form.ranks[0] else None)
 
 
-@dataclass(frozen=True)
-class Block(GraphLoss):
+class Block(ForeignLoss, name="loss_block", offered=False):
     """A loss that is an ONNX graph, or a block from ONNX Runtime's `onnxblock`.
 
         loss = mean(block(output, target))
@@ -129,6 +126,7 @@ class Block(GraphLoss):
     _graphs: dict[tuple[int, ...], ModelProto] = field(
         default_factory=dict, init=False, repr=False, compare=False
     )
+    _needs = Needs(target="named")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -140,14 +138,16 @@ class Block(GraphLoss):
                 for each in arguments
                 if each.default is each.empty and each.kind is each.POSITIONAL_OR_KEYWORD
             ]
-            object.__setattr__(self, "reads", max(len(required), self.reads))
+            self._set(reads=max(len(required), self.reads))
         elif not isinstance(self.block, ModelProto):
             raise UsageError(f"Expected an onnxblock.Block, not {self.block!r:.60}.")
 
-    def as_graph(self) -> Block:
-        """With its graph in place of a Python block, if there is one graph."""
-        one = not isinstance(self.block, ModelProto) and len(self._graphs) == 1
-        return replace(self, block=next(iter(self._graphs.values()))) if one else self
+    def get_config(self) -> dict[str, object]:
+        graphs = list(self._graphs.values())  # A graph can be stored, and a Python block cannot.
+        return super().get_config() | ({"block": graphs[0]} if len(graphs) == 1 else {})
+
+    def _choose_outputs(self, heads: list[Head]) -> list[Head]:
+        return heads[: self.reads] if self.reads > 1 else super()._choose_outputs(heads)
 
     def _graph(self, heads: list[Head], ranks: tuple[int, ...]) -> ModelProto:
         if isinstance(self.block, ModelProto):
@@ -158,7 +158,7 @@ class Block(GraphLoss):
             )
         return self._graphs[ranks]
 
-    def prepare(self, given: Any, heads: list[Head], shapes: list[Sizes]) -> Target:
+    def _prepare(self, given: Any, heads: list[Head], shapes: list[Sizes]) -> Target:
         ranks = tuple(map(len, shapes))
         graph = self._graph(heads, ranks).graph
         ports = list(map(Port.of, inputs_of(graph)))
@@ -178,39 +178,45 @@ class Block(GraphLoss):
                 f"The loss takes {len(ports)} target(s), {listing(port.name for port in ports)}, but got "
                 f"{len(parts)}."
             )
-        arrays, weight, axis = [], float("nan"), None
+        target = Target((), Form(ranks, ()))
         for port, part in zip(ports, parts, strict=True):
-            array = numbers(
-                part, port._replace(dtype=working_type(port.dtype)).numpy_type, f"The target '{port.name}'"
-            )
-            node = next(
-                (n for n in graph.node if n.op_type == "SoftmaxCrossEntropyLoss" and n.input[1] == port.name),
-                None,
-            )
+            dtype = port._replace(dtype=working_type(port.dtype)).numpy_type
+            array, node = numbers(part, dtype, f"The target '{port.name}'"), _cross_entropy(graph, port.name)
             scored = [at for at, head in enumerate(heads) if node and node.input[0] == head.name]
             if node is not None and scored:
                 checker = CrossEntropy(class_axis=1, ignore_index=walking.attribute(node, "ignore_index"))
-                checked = checker.prepare(array, [heads[scored[0]]], [shapes[scored[0]]])
-                (array,) = checked.arrays
+                (array,) = checker._prepare(array, [heads[scored[0]]], [shapes[scored[0]]]).arrays  # noqa: SLF001
                 if len(ports) == len(heads) == 1:
-                    weight, axis = checked.weight, checked.form.axis
+                    return Target.of(port.name, array, shapes[0], "indices", class_axis=1)
             elif port.shape in owners:
                 array = shaped_like(array, shapes[owners[port.shape]], heads[owners[port.shape]].name)
-            arrays.append(array)
-        inputs = tuple(
-            (port.name, array.dtype, array.ndim) for port, array in zip(ports, arrays, strict=True)
-        )
-        return Target(tuple(arrays), Form(ranks, inputs, axis), weight)
+            target = target.with_array(port.name, array)
+        return target
 
-    def usual_form(self, heads: list[Head]) -> Form:
-        ranks = tuple(map(rank_of, heads))
+    def _counts(self, target: Target) -> Array | None:
+        form = target.form
+        if form.kind != "indices":
+            return None
+        model = self.block if isinstance(self.block, ModelProto) else self._graphs[form.ranks]
+        node = _cross_entropy(model.graph, form.inputs[0][0])
+        return np.asarray(target.arrays[0] != (node and walking.attribute(node, "ignore_index")))
+
+    def _usual_form(self, heads: list[Head]) -> Form:
+        ranks = tuple(head.rank for head in heads)
         ports = list(map(Port.of, inputs_of(self._graph(heads, ranks).graph)))[len(heads) :]
         return Form(ranks, tuple((port.name, port.numpy_type, len(port.shape or ())) for port in ports))
 
-    def build(self, traced: Traced, heads: list[Head], targets: list[Value], form: Form) -> Value:
-        return self.replay(traced, self._graph(heads, form.ranks), heads, targets)
+    def _values(self, traced: Traced, heads: list[Head], targets: list[Value], form: Form) -> Values:
+        outputs = [traced.scores(head.name) for head in heads]
+        return Values(replay(traced, self._graph(heads, form.ranks), [*outputs, *targets]), None, None)
 
-    def hits(self, scores: Array, head: Head, target: Target) -> tuple[int, int] | None:
-        if target.form.axis is None:
-            return None
-        return int(np.sum(scores.argmax(1) == target.arrays[0])), int(target.weight)
+    def _predictions(self, output: Array, head: Head, target: Target) -> Predictions | None:
+        if (counted := self._counts(target)) is None:
+            return super()._predictions(output, head, target)
+        true = np.where(counted, target.arrays[0], IGNORED)
+        return Predictions("classes", output.argmax(1), true, output.shape[1])
+
+
+def _cross_entropy(graph: GraphProto, labels: str) -> NodeProto | None:
+    nodes = (node for node in graph.node if node.op_type == "SoftmaxCrossEntropyLoss")
+    return next((node for node in nodes if node.input[1] == labels), None)

@@ -2,9 +2,13 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ortlab.analysis import labels
 from ortlab.analysis.probabilities import Probabilities, Reader
 from ortlab.autodiff.dims import Shape
+from ortlab.base.errors import DataError, UsageError, listing
+from ortlab.graph.signature import Array
 from ortlab.model.traced import Traced
 
 
@@ -12,25 +16,56 @@ class Head(NamedTuple):
     """An output that a loss can work on.
 
     Attributes:
-        squash: For probabilities, their `Probabilities.kind`. Otherwise empty.
+        activation: For probabilities, their `Probabilities.kind`. Otherwise empty.
         softmax_axis: The axis of the classes, where the graph shows it.
         classes: The labels of the columns, if the graph has its own.
         logarithmic: Whether it holds the logarithms of probabilities.
         doubtful: Whether the graph proves neither that it holds probabilities, nor that it is unbounded.
         hidden: Whether the output itself is only the place of the best score.
+        sample_axis: Where its samples lie, if that is known.
     """
 
     name: str
     shape: Shape | None
-    squash: str
+    activation: str
     softmax_axis: int | None
     classes: list[Any] | None
     logarithmic: bool = False
     doubtful: bool = False
     hidden: bool = False
+    sample_axis: int | None = None
+
+    @property
+    def rank(self) -> int:
+        if self.shape is None:
+            raise UsageError(f"The rank of the output '{self.name}' shows only in a run. Take a step first.")
+        return len(self.shape)
+
+    def columns(self, given: Array) -> Array:
+        """For a graph that names its classes, the column of each label."""
+        if self.classes is None:
+            return given
+        columns = {label: at for at, label in enumerate(self.classes)}
+        found = given.reshape(-1).tolist()
+        for label in found:
+            if label not in columns:
+                raise DataError(
+                    f"The target holds the label {label!r}, but the model's classes are "
+                    f"{listing(self.classes, 12)}."
+                )
+        return np.array([columns[label] for label in found]).reshape(given.shape)
+
+    def class_count(self, shape: tuple[int, ...], rank: int, axis: int | None = None) -> int:
+        """How many classes labels of this rank can name, where the output has this `shape`."""
+        axis = self.softmax_axis if axis is None else axis
+        if axis is None or not -len(shape) <= axis < len(shape):
+            # Images have their classes first, and texts last.
+            last = max((at for at, size in enumerate(shape) if size > 1), default=0)
+            axis = 1 if len(shape) > 3 and rank > 1 else last
+        return shape[axis] if shape else 1
 
 
-def head_of(traced: Traced, name: str) -> Head:
+def head_of(traced: Traced, name: str, sample_axis: int | None = None) -> Head:
     value, reader = traced.scores(name), Reader(traced.g)
     plain = reader.probabilities(value)
     found, choice = plain or reader.logarithms(value), labels.choice(traced.g, traced.values[name])
@@ -44,6 +79,7 @@ def head_of(traced: Traced, name: str) -> Head:
         logarithmic=found is not plain,
         doubtful=not found and not reader.is_linear(value),
         hidden=hidden,
+        sample_axis=sample_axis,
     )
 
 
@@ -54,6 +90,6 @@ def probabilities_of(traced: Traced, head: Head, from_logits: bool | None) -> Pr
     value, reader = traced.scores(head.name), Reader(traced.g)
     if head.logarithmic and from_logits is None:
         return reader.logarithms(value) or reader.taken_as_they_are(traced.g.Exp(value))
-    if head.squash or from_logits is False:  # In training, a Dropout after them can hide the proof.
+    if head.activation or from_logits is False:  # In training, a Dropout after them can hide the proof.
         return reader.probabilities(value) or reader.taken_as_they_are(value)
     return None

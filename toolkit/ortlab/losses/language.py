@@ -2,28 +2,28 @@
 
 from __future__ import annotations
 
-import warnings
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import KW_ONLY
 from typing import Any
 
 import numpy as np
 
 from ortlab.analysis.padding import hides_tokens
-from ortlab.analysis.uses import Uses
 from ortlab.autodiff.ops.likelihood import picked
 from ortlab.autodiff.values import Value
-from ortlab.base.arrays import as_array, numbers
+from ortlab.base.arrays import numbers
 from ortlab.base.errors import DataError
-from ortlab.data.feeds import Feeds
 from ortlab.data.language import refuse_inner_padding
-from ortlab.losses.base import INT64, Form, Loss, Sizes, Target, mismatch
+from ortlab.graph.index import GraphIndex
+from ortlab.graph.signature import Array
+from ortlab.losses.base import Needs
 from ortlab.losses.classification import CrossEntropy
 from ortlab.losses.heads import Head
+from ortlab.losses.targets import INT64, Form, Sizes, Target, mismatch
 from ortlab.model.traced import Traced
 
 
-@dataclass(frozen=True, kw_only=True)
-class CausalLM(CrossEntropy):
+class CausalLM(CrossEntropy, name="causal_lm"):
     """The loss for a language model that predicts the next token. Its name is "causal_lm".
 
         loss = mean(-log(softmax(output[:, i])[labels[:, i + 1]]))
@@ -55,10 +55,34 @@ class CausalLM(CrossEntropy):
         [[1, 0]]
     """
 
+    _: KW_ONLY
     ignore_index: int = -100
     class_axis: int | None = -1
+    _needs = Needs(next_token=True)
 
-    def prepare(self, given: Any, heads: list[Head], shapes: list[Sizes]) -> Target:
+    def _output_shape(self, head: Head, feeds: Mapping[str, Any]) -> Sizes | None:
+        """[batch, length, vocabulary]. The graph's cache hides these sizes from shape inference."""
+        if "input_ids" not in feeds or not head.shape or len(head.shape) != 3:
+            return None
+        length, tokens = head.shape[1:]
+        # Some graphs give only the last position's scores.
+        return (*feeds["input_ids"].shape, tokens) if isinstance(tokens, int) and length != 1 else None
+
+    def _beside_tokens(self, given: Any, feeds: Mapping[str, Any], uses: GraphIndex, rows: int | None) -> Any:
+        ids, mask = feeds.get("input_ids"), feeds.get("attention_mask")
+        if mask is not None and not hides_tokens(uses):
+            refuse_inner_padding(mask, "reads the attention mask only as a length")
+        if given is not None:
+            return given
+        if ids is None:
+            raise DataError("The loss 'causal_lm' needs labels, since the model has no input 'input_ids'.")
+        labels = ids.astype(INT64)
+        if mask is not None and mask.shape == ids.shape:
+            labels[mask == 0] = self.ignore_index
+            labels[:, 1:][mask[:, :-1] == 0] = self.ignore_index  # Padding predicts nothing.
+        return labels if rows is None else np.broadcast_to(labels[:1], (rows, *labels.shape[1:]))
+
+    def _prepare(self, given: Any, heads: list[Head], shapes: list[Sizes]) -> Target:
         (head,), (shape,), labels = heads, shapes, numbers(given, INT64, "The labels")
         if len(shape) != 3 or labels.shape != shape[:2]:
             rule = "The loss 'causal_lm' needs logits [batch, length, tokens] and labels [batch, length]."
@@ -66,12 +90,25 @@ class CausalLM(CrossEntropy):
         # The labels move, and not the logits, which are far larger.
         following = np.full_like(labels, self.ignore_index)
         following[:, :-1] = labels[:, 1:]
-        return super().prepare(following, heads, shapes)._replace(admits=None)
+        return super()._prepare(following, heads, shapes)._replace(admits=None)
 
-    def build(self, traced: Traced, heads: list[Head], targets: list[Value], form: Form) -> Value:
+    def _check_range(self, labels: Array, classes: int, head: Head) -> None:
+        if labels.max(initial=0) >= classes:
+            raise DataError(
+                f"The labels hold the token {labels.max()}, but the model knows {classes} tokens (0 to "
+                f"{classes - 1}). Use the model's own tokenizer, with no added tokens."
+            )
+        super()._check_range(labels, classes, head)
+
+    def _fused(self, traced: Traced, heads: list[Head], targets: list[Value], form: Form) -> Value | None:
         """The logits are a step's largest tensor. This gradient keeps two of that size alive, not four."""
-        if self.weight is not None or self.label_smoothing or heads[0].squash or self.from_logits is False:
-            return super().build(traced, heads, targets, form)
+        if (
+            self.weight is not None
+            or self.label_smoothing
+            or heads[0].activation
+            or self.from_logits is False
+        ):
+            return None
         g, logits, (labels,) = traced.g, traced.scores(heads[0].name), targets
         with g.tracked(False):
             logs = g.LogSoftmax(logits, axis=-1)
@@ -84,44 +121,3 @@ class CausalLM(CrossEntropy):
             return [excess * (share * (dy / count))]
 
         return g.as_one(lambda: g.ReduceSum(chosen, keepdims=0) / -count, [logits], backward)
-
-
-def checked_labels(loss: Loss, given: Any, feeds: Feeds, uses: Uses, rows: int | None) -> Any:
-    """The target of `loss`, seen beside the tokens. With `rows`, `feeds` is the first batch of that many."""
-    ids, mask = feeds.get("input_ids"), feeds.get("attention_mask")
-    if not isinstance(loss, CausalLM):
-        if isinstance(loss, CrossEntropy) and ids is not None and given is not None:
-            _warn_if_unshifted(as_array(given, "The target")[: len(ids)], ids, loss.ignore_index)
-        return given
-    if mask is not None and not hides_tokens(uses):
-        refuse_inner_padding(mask, "reads the attention mask only as a length")
-    if given is not None:
-        return given
-    if ids is None:
-        raise DataError("The loss 'causal_lm' needs labels, since the model has no input 'input_ids'.")
-    labels = ids.astype(INT64)
-    if mask is not None and mask.shape == ids.shape:
-        labels[mask == 0] = loss.ignore_index
-        labels[:, 1:][mask[:, :-1] == 0] = loss.ignore_index  # Padding predicts nothing.
-    return labels if rows is None else np.broadcast_to(labels[:1], (rows, *labels.shape[1:]))
-
-
-def logits_shape(head: Head, feeds: Feeds) -> Sizes | None:
-    """[batch, length, vocabulary]. Shape inference cannot find it, since the graph's cache hides sizes."""
-    if "input_ids" not in feeds or not head.shape or len(head.shape) != 3:
-        return None
-    length, tokens = head.shape[1:]
-    # Some graphs give only the last position's scores.
-    return (*feeds["input_ids"].shape, tokens) if isinstance(tokens, int) and length != 1 else None
-
-
-def _warn_if_unshifted(labels: Any, ids: Any, ignored: int | None) -> None:
-    if labels.shape != ids.shape or ids.ndim != 2 or labels.dtype.kind not in "iu":
-        return
-    counted = labels != ignored
-    if counted.sum() > 1 and (labels == ids)[counted].all():
-        warnings.warn(
-            "The labels equal input_ids, so cross-entropy teaches the model to repeat each token. To "
-            "predict the next one, use loss='causal_lm', which shifts them.",
-            stacklevel=2,
-        )

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY
 from typing import Any
 
 from ortlab.autodiff.values import Value
 from ortlab.base.errors import DataError, real_number
-from ortlab.losses.base import Form, Sizes, Target
-from ortlab.losses.graphs import InGraph
+from ortlab.losses.base import Needs, Values
+from ortlab.losses.graphs import ForeignLoss
 from ortlab.losses.heads import Head
+from ortlab.losses.targets import Form, Sizes, Target
 from ortlab.model.traced import Traced
 
 
-@dataclass(frozen=True, kw_only=True)
-class Penalty(InGraph):
+class Penalty(ForeignLoss, name="penalty", offered=False):
     """A loss on the size of the weights. It takes no target, so list it after another loss.
 
         loss = l1 * sum(|w|) + l2 * sum(w²) / 2
@@ -36,21 +36,29 @@ class Penalty(InGraph):
         True
     """
 
+    _: KW_ONLY
     l1: float = 0.0
     l2: float = 0.0
+    samples_meet = False
+    _needs = Needs(target="none", outputs="none")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("l1", "l2"):
-            object.__setattr__(self, name, real_number(name, getattr(self, name)))
-        object.__setattr__(self, "reduction", "mean")  # A sum would be divided by the batch size.
+        self._set(l1=real_number("l1", self.l1), l2=real_number("l2", self.l2))
+        self._set(reduction="mean")  # A sum would be divided by the batch size.
 
-    def prepare(self, given: Any, heads: list[Head], shapes: list[Sizes]) -> Target:
+    def _choose_outputs(self, heads: list[Head]) -> list[Head]:
+        return heads[:1]  # It reads none, so any will do.
+
+    def _prepare(self, given: Any, heads: list[Head], shapes: list[Sizes]) -> Target:
         if given is not None:
             raise DataError("A Penalty has no target. List it after a loss that has: ['mse', Penalty(...)].")
-        return super().prepare(given, heads, shapes)
+        return Target((), Form((len(shapes[0]),), ()))
 
-    def build(self, traced: Traced, heads: list[Head], targets: list[Value], form: Form) -> Value:
+    def _usual_form(self, heads: list[Head]) -> Form:
+        return Form((len(heads[0].shape or ()),), ())
+
+    def _values(self, traced: Traced, heads: list[Head], targets: list[Value], form: Form) -> Values:
         g, total = traced.g, traced.g.tensor(0.0)
         for tensor, weight in traced.weights.items():
             if tensor.kind == "weight" and len(tensor.shape) > 1:
@@ -58,4 +66,4 @@ class Penalty(InGraph):
                     total = total + self.l1 * g.ReduceSum(g.Abs(weight), keepdims=0)
                 if self.l2:
                     total = total + self.l2 / 2 * g.ReduceSum(weight * weight, keepdims=0)
-        return total
+        return Values(total, None, None)

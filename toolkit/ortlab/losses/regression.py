@@ -2,55 +2,52 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY
 from typing import Any
 
 import numpy as np
 
 from ortlab.autodiff.builder import Builder
-from ortlab.autodiff.tensors import reshape_like
 from ortlab.autodiff.values import Value
 from ortlab.base.arrays import numbers, surely_finite
 from ortlab.base.errors import real_number
-from ortlab.losses.base import FLOAT32, Form, Loss, Sizes, Target, check_broadcasts, factors, shaped_like
+from ortlab.base.typing import ArrayLike
+from ortlab.losses.base import Loss, Needs
 from ortlab.losses.heads import Head
-from ortlab.model.traced import Traced
+from ortlab.losses.targets import FLOAT32, Sizes, Target, differs_by_place, factors, shaped_like
 
 
 class _Regression(Loss):
-    """`weight` has a factor for each element, and is broadcast against the output."""
+    _: KW_ONLY
+    weight: ArrayLike | None = None
+    _needs = Needs()
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        object.__setattr__(self, "weight", factors("weight", self.weight))
+        self._set(weight=factors("weight", self.weight))
 
-    def _mean_weight(self) -> float:
-        """torch divides by the sum of the weights."""
-        return float(np.asarray(self.weight).mean())
-
-    def _of(self, g: Builder, error: Value) -> Value:
-        raise NotImplementedError
-
-    def prepare(self, given: Any, heads: list[Head], shapes: list[Sizes]) -> Target:
-        array = shaped_like(numbers(given, FLOAT32, "The target"), shapes[0], heads[0].name)
-        check_broadcasts("weight", self.weight, array.shape)
-        return Target(
-            (array,), Form((array.ndim,), (("target", FLOAT32, array.ndim),)), array.size, surely_finite
+    def _weighted(self, g: Builder, each: Value, by_their_sum: bool = True) -> Value:
+        if self.weight is None:
+            return each
+        weight = np.array(self.weight)
+        return each * g.constant(
+            weight / weight.mean() if by_their_sum and self.reduction == "mean" else weight
         )
 
-    def build(self, traced: Traced, heads: list[Head], targets: list[Value], form: Form) -> Value:
-        g, output = traced.g, traced.scores(heads[0].name)
-        # The reshape makes a wrong target an error on a device too, where nothing checks it first.
-        each = self._of(g, output - reshape_like(g, targets[0], output))
-        if self.weight is not None:
-            each = each * g.constant(
-                np.array(self.weight) / (self._mean_weight() if self.reduction == "mean" else 1)
-            )
-        return self.reduced(g, each)
+    def _class_count(self, head: Head, shape: Sizes, rank: int) -> None:
+        return None
+
+    def _prepare(self, given: Any, heads: list[Head], shapes: list[Sizes]) -> Target:
+        (head,), (shape,) = heads, shapes
+        array = shaped_like(numbers(given, FLOAT32, "The target"), shape, head.name)
+        by_place = differs_by_place("weight", self.weight, shape, head.sample_axis or 0)
+        return Target.of("target", array, shape, "values", by_place=by_place)._replace(admits=surely_finite)
+
+    def _counts(self, target: Target) -> int:
+        return target.arrays[0].size
 
 
-@dataclass(frozen=True, kw_only=True)
-class MSE(_Regression):
+class MSE(_Regression, name="mse"):
     """The mean squared error, for predicting numbers. Its name is "mse".
 
         loss = mean((output - target)²)
@@ -72,12 +69,11 @@ class MSE(_Regression):
         5.0
     """
 
-    def _of(self, g: Builder, error: Value) -> Value:
-        return g.Pow(error, 2.0)
+    def formula(self, g: Builder, output: Value, target: Value) -> Value:
+        return self._weighted(g, g.Pow(output - target, 2.0))
 
 
-@dataclass(frozen=True, kw_only=True)
-class L1(_Regression):
+class L1(_Regression, name="l1"):
     """The mean absolute error, for predicting numbers. Outliers sway it less than `MSE`. Its name is "l1".
 
         loss = mean(|output - target|)
@@ -99,12 +95,11 @@ class L1(_Regression):
         2.0
     """
 
-    def _of(self, g: Builder, error: Value) -> Value:
-        return g.Abs(error)
+    def formula(self, g: Builder, output: Value, target: Value) -> Value:
+        return self._weighted(g, g.Abs(output - target))
 
 
-@dataclass(frozen=True, kw_only=True)
-class Huber(_Regression):
+class Huber(_Regression, name="huber"):
     """A loss for predicting numbers: squared for small errors, and linear for large. Its name is "huber".
 
         e = |output - target|
@@ -129,16 +124,14 @@ class Huber(_Regression):
         1.5
     """
 
+    _: KW_ONLY
     delta: float = 1.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        object.__setattr__(self, "delta", real_number("delta", self.delta, positive=True))
+        self._set(delta=real_number("delta", self.delta, positive=True))
 
-    def _mean_weight(self) -> float:
-        """For this loss alone, torch divides by the number of elements."""
-        return 1.0
-
-    def _of(self, g: Builder, error: Value) -> Value:
+    def formula(self, g: Builder, output: Value, target: Value) -> Value:
+        error = output - target
         inner = g.Clip(error, -self.delta, self.delta)
-        return inner * (error - 0.5 * inner)
+        return self._weighted(g, inner * (error - 0.5 * inner), by_their_sum=False)

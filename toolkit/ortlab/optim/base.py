@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterable, Mapping
-from dataclasses import KW_ONLY, dataclass
-from typing import Any, ClassVar, NamedTuple, NoReturn, Self, TypeAlias, dataclass_transform
+from dataclasses import KW_ONLY
+from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
 from ortlab.autodiff.builder import Builder
 from ortlab.autodiff.values import Value
+from ortlab.base import config
+from ortlab.base.config import DEFINED  # noqa: F401
 from ortlab.base.errors import UsageError, real_number, suggestion
 from ortlab.base.events import Events
 from ortlab.base.typing import OnnxBlock, Rates
@@ -19,8 +21,7 @@ from ortlab.schedules import rate_at
 
 Moments = dict[str, Value]
 Updated = tuple[Value, Moments]
-DEFINED: dict[str, type[Optimizer]] = {}  # The user's own rules, by name. The latest definition holds.
-EVENTS = Events()  # "optimizers", when one is defined.
+EVENTS = Events()  # "optimizers", when the user defines one.
 
 
 class Setting(NamedTuple):
@@ -30,13 +31,7 @@ class Setting(NamedTuple):
     rule: Optimizer
 
 
-@dataclass_transform(frozen_default=True)
-class _Frozen:
-    """Tells type checkers that the subclasses are frozen dataclasses."""
-
-
-@dataclass(frozen=True)
-class Optimizer(_Frozen):
+class Optimizer(config.Configurable):
     """The base class of optimizers. To write your own, list its settings, and put its formula in `update`.
 
     An optimizer never changes, and holds no state: the session does. A setting called `weight_decay` may be
@@ -69,12 +64,12 @@ class Optimizer(_Frozen):
     clip_norm: float | None = None
     # The range of each setting that is one number, as `real_number` takes it.
     bounds: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
+    _package = "ortlab.optim"
+    _how_to_change = "Use session.optimizer = session.optimizer.replace({name}=...)."
 
-    def __init_subclass__(cls) -> None:
-        dataclass(frozen=True)(cls)
-        del cls.__setattr__, cls.__delattr__  # So that a subclass may also be decorated as a dataclass.
-        if not cls.__module__.startswith("ortlab.") and not cls.__name__.startswith("_"):
-            DEFINED[cls.__name__] = cls
+    def __init_subclass__(cls, **registration: Any) -> None:
+        super().__init_subclass__(**registration)
+        if config.DEFINED.get(cls.__name__) is cls:
             EVENTS.emit("optimizers")
 
     def __post_init__(self) -> None:
@@ -84,7 +79,7 @@ class Optimizer(_Frozen):
                 value = ByPattern(name, {key: self._checked(name, each) for key, each in value.items()})
             else:
                 value = self._checked(name, value)
-            object.__setattr__(self, name, value)
+            self._set(**{name: value})
 
     def init(self, g: Builder, weight: Value) -> Mapping[str, Value | float]:
         """Say what state the optimizer keeps for a weight. Override it if your formula needs any.
@@ -149,7 +144,7 @@ class Optimizer(_Frozen):
             >>> session.optimizer.weight_decay
             0.1
         """
-        names = [field.name for field in dataclasses.fields(self)]
+        names = self.get_config()
         for name in changes.keys() - names:
             raise UsageError(f"{type(self).__name__} has no setting '{name}'. {suggestion(name, names)}")
         return dataclasses.replace(self, **dict[str, Any](changes))
@@ -200,15 +195,6 @@ class Optimizer(_Frozen):
         if name == "clip_norm":
             return None if value is None else real_number(name, value, positive=True)
         return real_number(name, value, **self.bounds[name]) if name in self.bounds else value
-
-
-def _refuse_change(optimizer: Optimizer, name: str, *_: object) -> NoReturn:
-    raise dataclasses.FrozenInstanceError(
-        f"An optimizer does not change. Use session.optimizer = session.optimizer.replace({name}=...)."
-    )
-
-
-Optimizer.__setattr__ = Optimizer.__delattr__ = _refuse_change  # type: ignore[method-assign, assignment]
 
 
 OptimizerLike: TypeAlias = "Optimizer | type[Optimizer] | str | OnnxBlock"

@@ -2,19 +2,29 @@
 
 from typing import Any
 
+from ortlab.base import config
+from ortlab.base.config import DEFINED  # noqa: F401
 from ortlab.base.errors import UsageError
-from ortlab.optim.base import DEFINED, Optimizer
+from ortlab.optim.base import Optimizer
 from ortlab.optim.foreign import Block
-from ortlab.optim.rules import BUILT_IN
 from ortlab.runtime import blocks
+
+
+class NamedOptimizer(str):
+    """A sweep's name for an optimizer. Where an optimizer is expected, it stands for that one."""
+
+    optimizer: Optimizer
 
 
 def kinds() -> dict[str, type[Optimizer]]:
     """The built-in rules and the user's own, by the name to show."""
-    return BUILT_IN | {name + " (yours)" * (name in BUILT_IN): kind for name, kind in DEFINED.items()}
+    ours, own = config.built_in(Optimizer), config.defined(Optimizer)
+    return ours | {f"{name} (yours)" if name in ours else name: kind for name, kind in own.items()}
 
 
 def as_optimizer(given: Any) -> Optimizer:
+    if isinstance(given, NamedOptimizer):
+        return given.optimizer
     if isinstance(given, Optimizer):
         return given
     if blocks.is_block(given):

@@ -50,7 +50,7 @@ def rule_of(model: ModelProto, lr: Any) -> Optimizer | None:
         return None
 
 
-class Block(Optimizer):
+class Block(Optimizer, name="optimizer_block", offered=False):
     """An optimizer from ONNX Runtime's `onnxblock`, with a learning rate, which a block does not hold.
 
     The formula is the block's own. Note that `onnxblock.optim.AdamW()` is not torch's AdamW: it adds `eps`
@@ -73,6 +73,7 @@ class Block(Optimizer):
     """
 
     block: bytes = b""
+    _package = ""  # No line of Python holds its graph.
 
     def __init__(
         self, block: OnnxBlock | ModelProto | bytes, lr: Rates = 1e-3, *, clip_norm: float | None = None
@@ -81,7 +82,7 @@ class Block(Optimizer):
             block = blocks.optimizer_graph(block)
         if not isinstance(block, bytes | ModelProto):
             raise UsageError(f"Expected an onnxblock optimizer or its graph, not {block!r:.60}.")
-        object.__setattr__(self, "block", block if isinstance(block, bytes) else block.SerializeToString())
+        self._set(block=block if isinstance(block, bytes) else block.SerializeToString())
         super().__init__(lr, clip_norm=clip_norm)
         graphs.optimizer_node(self.graph())
         if isinstance(lr, Mapping):
@@ -165,18 +166,17 @@ class Torch(Optimizer):
             trial = cls([torch.zeros(2, 2, requires_grad=True)], **kwargs | trial_settings)
         except (TypeError, ValueError, RuntimeError) as error:
             raise UsageError(f"{cls.__name__} does not take these arguments: {error}") from error
-        settled = {
-            "cls": cls,
-            "arguments": tuple(sorted(kwargs.items())),
-            "lr": trial.defaults["lr"] if lr is None else self.lr,
-        }
-        for name, value in settled.items():
-            object.__setattr__(self, name, value)
+        self._set(
+            cls=cls,
+            arguments=tuple(sorted(kwargs.items())),
+            lr=trial.defaults["lr"] if lr is None else self.lr,
+        )
+
+    def get_config(self) -> dict[str, object]:
+        return {"cls": self.cls, "lr": self.lr, "clip_norm": self.clip_norm, **dict(self.arguments)}
 
     def replace(self, **changes: Setting) -> Self:
-        return type(self)(
-            self.cls, **{"lr": self.lr, "clip_norm": self.clip_norm, **dict(self.arguments), **changes}
-        )
+        return type(self)(**dict[str, Any](self.get_config() | changes))
 
     def recipe(self) -> str:
         return f"torch's {self.cls.__name__} runs in Python"

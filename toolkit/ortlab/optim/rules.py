@@ -11,6 +11,7 @@ import numpy as np
 
 from ortlab.autodiff.builder import Builder
 from ortlab.autodiff.values import Value
+from ortlab.base import config
 from ortlab.base.errors import UsageError, real_number, whole_number
 from ortlab.base.typing import Decay, Rates
 from ortlab.optim.base import Moments, Optimizer, Updated
@@ -68,7 +69,7 @@ def _average(old: Value, new: Value, keep: float) -> Value:
     return keep * old + float(1 - np.float32(keep)) * new
 
 
-class SGD(_BuiltIn):
+class SGD(_BuiltIn, name="SGD"):
     """Stochastic gradient descent: each weight `w` moves against its gradient `g`.
 
         g = g + weight_decay * w
@@ -154,7 +155,7 @@ class _Adaptive(_BuiltIn):
         return weight - direction * (lr * second / first), state
 
 
-class Adam(_Adaptive):
+class Adam(_Adaptive, name="Adam"):
     """Divides each weight's mean gradient by its typical size, so that all move at a similar pace.
 
         g = g + weight_decay * w
@@ -189,7 +190,7 @@ class Adam(_Adaptive):
         return Recipe(ADAMW, _adam_node(*self.betas, self.eps), self.weight_decay)
 
 
-class AdamW(_Adaptive):
+class AdamW(_Adaptive, name="AdamW"):
     """Adam, with a weight decay that shrinks the weights directly. It is a session's default.
 
         w = w - lr * weight_decay * w
@@ -226,12 +227,13 @@ class AdamW(_Adaptive):
         return Recipe(ADAMW, _adam_node(*self.betas, self.eps) | {"weight_decay": self.weight_decay})
 
 
-class StockAdamW(AdamW):
+class StockAdamW(AdamW, name="StockAdamW", offered=False):
     """What `generate_artifacts` writes: eps is added before the bias correction, and decay comes last."""
 
     eps: float = 1e-6
     weight_decay: Decay = 0.0
     correct_bias: bool = True
+    _package = ""  # It only stands in for a block.
 
     def update(
         self, g: Builder, weight: Value, gradient: Value, state: Moments, lr: Value, step: Value
@@ -246,7 +248,7 @@ class StockAdamW(AdamW):
         return Recipe(ADAMW, _adam_node(*self.betas, self.eps, self.correct_bias) | changes)
 
 
-class RMSprop(_BuiltIn):
+class RMSprop(_BuiltIn, name="RMSprop"):
     """Divides each gradient `g` by its recent size, before it moves the weight `w`.
 
         g = g + weight_decay * w
@@ -289,7 +291,7 @@ class RMSprop(_BuiltIn):
         return Recipe(ADAMW, _adam_node(0, self.alpha, self.eps, correct=False), self.weight_decay)
 
 
-class Adagrad(_BuiltIn):
+class Adagrad(_BuiltIn, name="Adagrad"):
     """Divides each gradient by the size of all so far, so that weights that have moved much slow down.
 
         g = g + weight_decay * w
@@ -332,7 +334,7 @@ class Adagrad(_BuiltIn):
         return weight - lr * (gradient / (g.Sqrt(total) + self.eps)), {"sum": total}
 
 
-class Lion(_BuiltIn):
+class Lion(_BuiltIn, name="Lion"):
     """Moves each weight `w` by the sign of its smoothed gradient `g`. It keeps half as much state as Adam.
 
         w = w - lr * (sign(β₁ * m + (1 - β₁) * g) + weight_decay * w)
@@ -369,7 +371,7 @@ class Lion(_BuiltIn):
         return _shrunk(weight, lr, self.weight_decay) - lr * g.Sign(blend), {"mean": mean}
 
 
-class Muon(_BuiltIn):
+class Muon(_BuiltIn, name="Muon"):
     """Moves each matrix `w` by its smoothed gradient `g`, made nearly orthogonal.
 
         m = momentum * m + (1 - momentum) * g
@@ -455,6 +457,4 @@ def _adam_node(first: float, second: float, eps: float, correct: bool = True) ->
     return {"alpha": float(first), "beta": float(second), "epsilon": eps, **form}
 
 
-BUILT_IN: dict[str, type[Optimizer]] = {
-    kind.__name__: kind for kind in (SGD, Adam, AdamW, RMSprop, Adagrad, Lion, Muon)
-}
+BUILT_IN = config.built_in(Optimizer)

@@ -6,7 +6,7 @@ import warnings
 from ortlab.base.errors import listing
 from ortlab.model.state import ModelState
 from ortlab.runtime import api
-from ortlab.runtime.bound import Seed
+from ortlab.runtime.executable import Seed
 from ortlab.step.compiling import StepGraph
 from ortlab.step.memory import HostMemory
 from ortlab.step.objective import Batch

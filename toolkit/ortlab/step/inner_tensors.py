@@ -4,19 +4,19 @@ from collections.abc import Iterable
 
 from ortlab.autodiff.values import FLOAT
 from ortlab.base.errors import UsageError, suggestion
-from ortlab.data.feeds import Feeds
+from ortlab.data.encoder import Feeds
 from ortlab.graph import modes, walking
 from ortlab.losses.heads import Head, head_of
 from ortlab.model.state import ModelState
 from ortlab.model.traced import Traced
-from ortlab.runtime.bound import BoundGraph
+from ortlab.runtime.executable import Executable
 
 
 class InnerTensors:
     def __init__(self, model: ModelState) -> None:
         self._core = model
         self.heads: dict[str, Head] = {}
-        self._graph: tuple[int, BoundGraph] | None = None
+        self._graph: tuple[int, Executable] | None = None
 
     def add(self, name: str, outputs: Iterable[str]) -> None:
         traced = self._trace()
@@ -31,7 +31,8 @@ class InnerTensors:
                 else suggestion(str(name), [*outputs, *made[:5000]])
             )
             raise UsageError(f"The model has no float output {name!r}, and no such tensor inside. {hint}")
-        self.heads[name], self._graph = head_of(traced, name), None
+        self._graph = None  # First, so that an interrupt cannot leave a graph without the new tensor.
+        self.heads[name] = head_of(traced, name)
 
     def shapes(self, feeds: Feeds) -> dict[str, tuple[int, ...]]:
         """Seen in one run."""
@@ -47,7 +48,7 @@ class InnerTensors:
                 }
                 self._graph = (
                     core.revision,
-                    BoundGraph(traced.to_model(sizes), core.contents.fed(), threads=1),
+                    Executable(traced.to_model(sizes), core.contents.fed(), threads=1),
                 )
             found = self._graph[1].run(feeds).values()
         return {name: tuple(shape.tolist()) for name, shape in zip(self.heads, found, strict=True)}

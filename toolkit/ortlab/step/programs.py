@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,11 +11,12 @@ from ortlab.autodiff.values import Value
 from ortlab.base import heap
 from ortlab.base.errors import OutOfMemoryError
 from ortlab.graph.signature import Array
-from ortlab.runtime.bound import BoundGraph, Seed
 from ortlab.runtime.devices import CPU
+from ortlab.runtime.executable import Executable, Seed
 from ortlab.step import formulas
 from ortlab.step.compiling import StepGraph
 from ortlab.step.feature_cache import Reusing
+from ortlab.step.halves import Halves
 from ortlab.step.memory import HostMemory, Memory
 from ortlab.step.objective import Batch
 from ortlab.step.shards import Sharded, Sharding
@@ -39,7 +40,7 @@ class TrainingProgram:
         self.tensors, self.changes = list(graph.gradients), [*graph.gradients, *graph.statistics]
         self.gradients = dict(zip([t.name for t in self.tensors], memory.zeros(self.tensors), strict=True))
         self.statistics = dict(zip(graph.statistics, memory.zeros(list(graph.statistics)), strict=True))
-        self.spec, self.prepacked = graph.spec, graph.prepacked
+        self.spec = graph.spec
         self.needs_cross_check = memory.device != CPU
         # Integer weights are part of the graph, which is copied several times on its way into the runtime.
         self._leaves_garbage = graph.model.contents.without_floats.ByteSize() > _LARGE
@@ -67,14 +68,14 @@ class TrainingProgram:
             del self._bind
 
     @functools.cached_property
-    def bound(self) -> BoundGraph | Reusing:
+    def bound(self) -> Executable | Halves | Reusing:
         return self._bind(self._threads)
 
     def _in_shards(self, count: int) -> Sharded:
         if count not in self._sharded:
             assert self._sharding is not None
             first = self._bind(self._sharding.threads - count + 1)  # Each shard brings a thread of its own.
-            assert isinstance(first, BoundGraph)
+            assert isinstance(first, Executable)
             self._sharded = dict(list(self._sharded.items())[-1:]) | {
                 count: Sharded(first, self._buffers, count)
             }
@@ -108,16 +109,26 @@ class TrainingProgram:
         return math.sqrt(sum(squares[:count]) + 0 * sum(squares[count:]))
 
 
+class Evaluated(NamedTuple):
+    """`parts` and `outputs` are by term. `sample_losses` is None unless the spec asks."""
+
+    loss: float
+    parts: list[float]
+    outputs: list[list[Array]]
+    sample_losses: Array | None
+
+
 class EvalProgram:
     def __init__(self, graph: StepGraph, threads: int | None, memory: Memory | None = None) -> None:
         memory = memory or HostMemory(graph.model)
         self._names, self.spec = [value.name for value in graph.targets], graph.spec
-        scores = [graph.scores(term.heads[0].name) for term in graph.spec.terms]
-        outputs = numbered([graph.loss, *graph.parts, *scores])
+        scores = [graph.scores(head.name) for term in graph.spec.terms for head in term.heads]
+        each = graph.sample_losses() if graph.spec.by_sample else None
+        outputs = numbered([graph.loss, *graph.parts, *scores, *filter(None, [each])])
         self._bound = graph.bind(outputs, {}, threads, memory.weights(graph.weights), memory.device)
 
-    def run(self, batch: Batch) -> tuple[float, list[float], list[Array]]:
-        """The loss, its parts, and the output that each part is on."""
-        loss, *rest = self._bound.run(batch.named(self._names)).values()
-        count = len(batch.terms)
-        return float(loss), [float(part) for part in rest[:count]], rest[count:]
+    def run(self, batch: Batch) -> Evaluated:
+        results = iter(self._bound.run(batch.named(self._names)).values())
+        loss, parts = float(next(results)), [float(next(results)) for _ in batch.terms]
+        outputs = [[next(results) for _ in term.heads] for term in batch.terms]
+        return Evaluated(loss, parts, outputs, next(results, None))

@@ -16,7 +16,7 @@ from ortlab.step.objective import Batch
 from ortlab.step.programs import TrainingProgram, numbered
 
 if TYPE_CHECKING:
-    from ortlab.training.engine import Engine
+    from ortlab.training.trainer import Trainer
 
 _FINITE, _INFINITE, _NAN = 0, 1, 2
 _HUGE = 1e6  # No sound weight, input or target is this large.
@@ -34,25 +34,25 @@ class _Fault(NamedTuple):
     rows: list[int]
 
 
-def diverged(engine: "Engine", program: TrainingProgram, batch: Batch, loss: float) -> DivergedError:
+def diverged(trainer: "Trainer", program: TrainingProgram, batch: Batch, loss: float) -> DivergedError:
     """Call under the model's lock. It runs the step again, with a probe on every value."""
     what, tensor = f"the loss is {loss}", None
     if math.isfinite(loss):
-        norms = engine.memory.norms([*program.gradients.values(), *program.statistics.values()])
+        norms = trainer.memory.norms([*program.gradients.values(), *program.statistics.values()])
         tensor = program.changes[int(np.argmax(norms))]
         kind = "new value" if tensor in program.statistics else "gradient"
         what = f"the {kind} of '{tensor.name}' is NaN or overflows"
     faults: list[_Fault] = []
     where = ""
     try:
-        graph = StepGraph(engine.model, StepSpec.of(engine.model, batch.terms, batch.forms))
+        graph = StepGraph(trainer.model, StepSpec.of(trainer.model, batch.terms, batch.forms))
         end = graph.loss if tensor is None else (graph.gradients | graph.statistics)[tensor]
-        faults = _Search(engine, graph, batch).faults(end)
+        faults = _Search(trainer, graph, batch).faults(end)
         where = "".join(_described(fault, later=at > 0) for at, fault in enumerate(faults))
     except (Error, MemoryError) as error:
         where = f" The search for the node failed: {error}"
-    step = f"at step {engine.progress.steps + 1}"
-    lone = tensor in program.statistics and engine.forward.signature.rows(batch.feeds) == 1
+    step = f"at step {trainer.state.steps + 1}"
+    lone = tensor in program.statistics and trainer.forward.encoder.rows(batch.feeds) == 1
     if lone and faults and faults[-1].node.op == "Div":
         return LoneSampleError(
             f"The BatchNorm '{faults[-1].node.origin.name}' got one value for each channel {step}, "
@@ -60,21 +60,22 @@ def diverged(engine: "Engine", program: TrainingProgram, batch: Batch, loss: flo
         )
     return DivergedError(
         f"Training diverged {step}: {what}.{where} Nothing was changed in this step. "
-        f"{_advice(engine, batch, faults)}"
+        f"{_advice(trainer, batch, faults)}"
     )
 
 
 class _Search:
-    def __init__(self, engine: "Engine", graph: StepGraph, batch: Batch) -> None:
-        self._engine, self._graph, self._batch = engine, graph, batch
+    def __init__(self, trainer: "Trainer", graph: StepGraph, batch: Batch) -> None:
+        self._trainer, self._graph, self._batch = trainer, graph, batch
 
     def faults(self, end: Value) -> list[_Fault]:
         """The first node on the way to `end` that made NaN, after the one that gave it an infinity, if any.
 
         It walks back from `end`, since masks and imputers hold infinity and NaN that do no harm.
         """
-        nodes = emitting.needed(self._graph.g.nodes, [end])
-        states = self._states(nodes)
+        handed = [value for each in self._graph.handovers for value in each.reads]
+        nodes = emitting.needed(self._graph.g.nodes, [end, *handed])
+        states = self._states(nodes, [end, *handed])
         place = {id(node): at for at, node in enumerate(nodes)}
         makers: dict[int, Value] = {}  # By state, the earliest value so far.
         value: Value | None = end
@@ -87,11 +88,11 @@ class _Search:
             found = found[:1]
         return [self._fault(each) for each in found]
 
-    def _states(self, nodes: Sequence[Node]) -> dict[Value, int]:
+    def _states(self, nodes: Sequence[Node], ends: list[Value]) -> dict[Value, int]:
         """Two numbers come back for each value, so that this takes little more memory than the step."""
         g = self._graph.g
         # Only the outputs that are read exist in the runtime's graph.
-        read = {value for node in nodes for value in node.reads} | set(nodes[-1].outputs[:1] if nodes else ())
+        read = {value for node in nodes for value in node.reads} | set(ends)
         values = [each for node in nodes for each in node.outputs if each.dtype == FLOAT and each in read]
         values = [each for each in values if each.container is None and each.constant is None]
         with g.tracked(False):
@@ -113,7 +114,7 @@ class _Search:
 
     def _rows(self, value: Value, made: Array) -> list[int]:
         """Empty where no axis is known to hold the samples, as in a weight's gradient."""
-        signature, batch = self._engine.forward.signature, self._batch
+        signature, batch = self._trainer.forward.encoder, self._batch
         count, inputs = signature.rows(batch.feeds), self._graph.inputs
         sizes = {own[axis] for name, axis in signature.axes.items() if (own := inputs[name].shape)}
         shape: Sequence[Any] = value.shape or [None] * made.ndim
@@ -127,11 +128,11 @@ class _Search:
         return sorted((rows if batch.rows is None else batch.rows[rows]).tolist())
 
     def _run(self, values: list[Value]) -> list[Array]:
-        engine, graph = self._engine, self._graph
-        with engine.model.lock:  # It brings a device's weights to the host.
-            bound = graph.bind(numbered(values), {}, engine.threads)
+        trainer, graph = self._trainer, self._graph
+        with trainer.model.lock:  # It brings a device's weights to the host.
+            bound = graph.bind(numbered(values), {}, trainer.threads)
             feeds = self._batch.named([each.name for each in graph.targets])
-            return list(bound.run(feeds, (engine.seed, engine.progress.steps)).values())
+            return list(bound.run(feeds, (trainer.seed, trainer.state.steps)).values())
 
 
 def _described(fault: _Fault, later: bool) -> str:
@@ -148,12 +149,12 @@ def _described(fault: _Fault, later: bool) -> str:
     return f" The first {made} came from {who}{rows}{source}."
 
 
-def _advice(engine: "Engine", batch: Batch, faults: list[_Fault]) -> str:
-    with engine.model.lock:
-        tensors = [each for each in engine.tensors().values() if each.kind != "constant"]
+def _advice(trainer: "Trainer", batch: Batch, faults: list[_Fault]) -> str:
+    with trainer.model.lock:
+        tensors = [each for each in trainer.tensors().values() if each.kind != "constant"]
         sizes = {tensor: _largest(tensor.array) for tensor in tensors}
     for tensor, size in sizes.items():
-        first = engine.first_values.values.get(tensor)
+        first = trainer.first_values.values.get(tensor)
         if not math.isfinite(size) and tensor.kind == "weight":
             way = (
                 _GO_BACK
@@ -188,7 +189,7 @@ def _advice(engine: "Engine", batch: Batch, faults: list[_Fault]) -> str:
             "That operator is not defined, or has no slope, at some of these values. Keep them inside its "
             "domain, in the data or in the graph."
         )
-    if not engine.progress.state.updates:
+    if not trainer.state.optimizer.updates:
         return (
             "No update has been made yet, so the cause is in the data or the model. Try scaling the inputs."
         )

@@ -1,21 +1,19 @@
 """Says in a few words what changed between two steps."""
 
-import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ortlab.base.errors import listing
 from ortlab.losses.base import Loss
 from ortlab.optim.base import Optimizer
-from ortlab.optim.foreign import Torch
 
 _ARROW = "\N{RIGHTWARDS ARROW}"
 
 
 def of_optimizer(old: Optimizer, new: Optimizer) -> str:
-    before, after = _settings(old), _settings(new)
+    before, after = old.get_config(), new.get_config()
     if type(old) is not type(new) or before.get("cls") is not after.get("cls"):
-        name = new.cls.__name__ if isinstance(new, Torch) else type(new).__name__
+        name = _text(after.get("cls", type(new)))  # A torch optimizer goes by its class there.
         return name + (f" {new.lr:g}" if isinstance(new.lr, float) else "")
     changed = (name for name in {**before, **after} if before.get(name) != after.get(name))
     return ", ".join(
@@ -31,11 +29,6 @@ def of_trainable(old: frozenset[str], new: frozenset[str]) -> Iterator[str]:
 
 def of_losses(losses: Sequence[Loss]) -> str:
     return f"loss {_ARROW} {' + '.join(type(loss).__name__ for loss in losses)}"
-
-
-def _settings(optimizer: Optimizer) -> dict[str, Any]:
-    settings = {field.name: getattr(optimizer, field.name) for field in dataclasses.fields(optimizer)}
-    return settings | dict(settings.pop("arguments")) if isinstance(optimizer, Torch) else settings
 
 
 def _text(value: Any) -> str:
