@@ -1,10 +1,16 @@
 """The runtime's kernels are the oracle for the forward pass, and their differences for the gradient."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 from onnx import TensorProto, helper
 
+import ortlab
 from differences import disagreement, gradients, in_runtime
+from ortlab.autodiff import rules
+from ortlab.model import kernel_check
+from ortlab.model.runnable import has_faulty_kernel
 from support import normal
 
 B, S, H, D = 2, 5, 2, 16
@@ -70,6 +76,12 @@ FORMS = {
         multi_head(r(3 * W), None, None, r(B, H, 2, D), r(B, H, 2, D, seed=1), unidirectional=1),
         3,
     ),
+    "newer: multi-head, causal with more keys": (multi_head(keys=8, unidirectional=1), 1),
+    "newer: multi-head, causal with fewer keys": (multi_head(keys=3, unidirectional=1), 1),
+    "newer: multi-head, causal with a cache and more keys": (
+        multi_head(None, None, None, r(B, H, 2, D), r(B, H, 2, D, seed=1), keys=7, unidirectional=1),
+        3,
+    ),
     "multi-head, cached cross": (
         ("MultiHeadAttention", [r(B, S, W), r(B, H, 3, D), r(B, H, 3, D, seed=1)], {"num_heads": H}),
         1,
@@ -93,6 +105,11 @@ FORMS = {
     "embedding, positions": (embedding(MASK, np.int32([[4, 3, 2, 1, 0]])), 2),
     "newer: softcap and sinks": (grouped(None, None, None, None, r(4), softcap=0.5), 3),
     "newer: smooth": (grouped(smooth_softmax=1), 3),
+    "newer: positions in a prompt": (grouped(COS, SIN, PLACES[::-1] % 3, do_rotary=1), 3),
+    "newer: positions after a prompt": (
+        grouped(COS, SIN, np.array([[7], [1]]), length=1, past=4, do_rotary=1),
+        3,
+    ),
     "newer: positions and bias": (
         grouped(COS, SIN, PLACES[1:].repeat(2, 0) - 4, r(1, 4, S, S), do_rotary=1),
         3,
@@ -100,8 +117,7 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("name", FORMS)
-def test_forward_is_the_kernels_and_the_gradient_its_slope(name):
+def one_node(name):
     import onnxruntime
 
     if name.startswith("newer") and onnxruntime.__version__.startswith("1.19"):
@@ -124,10 +140,15 @@ def test_forward_is_the_kernels_and_the_gradient_its_slope(name):
         [helper.make_tensor_value_info(out, kind, None) for out, kind in types.items()],
     )
     opsets = [helper.make_opsetid("", 17), helper.make_opsetid("com.microsoft", 1)]
-    model = helper.make_model(graph, opset_imports=opsets, ir_version=9)
+    return helper.make_model(graph, opset_imports=opsets, ir_version=9), feeds, types
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_forward_is_the_kernels_and_the_gradient_its_slope(name):
+    model, feeds, types = one_node(name)
     run = in_runtime(model)
     expected = run(feeds)
-    cotangents = {out: normal(*expected[out].shape) for out in outputs if types[out] == TensorProto.FLOAT}
+    cotangents = {out: normal(*expected[out].shape) for out in types if types[out] == TensorProto.FLOAT}
     learning = [
         key for key, a in feeds.items() if a.dtype == np.float32 and a.size and a is not COS and a is not SIN
     ]
@@ -135,3 +156,29 @@ def test_forward_is_the_kernels_and_the_gradient_its_slope(name):
     assert total == pytest.approx(sum((expected[out] * c).sum() for out, c in cotangents.items()), abs=3e-4)
     for key in learning:
         assert disagreement(run, feeds, key, found[key], cotangents, [1e-2, 3e-3], 3e-3, directions=2) is None
+
+
+def check_kernels(model, feeds):
+    kernel_check.check(ortlab.load(model).core, feeds, threads=1)
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_the_guard_passes_each_form_and_refuses_it_when_it_is_off_by_a_hundredth(name, monkeypatch):
+    model, feeds, _ = one_node(name)
+    check_kernels(model, feeds)
+    if has_faulty_kernel(node := model.graph.node[0]):
+        return
+    rule = rules.LOWERINGS[op := f"com.microsoft::{node.op_type}"]
+
+    def wrong(*inputs, **attributes):
+        right = rule.function(*inputs, **attributes)
+        return [right[0] * 1.01, *right[1:]] if isinstance(right, list) else right * 1.01
+
+    monkeypatch.setitem(rules.LOWERINGS, op, dataclasses.replace(rule, function=wrong))
+    with pytest.raises(ortlab.ModelError, match=f"'out0' .{node.op_type}.*differs by 1.0%"):
+        check_kernels(model, feeds)
+
+
+def test_the_guard_ignores_what_a_kernel_gives_for_padding():
+    model, feeds, _ = one_node("grouped")
+    check_kernels(model, feeds | {"in5": np.int32([1, 4])})

@@ -1,13 +1,13 @@
 """Frees the batch dimension of a graph that was exported with a fixed one."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from onnx import ModelProto, NodeProto, numpy_helper
 
 from ortlab.analysis.axis_flow import AxisFlow
 from ortlab.analysis.subscripts import BATCH
-from ortlab.autodiff.values import Value
+from ortlab.autodiff.values import Node, Value
 from ortlab.graph.modes import copy_of
 from ortlab.graph.signature import inputs_of, shape_of
 
@@ -21,12 +21,24 @@ def fixed_batch(model: ModelProto, axes: Mapping[str, int | None]) -> int | None
     return None
 
 
-def with_free_batch(model: ModelProto, axes: Mapping[str, int | None]) -> ModelProto:
+def with_batch(model: ModelProto, axes: Mapping[str, int | None], size: int | None) -> ModelProto:
+    """The graph whose inputs declare this number of samples, or for None any."""
     model = copy_of(model)
     for entry in inputs_of(model.graph):
-        if shape_of(entry.type) and (axis := axes[entry.name]) is not None:
-            entry.type.tensor_type.shape.dim[axis].dim_param = "batch"
+        if shape_of(entry.type) and (axis := axes.get(entry.name)) is not None:
+            dim = entry.type.tensor_type.shape.dim[axis]
+            dim.CopyFrom(type(dim)(dim_param="batch") if size is None else type(dim)(dim_value=size))
     return model
+
+
+def sizes_in_reshapes(nodes: Sequence[Node], flow: AxisFlow) -> list[int]:
+    """The batch sizes that the first Reshape which gives the samples' axis a constant size may stand for."""
+    for node in nodes:
+        if node.op == "Reshape" and (place := flow.places(node.reads[0]).get(BATCH)):
+            shape, after = node.reads[1].constant, flow.places(node.outputs[0]).get(BATCH)
+            if shape is not None and (after is None or after.outer != 1 or after.axis > place.axis):
+                return sorted({1, *(size for size in shape[place.axis :][:1].tolist() if size > 0)})
+    return []
 
 
 def with_free_reshapes(model: ModelProto, values: Mapping[str, Value], flow: AxisFlow) -> ModelProto:

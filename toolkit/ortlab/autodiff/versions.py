@@ -1,5 +1,6 @@
 """Restates a node from any opset in the runtime's newest."""
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -8,7 +9,8 @@ import onnx
 from onnx import TensorProto
 
 from ortlab.autodiff.builder import Builder
-from ortlab.autodiff.values import FLOAT, Value
+from ortlab.autodiff.values import FLOAT, Node, Unsupported, Value
+from ortlab.graph.writing import RUNTIME_OPSET
 
 Inputs = list[Any]
 Attributes = dict[str, Any]
@@ -53,7 +55,26 @@ def restate(
     since, rewrite = _CHANGED.get(op, (0, None))
     if rewrite and version < since and (result := rewrite(g, op, version, inputs, attributes, count)):
         return result
-    return g.op(op, inputs, attributes, count)
+    first = len(g.nodes)
+    outputs = g.op(op, inputs, attributes, count)
+    if version > RUNTIME_OPSET:
+        for node in g.nodes[first:]:
+            _refuse_newer_values(node, version)
+    return outputs
+
+
+def _refuse_newer_values(node: Node, version: int) -> None:
+    """An older kernel may take a value that it does not know for its default. Schemas list them in prose."""
+    for name, value in node.attributes.items():
+        if isinstance(value, str) and onnx.defs.has(node.op, RUNTIME_OPSET):
+            older, newer = (_is_listed(node.op, opset, name, value) for opset in (RUNTIME_OPSET, version))
+            if newer and not older:
+                raise Unsupported(f"the runtime has no {name}='{value}' for these inputs")
+
+
+def _is_listed(op: str, opset: int, name: str, value: str) -> bool:
+    attribute = onnx.defs.get_schema(op, opset).attributes.get(name)
+    return attribute is not None and value in re.findall(r"\w+", attribute.description)
 
 
 def with_demanded_ranks(

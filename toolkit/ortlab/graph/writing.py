@@ -1,7 +1,10 @@
 """Puts weights back into a skeleton, for a file or for the runtime."""
 
+import contextlib
 import hashlib
+import mmap
 import os
+import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
@@ -49,12 +52,40 @@ def with_integers(skeleton: ModelProto, unread: Mapping[str, External]) -> Model
 
 def write(skeleton: ModelProto, tensors: Mapping[str, Array], path: files.PathLike) -> None:
     """Write one file, or past protobuf's 2 GB a graph file with a data file beside it."""
+    target = Path(os.path.realpath(files.as_path(path)))
+    earlier = _own_data_files(target)
     if skeleton.ByteSize() + sum(array.nbytes for array in tensors.values()) <= EXTERNAL_ABOVE:
         model = filled(skeleton, tensors)
     else:
-        model = _with_data_file(skeleton, tensors, Path(os.path.realpath(files.as_path(path))))
+        model = _with_data_file(skeleton, tensors, target)
     with files.replacing(path) as file:
         file.write(model.SerializeToString())
+    for name in earlier and earlier - _data_files_of(model):
+        with contextlib.suppress(OSError):  # The save itself is done. Windows keeps a file that is open.
+            target.with_name(name).unlink()
+
+
+def _own_data_files(path: Path) -> set[str]:
+    """The names of the data files that an earlier `write` to this path made, and no other graph there reads.
+
+    A graph that was copied or renamed within the folder still names its data.
+    """
+    own = re.compile(re.escape(path.name) + r"\.[0-9a-f]{12}\.data")
+    try:
+        names = {each.name for each in path.parent.iterdir() if own.fullmatch(each.name)}
+        others = [each for each in path.parent.iterdir() if each != path and each.is_file()] if names else []
+        for other in others:
+            if ".onnx" in other.suffixes and other.suffix != ".data" and other.stat().st_size:
+                with other.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as view:
+                    names = {name for name in names if view.find(name.encode()) < 0}
+    except OSError:  # Writing reports what is wrong with the folder.
+        return set()
+    return names
+
+
+def _data_files_of(model: ModelProto) -> set[str]:
+    entries = (entry for _, tensor in float_tensors(model) for entry in tensor.external_data)
+    return {entry.value for entry in entries if entry.key == "location"}
 
 
 def _with_data_file(skeleton: ModelProto, tensors: Mapping[str, Array], path: Path) -> ModelProto:
@@ -105,8 +136,6 @@ def _runtime_gets_wrong(node: onnx.NodeProto) -> bool:
             b"SAME" in walking.attribute(node, "auto_pad", b"")
             and max(walking.attribute(node, "dilations", [1]), default=1) > 1
         )
-    if node.op_type == "MultiHeadAttention":  # The training wheel misreads several forms of mask and bias.
-        return any(node.input[4:6])
     if node.op_type == "ScatterND":
         return bool(walking.attribute(node, "reduction", b"none") != b"none")
     return node.op_type in ("ReverseSequence", "MaxUnpool", "Mish")

@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-from onnx import ModelProto, helper
+from onnx import ModelProto, NodeProto, helper
 
 from ortlab.analysis import batch, sample_axes
 from ortlab.analysis.axis_flow import AxisFlow, follow_samples
 from ortlab.analysis.sample_axes import Axes, declared
 from ortlab.analysis.subscripts import BATCH
 from ortlab.autodiff.rules import LOWERINGS
-from ortlab.base.errors import Error, ModelError
+from ortlab.base.errors import DataError, Error, ModelError
 from ortlab.graph import modes, walking, writing
 from ortlab.graph.signature import Port, inputs_of
 from ortlab.model.contents import Contents
@@ -71,12 +71,15 @@ class Samples:
 
     def freed(self) -> Iterator[Runnable]:
         """For a graph with a fixed batch size: the forms of it that are proved to take any."""
-        free = batch.with_free_batch(self._skeleton, self._axes)
+        free = batch.with_batch(self._skeleton, self._axes, None)
         reshaped = batch.with_free_reshapes(free, self._traced.values, self._flow(self._traced))
         for skeleton in (free, reshaped) if reshaped != free else (free,):
             layout = self._layout(skeleton, Traced(modes.for_inference(skeleton), self._contents))
             if layout.apart and None not in layout.output_axes.values():
                 yield layout
+
+    def sizes_in_reshapes(self) -> list[int]:
+        return batch.sizes_in_reshapes(self._traced.g.nodes, self._flow(self._traced))
 
     def _flow(self, traced: Traced) -> AxisFlow:
         axes = {value: self._axes[name] for name, value in traced.inputs.items()}
@@ -129,13 +132,36 @@ def make_runnable(contents: Contents) -> Runnable:
     except ModelError:
         return on_first_axes(contents.without_floats)
     written = samples.as_written()
-    if written.only_batch is None or has_unchecked_kernels(written.skeleton):
+    if written.apart or has_unchecked_kernels(written.skeleton):
         return written
     with contextlib.suppress(ModelError):
+        if written.only_batch is None:
+            if (fixed := _with_true_batch(written, samples, contents)) is None:
+                return written
+            samples = Samples(fixed, contents)
+            written = samples.as_written()
         for freed in samples.freed():
             if not _refuted(freed, written, contents):
                 return freed
     return written
+
+
+def _with_true_batch(written: Runnable, samples: Samples, contents: Contents) -> ModelProto | None:
+    """For a file that declares a free batch size, and then reshapes to one size: the graph that says so.
+
+    A trial must refute the file's claim: its graph runs on that many samples, and not on twice as many.
+    """
+    axes = {name: at for name, at in written.input_axes.items() if at is not None}
+    for size in () if written.conflict else samples.sizes_in_reshapes():
+        fixed = batch.with_batch(written.skeleton, axes, size)
+        original = inference_graph(written.skeleton, contents, threads=1)
+        with contextlib.suppress(Error):
+            original.run(trial_inputs(fixed))
+            try:
+                original.run(trial_inputs(fixed, axes))
+            except DataError:
+                return fixed
+    return None
 
 
 def _refuted(freed: Runnable, written: Runnable, contents: Contents) -> bool:
@@ -173,10 +199,18 @@ def has_unchecked_kernels(skeleton: ModelProto) -> bool:
 
 
 def runs_as_it_is(skeleton: ModelProto, any_floats: bool = False) -> bool:
-    """The training wheel's MultiHeadAttention misreads several forms of its mask and its bias."""
     nodes = (node for owner in walking.owners(skeleton) for node in owner.node)
-    masked = any(node.op_type == "MultiHeadAttention" and any(node.input[4:6]) for node in nodes)
-    return writing.runs_as_it_is(skeleton, any_floats) and not (masked and api.TRAINING_WHEEL)
+    return writing.runs_as_it_is(skeleton, any_floats) and not any(map(has_faulty_kernel, nodes))
+
+
+def has_faulty_kernel(node: NodeProto) -> bool:
+    """The training wheel's MultiHeadAttention misreads several forms of its mask and its bias, and its own
+    causal mask unless there are as many keys as queries."""
+    return (
+        api.TRAINING_WHEEL
+        and node.op_type == "MultiHeadAttention"
+        and (any(node.input[4:6]) or bool(walking.attribute(node, "unidirectional")))
+    )
 
 
 def inference_graph(

@@ -129,7 +129,11 @@ def options(model: ModelProto, threads: int | None = None, for_serving: bool = F
         settings.register_custom_ops_library(library.path)
     settings.log_severity_level = _FATAL_ONLY
     settings.intra_op_num_threads = threads or 0
+    operators = {node.op_type for node in model.graph.node}
     if for_serving:  # As in a plain InferenceSession.
+        if {"Conv", "DequantizeLinear"} <= operators and "QuantizeLinear" not in operators:
+            # Then filters that are stored as integers are decoded once, and not in every run.
+            settings.add_session_config_entry("session.disable_quant_qdq", "1")
         return settings
     # The runtime's rewrites are outside what the gradient suite proves, and slow on large graphs.
     settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -138,7 +142,7 @@ def options(model: ModelProto, threads: int | None = None, for_serving: bool = F
     # Otherwise one session's idle workers spin on the cores that the next session needs.
     settings.add_session_config_entry("session.force_spinning_stop", "1")
     if not TRAINING_WHEEL:
-        _free_tensors_early(settings, {node.op_type for node in model.graph.node})
+        _free_tensors_early(settings, operators)
     return settings
 
 

@@ -94,9 +94,12 @@ def _padding(g: Builder, mask: Value | None, k: Value, filler: float) -> Value |
     return g.Where(seen, 0.0, filler)
 
 
-def _causal(g: Builder, q: Value, k: Value) -> Value:
-    length, total = g.dim(q, 2), g.dim(k, 2)
-    return g.Where(arange(g, total) <= g.Unsqueeze(arange(g, length) + (total - length), [1]), 0.0, _HIDDEN)
+def _causal(g: Builder, q: Value, k: Value, cached: Value) -> Value:
+    """Query `i` sees the `cached` keys and the first `i + 1` new ones. The kernel never masks the last query,
+    which matters where there are more new keys than queries."""
+    length = g.dim(q, 2)
+    query = g.Unsqueeze(arange(g, length), [1])
+    return g.Where(g.Or(arange(g, g.dim(k, 2)) <= query + cached, query.equals(length - 1)), 0.0, _HIDDEN)
 
 
 @lowers("com.microsoft::Attention", always=True)
@@ -125,7 +128,8 @@ def attention(
     q, k, v = (_by_head(g, part, num_heads) for part in _split(g, packed, sizes))
     if past is not None:
         k, v = (g.Concat(g.Gather(past, at), new, axis=2) for at, new in enumerate((k, v)))
-    biases = [extra, _padding(g, mask, k, mask_filter_value), _causal(g, q, k) if unidirectional else None]
+    causal = _causal(g, q, k, g.dim(k, 2) - g.dim(q, 2)) if unidirectional else None
+    biases = [extra, _padding(g, mask, k, mask_filter_value), causal]
     y = _attend(g, q, k, v, biases, scale)
     return [y, stack(g, [k, v])] if sizes[1] == sizes[2] else [y]
 
@@ -164,9 +168,11 @@ def multi_head_attention(
         # Keys and values that are split by head come from a cache, and have their bias already.
         q, k, v = (x + part if x.rank == 3 else x for x, part in zip((q, k, v), parts, strict=True))
     q, k, v = (_by_head(g, x, num_heads) if x.rank == 3 else x for x in (q, k, v))
+    cached = g.tensor(0)
     if past_key is not None and past_value is not None:
-        k, v = g.Concat(past_key, k, axis=2), g.Concat(past_value, v, axis=2)
-    biases = [extra, _padding(g, mask, k, mask_filter_value), _causal(g, q, k) if unidirectional else None]
+        k, v, cached = g.Concat(past_key, k, axis=2), g.Concat(past_value, v, axis=2), g.dim(past_key, 2)
+    causal = _causal(g, q, k, cached) if unidirectional else None
+    biases = [extra, _padding(g, mask, k, mask_filter_value), causal]
     return [_attend(g, q, k, v, biases, scale), k, v]
 
 
@@ -267,7 +273,10 @@ def group_query_attention(
     if do_rotary:
         if cos is None or sin is None:
             raise Unsupported("it has no rotary tables")
-        turns = position_ids or places
+        turns = places
+        if position_ids is not None:  # In a prompt, the kernel counts on from the batch's very first id.
+            counted = g.Gather(g.Reshape(position_ids, [-1]), 0) + arange(g, length)
+            turns = g.Where(total.equals(length), counted, position_ids)
         q, k = (_rotated(g, x, turns, cos, sin, rotary_interleaved, 2 * _width(cos)) for x in (q, k))
     kept, key_places = g.tensor(0), places
     if past_key is not None and past_value is not None:

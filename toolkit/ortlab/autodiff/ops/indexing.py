@@ -4,6 +4,8 @@ import functools
 import math
 from typing import Any
 
+from onnx import TensorProto
+
 from ortlab.autodiff.builder import Builder
 from ortlab.autodiff.rules import differentiates, lowers
 from ortlab.autodiff.tensors import (
@@ -18,7 +20,9 @@ from ortlab.autodiff.tensors import (
     scatter_add,
     zeros_like,
 )
-from ortlab.autodiff.values import FLOAT, Layer, Unsupported, Value
+from ortlab.autodiff.values import FLOAT, INT, Layer, Unsupported, Value
+
+_INTEGERS = [TensorProto.DataType.Value(f"{sign}INT{bits}") for sign in ("", "U") for bits in (8, 16, 32, 64)]
 
 
 @differentiates("Gather")
@@ -92,10 +96,18 @@ def scatter_nd(g: Builder, x: Value, indices: Value, updates: Value, *, reductio
 def scatter_mean(
     g: Builder, x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
 ) -> Any:
-    if reduction != "mean" or x.dtype != FLOAT:
+    if reduction != "mean" or x.dtype not in (FLOAT, *_INTEGERS):
         return NotImplemented
     add = functools.partial(g.ScatterElements, axis=axis, reduction="add")
-    return add(x, indices, updates) / add(zeros_like(g, x) + 1, indices, zeros_like(g, updates) + 1)
+    if x.dtype == FLOAT:
+        return add(x, indices, updates) / add(zeros_like(g, x) + 1, indices, zeros_like(g, updates) + 1)
+    wide = x.dtype if x.dtype == TensorProto.UINT64 else INT
+    own, new = (g.Cast(each, to=wide) for each in (x, updates))
+    counts = add(own * 0 + 1, indices, new * 0 + 1)
+    shares = g.GatherElements(counts, indices, axis=axis)
+    # Each term is divided first, since their sum may not fit the type. The mean is rounded down.
+    rest = add(own - own / counts * counts, indices, new - new / shares * shares)
+    return g.Cast(add(own / counts, indices, new / shares) + (rest - rest % counts) / counts, to=x.dtype)
 
 
 @differentiates("ScatterElements", note="With max or min, ties share the gradient equally.")
