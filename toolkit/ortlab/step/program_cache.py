@@ -10,6 +10,7 @@ import numpy as np
 from ortlab.autodiff import dims
 from ortlab.base.errors import DataError
 from ortlab.data.encoder import Feeds
+from ortlab.model import kernel_check
 from ortlab.model.state import ModelState
 from ortlab.step.compiling import NothingToReuse, StepGraph, StepSpec
 from ortlab.step.feature_cache import Reuse, Reusing
@@ -95,6 +96,7 @@ class ProgramCache:
         model = self._model
         if reuse and model.trainable.issuperset(t.name for t in model.contents.tensors if t.kind == "weight"):
             return _Entry(None)
+        kernel_check.check(model, feeds, self._threads)
         try:
             graph = StepGraph(model, spec, reuse)
             return _Entry(kind(graph, self._threads, self._memory), _size_of(graph, feeds))

@@ -36,7 +36,7 @@ def mean_loss(sums: list[list[float]]) -> float:
     return sum(total / denominator for total, denominator in sums)
 
 
-class _Seen(NamedTuple):
+class Seen(NamedTuple):
     """A batch's outputs and target, for the user's metrics, and the sample axis of each."""
 
     outputs: list[Array]
@@ -55,7 +55,7 @@ class Totals:
 
     sums: list[list[float]] = field(default_factory=list)
     counts: dict[Key, dict[str, Array]] = field(default_factory=dict)
-    seen: dict[Key, list[_Seen]] = field(default_factory=dict)
+    seen: dict[Key, list[Seen]] = field(default_factory=dict)
 
     def merge(self, other: "Totals") -> None:
         self.sums += [[0.0, 0.0] for _ in other.sums[len(self.sums) :]]
@@ -165,7 +165,7 @@ def _merit(counts: Mapping[str, Array]) -> tuple[float, ...]:
     return "answers" in counts, bool(np.any(counts.get("one_class", 0))), counted, right, len(counts)
 
 
-def _seen(batch: Batch, term: Term, outputs: list[Array], target: Target, repeats: int) -> _Seen:
+def _seen(batch: Batch, term: Term, outputs: list[Array], target: Target, repeats: int) -> Seen:
     """It copies, since a loader may refill the target's buffer."""
     outputs = [np.atleast_1d(output) for output in outputs]
     axes = [
@@ -180,11 +180,11 @@ def _seen(batch: Batch, term: Term, outputs: list[Array], target: Target, repeat
         ]
     given = term.given(target)
     if not isinstance(given, np.ndarray):
-        return _Seen(outputs, given, axes, 0)
-    return _Seen(outputs, np.array(given, ndmin=1), axes, term.sample_axis(target.form, given.ndim))
+        return Seen(outputs, given, axes, 0)
+    return Seen(outputs, np.array(given, ndmin=1), axes, term.sample_axis(target.form, given.ndim))
 
 
-def _measure(name: str, function: Metric, batches: list[_Seen]) -> float:
+def _measure(name: str, function: Metric, batches: list[Seen]) -> float:
     """One call on all the data: F1 is not a mean over batches. Batches of unequal lengths are averaged."""
     first = batches[0]
     with contextlib.suppress(ValueError):
