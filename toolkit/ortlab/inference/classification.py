@@ -34,12 +34,14 @@ class Scores(NamedTuple):
         form: "logits", "probabilities" or "logarithms".
         classes: The graph's own labels, as scikit-learn's models have them.
         one_by_one: Whether a sample's scores depend on its batch.
+        hidden: Whether the graph gives only the best class, and no scores.
     """
 
     output: str
     form: str
     classes: list[Any] | None
     one_by_one: bool
+    hidden: bool = False
 
     @classmethod
     def of(cls, contents: Contents, record: Preprocessor) -> "Scores":
@@ -47,18 +49,21 @@ class Scores(NamedTuple):
         output = next((name for name in record.classes if name in traced.outputs), None)
         output = output or main_output(contents)
         if output not in traced.outputs:
-            raise ModelError("The model gives only its best class, and no scores. Call the predictor itself.")
-        if output in _FEATURES and output not in record.classes:
-            raise ModelError(
-                f"The model's output '{output}' holds features, and no classes. Call the predictor itself, "
-                "or give the model classes with replace_head, and train it."
-            )
+            return cls(next(iter(traced.outputs)), "logits", None, False, hidden=True)
         reader, value = Reader(traced.g), traced.scores(output)
         form = "probabilities" if reader.probabilities(value) else "logits"
         if form == "logits" and reader.logarithms(value):
             form = "logarithms"
         one_by_one = any(node.op in _DYNAMIC for node in contents.uses.nodes)
         return cls(output, form, labels.classes_of(traced.g, traced.outputs, output, value), one_by_one)
+
+    def read(self, result: Any) -> tuple[Array, list[Any] | None]:
+        """The output among a call's results, and the graph's own labels."""
+        values = result[self.output] if isinstance(result, Mapping) else result
+        if isinstance(values, list) and values and isinstance(values[0], Mapping):  # From a ZipMap.
+            return np.array([list(row.values()) for row in values]), list(values[0])
+        array = as_array(values, "The output")
+        return array if self.hidden else array.astype(np.float64), self.classes
 
 
 class Outline:
@@ -81,6 +86,13 @@ class Outline:
 
 def classify(caller: Caller, scores: Scores, raw: Any, top: int | None) -> list[list[Entry]]:
     record, preparation = caller.encoder.preprocessor, caller.encoder.preparation_for(raw)
+    if scores.hidden:
+        raise ModelError("The model gives only its best class, and no scores. Call the predictor itself.")
+    if scores.output in _FEATURES and scores.output not in record.classes:
+        raise ModelError(
+            f"The model's output '{scores.output}' holds features, and no classes. Call the predictor "
+            "itself, or give the model classes with replace_head, and train it."
+        )
     if record.target is not None and record.target.kind == "numbers":
         raise ModelError("This model predicts numbers, and no classes. Call the predictor itself.")
     if isinstance(preparation, TextPreparation):
@@ -89,7 +101,7 @@ def classify(caller: Caller, scores: Scores, raw: Any, top: int | None) -> list[
         return _classify_texts(caller, scores, preparation, raw, top)
     results = []
     for inputs in _batches(caller, raw, 1 if scores.one_by_one else _BATCH):
-        values, own = _run(caller, scores, inputs)
+        values, own = scores.read(caller(inputs, None))
         results += _ranked(_for_each_sample(values, scores), scores, record, own, top)
     return results
 
@@ -118,7 +130,7 @@ def _classify_texts(
         rows = order[start : start + size]
         encodings = preparation.encode([samples[row] for row in rows])
         inputs = preparation.padded(encodings)
-        values, own = _run(caller, scores, inputs)
+        values, own = scores.read(caller(inputs, None))
         if values.ndim != 3 or values.shape[:2] != inputs["input_ids"].shape:
             ranked = _ranked(_for_each_sample(values, scores), scores, record, own, top)
             for row, entries in zip(rows, ranked, strict=True):
@@ -133,15 +145,6 @@ def _classify_texts(
     return results
 
 
-def _run(caller: Caller, scores: Scores, inputs: Any) -> tuple[Array, list[Any] | None]:
-    """The output, and the graph's own labels."""
-    result = caller(inputs, None)
-    values = result[scores.output] if isinstance(result, Mapping) else result
-    if isinstance(values, list) and values and isinstance(values[0], Mapping):  # From a ZipMap.
-        return np.array([list(row.values()) for row in values]), list(values[0])
-    return as_array(values, "The output").astype(np.float64), scores.classes
-
-
 def _for_each_sample(values: Array, scores: Scores) -> Array:
     if not values.ndim or sum(size > 1 for size in values.shape[1:]) > 1:
         raise ModelError(
@@ -151,19 +154,18 @@ def _for_each_sample(values: Array, scores: Scores) -> Array:
     return values.reshape(len(values), -1)
 
 
+def decisions(values: Array, scores: Scores, record: Preprocessor, own: Sequence[Any] | None) -> Array:
+    """For each row the name of its class, or else whether it has each of several labels."""
+    probabilities, names = _by_name(values, scores, record, own)
+    if len(names) == 1 or _has_several_labels(record):
+        return np.asarray(probabilities[:, np.argsort(list(map(_text, names)), kind="stable")] > 0.5)
+    return np.array([[_text(names[best])] for best in probabilities.argmax(1)])
+
+
 def _ranked(
     values: Array, scores: Scores, record: Preprocessor, own: Sequence[Any] | None, top: int | None
 ) -> list[list[Entry]]:
-    """`values` is [samples, classes]."""
-    names = record.classes.get(scores.output) or own or range(values.shape[1])
-    independent = values.shape[1] == 1 or (record.target is not None and record.target.kind == "labels")
-    probabilities = _probabilities(values, scores.form, independent)
-    if np.isnan(probabilities).any():
-        raise DivergedError("The model's scores hold NaN. Check its inputs for NaN and infinity.")
-    if values.shape[1] == 1 and len(names) == 2:
-        probabilities = np.column_stack([1 - probabilities, probabilities])
-    if probabilities.shape[1] != len(names):
-        raise ModelError(f"The model has {len(names)} names of classes, but gives {values.shape[1]} scores.")
+    probabilities, names = _by_name(values, scores, record, own)
     best = np.argsort(-probabilities, axis=1, kind="stable")[:, :top]
     return [
         [{"label": _text(names[column]), "score": float(row[column])} for column in columns]
@@ -171,7 +173,26 @@ def _ranked(
     ]
 
 
-def _probabilities(values: Array, form: str, independent: bool) -> Array:
+def _by_name(
+    values: Array, scores: Scores, record: Preprocessor, own: Sequence[Any] | None
+) -> tuple[Array, Sequence[Any]]:
+    """Probabilities as [samples, classes], and the names of those classes."""
+    names = record.classes.get(scores.output) or own or range(values.shape[1])
+    probabilities = probabilities_of(values, scores.form, values.shape[1] == 1 or _has_several_labels(record))
+    if np.isnan(probabilities).any():
+        raise DivergedError("The model's scores hold NaN. Check its inputs for NaN and infinity.")
+    if values.shape[1] == 1 and len(names) == 2:
+        probabilities = np.column_stack([1 - probabilities, probabilities])
+    if probabilities.shape[1] != len(names):
+        raise ModelError(f"The model has {len(names)} names of classes, but gives {values.shape[1]} scores.")
+    return probabilities, names
+
+
+def _has_several_labels(record: Preprocessor) -> bool:
+    return record.target is not None and record.target.kind == "labels"
+
+
+def probabilities_of(values: Array, form: str, independent: bool) -> Array:
     if form != "logits":
         return values if form == "probabilities" else np.exp(values)
     with np.errstate(invalid="ignore"):

@@ -91,9 +91,7 @@ def lacks_pooling(skeleton: ModelProto) -> bool:
 def pooled(contents: Contents, pooling: Pooling | None) -> Contents:
     if pooling is None or not lacks_pooling(contents.without_weights):
         return contents
-    pooling_graft = graft.with_pooling(contents, *pooling)
-    pooling_graft.commit()
-    return pooling_graft.contents
+    return graft.with_pooling(contents, *pooling).commit()
 
 
 def _has_classes(port: Port, count: int, outputs: list[Port]) -> bool:

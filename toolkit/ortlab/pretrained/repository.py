@@ -15,6 +15,7 @@ from ortlab.base.json_files import read_object
 from ortlab.graph import reading, walking
 
 SCHEME = "hf://"
+_PATIENCE = 30  # Seconds.
 _REPOSITORY = re.compile(r"[\w-]+/[\w.-]+(?<!\.onnx)")
 # Called with what is being done, and how many of how many bytes are done. The total may be None.
 Listener = Callable[[str, int, int | None], None]
@@ -75,7 +76,9 @@ class HubRepository(Repository):
         self._id, self._revision, self._unreachable = repo_id, revision, ""
         try:
             with self._restating_errors():
-                self._names = set(huggingface_hub.list_repo_files(repo_id, revision=revision))
+                # Unlike list_repo_files, this does not try again for half a minute when there is no network.
+                about = huggingface_hub.model_info(repo_id, revision=revision, timeout=_PATIENCE)
+            self._names = {file.rfilename for file in about.siblings or ()}
         except _UnreachableError as error:
             self._unreachable = str(error)
             with self._restating_errors():
@@ -117,14 +120,7 @@ class HubRepository(Repository):
 
     def graph_path(self, name: str) -> Path:
         path = self.path(name)
-        locations = {
-            entry.value
-            for graph in walking.graphs(reading.parse_file(path).graph)
-            for tensor in (*graph.initializer, *(each.t for node in graph.node for each in node.attribute))
-            for entry in tensor.external_data
-            if entry.key == "location"
-        }
-        for location in sorted(locations):
+        for location in data_files(path):
             self.path(str(PurePosixPath(name).parent / location))
         return path
 
@@ -186,6 +182,18 @@ def _reporting_bar(activity: str) -> Any:
             listener(activity, int(self.n), self.total)
 
     return Bar
+
+
+def data_files(graph_file: Path) -> list[str]:
+    """The files that hold a graph's weights, as it names them."""
+    locations = {
+        entry.value
+        for graph in walking.graphs(reading.parse_file(graph_file).graph)
+        for tensor in (*graph.initializer, *(each.t for node in graph.node for each in node.attribute))
+        for entry in tensor.external_data
+        if entry.key == "location"
+    }
+    return sorted(locations)
 
 
 def is_on_hub(source: object) -> bool:

@@ -38,8 +38,7 @@ def save(model: ModelState, folder: files.PathLike) -> None:
     target = files.as_path(folder)
     with model.lock:
         skeleton, tensors = surgery.for_saving(model)
-        if batch.fixed_batch(skeleton, model.runnable().input_axes) and not model.runnable().only_batch:
-            skeleton = _with_free_batch(skeleton, tensors)
+        skeleton = with_free_batch(model, skeleton, tensors)
         texts = _settings_files(skeleton, model.preprocessor)
         files.make_folder(target / "onnx")
         writing.write(skeleton, tensors, target / "onnx" / "model.onnx")
@@ -50,7 +49,10 @@ def save(model: ModelState, folder: files.PathLike) -> None:
             file.write(text.encode(errors="replace"))
 
 
-def _with_free_batch(skeleton: ModelProto, tensors: dict[str, Array]) -> ModelProto:
+def with_free_batch(model: ModelState, skeleton: ModelProto, tensors: dict[str, Array]) -> ModelProto:
+    """`skeleton`, which is the model's graph for saving, for any number of samples if that is proved."""
+    if model.runnable().only_batch or not batch.fixed_batch(skeleton, model.runnable().input_axes):
+        return skeleton
     freed = runnable.make_runnable(Contents.of_top_graph(reading.Opened(skeleton, {**tensors}, {})))
     if freed.only_batch:
         return skeleton

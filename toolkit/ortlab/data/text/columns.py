@@ -34,7 +34,7 @@ def read_texts(table: Any, names: Sequence[str]) -> Array:
             continue
         texts = table.texts(name, missing_ok=True)
         if len(empty := np.flatnonzero(texts == "")):
-            warn(f"{table.source}, {table.places(empty)}: '{name}' has no value. That is an empty text.")
+            warn(f"{table.source}, {table.places(empty)}: '{name}' has no value, so its text is empty.")
         columns.append(texts.tolist())
     samples = columns[0] if len(columns) == 1 else zip(*columns, strict=True)
     return np.fromiter(samples, object, table.rows)
@@ -48,8 +48,8 @@ def _with_sentences(table: Any, targets: Collection[str]) -> str:
     if not found:
         raise DataError(f"The model reads text, but {table.source} has none besides the target.")
     raise DataError(
-        f"{table.source} has several columns of text: {listing(found)}. Choose one with text={found[0]!r}, or "
-        f"two for pairs with text={found[:2]!r}."
+        f"{table.source} has several columns of text: {listing(found)}. Choose one with text={found[0]!r}, "
+        f"or two for pairs with text={found[:2]!r}."
     )
 
 

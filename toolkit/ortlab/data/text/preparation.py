@@ -125,6 +125,8 @@ class TextPreparation(Preparation):
         samples = self.checked(raw)
         encodings = self.encode(samples)
         inputs = self.padded(encodings)
+        if self.causal and target is None and "attention_mask" not in inputs:  # Nothing else shows padding.
+            return inputs, self._filled([each.ids for each in encodings], len(inputs["input_ids"].T), IGNORED)
         if not self.tags or not _has_rows(target):
             return inputs, target
         if len(target) != len(samples):
