@@ -1,22 +1,20 @@
-"""Cuts torch's and Hugging Face's data sets, which give one sample at a time, into batches."""
+"""torch's and Hugging Face's data sets, which give one sample at a time, and how samples become a batch."""
 
-import itertools
 import sys
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from ortlab.base.arrays import Array, as_array
 from ortlab.base.errors import DataError
-from ortlab.data.encoder import Feeds
-from ortlab.data.items import split_item
+from ortlab.data.encoder import Encoder, Feeds
+from ortlab.data.items import Example, Wanted, split_item, split_pair
+from ortlab.data.loader import Indexed, row_numbers
+from ortlab.data.rows import EpochSeed, Index, SampleList, as_objects, is_ragged
 
-if TYPE_CHECKING:
-    from ortlab.inference.forward import Forward
-
-Sample = tuple[Mapping[str, Any], Any]
 _IGNORED = -100  # The label of padding, as in torch and transformers.
+_FRAME_FORMATS = ("pandas", "polars", "arrow")
 
 
 def is_dataset(data: Any) -> bool:
@@ -28,7 +26,11 @@ def is_dataset(data: Any) -> bool:
     ]
     if isinstance(data, tuple(kinds)):
         return True
-    indexed = _is_indexed(data) and not isinstance(data, Sequence | Mapping) and not hasattr(data, "dtype")
+    indexed = (
+        _is_indexed(data)
+        and not isinstance(data, Sequence | Mapping | SampleList)
+        and not hasattr(data, "dtype")
+    )
     return indexed and (hasattr(data, "column_names") or not isinstance(data, Iterable))
 
 
@@ -37,80 +39,144 @@ def _is_indexed(data: Any) -> bool:
     return hasattr(data, "__getitem__") and hasattr(data, "__len__") and not streams
 
 
-class Samples:
-    """`outputs` are those that take a target."""
+def open_dataset(dataset: Any) -> Indexed | Iterable[Any]:
+    """In the form that a `Loader` reads."""
+    return _IndexedDataset(dataset) if _is_indexed(dataset) else _StreamedDataset(dataset)
 
-    def __init__(self, forward: "Forward", dataset: Any, outputs: Collection[str]) -> None:
-        self._forward, self._encoder = forward, forward.encoder
-        self._dataset, self._outputs = dataset, outputs
-        self.count = len(dataset) if _is_indexed(dataset) else None
+
+class _IndexedDataset(Indexed):
+    def __init__(self, dataset: Any) -> None:
+        self.dataset, self._count = dataset, len(dataset)
+        formatted = getattr(dataset, "format", None)
+        self._gives_frames = isinstance(formatted, dict) and formatted.get("type") in _FRAME_FORMATS
+
+    def __len__(self) -> int:
+        return self._count
+
+    def take(self, rows: Index, seed: EpochSeed | None = None) -> list[Any]:
+        dataset, numbers = self.dataset, row_numbers(rows).tolist()
+        if self._gives_frames:
+            return _rows_of_frame(dataset[numbers])
+        if getattr(dataset, "__getitems__", None):
+            return list(dataset.__getitems__(numbers))
+        return [_copied(dataset[row]) for row in numbers]
+
+
+class _StreamedDataset:
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+
+    def __iter__(self) -> Iterator[Any]:
+        formatted = hasattr(self.dataset, "with_format")
+        for item in self.dataset:
+            yield from _rows_of_frame(item) if formatted and hasattr(item, "columns") else [_copied(item)]
+
+
+class Collator:
+    """Stacks samples into a batch. `run` gives the graph's outputs, to see whether padding changes them."""
+
+    def __init__(self, encoder: Encoder, wanted: Wanted, run: Callable[[Feeds], Mapping[str, Any]]) -> None:
+        self._encoder, self._wanted, self._run = encoder, wanted, run
         self._padding_tried = False
-
-    def groups(self, size: int, order: Array | None = None) -> Iterator[list[Any]]:
-        """The items, `size` at a time."""
-        dataset = self._dataset
-        if self.count is None:
-            stream = iter(dataset)
-            while group := list(map(_copied, itertools.islice(stream, size))):
-                yield group
-            return
-        order = np.arange(self.count) if order is None else order
-        for start in range(0, self.count, size):
-            rows = order[start : start + size].tolist()
-            if getattr(dataset, "__getitems__", None):
-                yield dataset.__getitems__(rows)
-            else:
-                yield [_copied(dataset[row]) for row in rows]
+        self._ragged = set[
+            Any
+        ]()  # Parts of the target that had unequal shapes. They stay lists from then on.
 
     def is_batch(self, item: Any) -> bool:
         """Some data sets give whole batches. Those have all the axes that the graph takes."""
-        inputs, _ = self._sample(item)
-        for name, given in inputs.items():
+        if self._raw([item]) is not None:
+            return False
+        inputs = self._sample(item).inputs
+        for name, given in self._by_name(inputs[0] if self._wanted.pairs else inputs).items():
             if name in self._encoder.axes and (declared := self._encoder.ports[name].shape) is not None:
                 return as_array(given, f"The input '{name}'").ndim == len(declared)
         return False
 
-    def collate(self, group: list[Any]) -> tuple[Feeds, Any]:
-        samples, encoder = list(map(self._sample, group)), self._encoder
-        inputs = dict(samples[0][0])
-        if padded := self._needs_padding(samples):
-            samples = [
-                ({"attention_mask": np.ones(len(each["input_ids"]), int), **each}, t) for each, t in samples
-            ]
-        for name in samples[0][0]:
-            if name in encoder.axes or name not in encoder.ports:
-                parts = [as_array(each[name], f"The input '{name}'") for each, _ in samples]
-                parts = _pad(parts, _IGNORED if name == "labels" else 0) if padded else parts
-                inputs[name] = _stack(parts, encoder.axes.get(name, 0), f"The input '{name}'")
-        if padded and encoder.causal and samples[0][1] is None and self._outputs:
-            return inputs, np.where(inputs["attention_mask"], inputs["input_ids"], _IGNORED)
-        if padded and not self._padding_tried and not encoder.causal:
-            self._try_padding(inputs, [len(each["input_ids"]) for each, _ in samples])
-        axis = min((self._forward.output_axes.get(name) or 0 for name in self._outputs), default=0)
+    def collate(self, group: list[Any]) -> Example:
+        if (raw := self._raw(group)) is not None:
+            return raw
+        inputs, targets, weights = map(list, zip(*map(self._sample, group), strict=True))
+        weight = None if weights[0] is None else _stack(weights, 0, "sample_weight")
+        if self._wanted.pairs:
+            columns = [self._inputs(list(column))[0] for column in zip(*inputs, strict=True)]
+            return Example(tuple(columns), None, weight)
+        feeds, lengths = self._inputs(inputs)
+        if not self._wanted.outputs:
+            return Example(feeds, None, weight)
+        if lengths and self._encoder.causal and targets[0] is None:
+            return Example(feeds, np.where(feeds["attention_mask"], feeds["input_ids"], _IGNORED), weight)
+        return Example(feeds, self._targets(targets, lengths), weight)
 
-        def by_token(parts: list[Array]) -> bool:
-            lengths = [(len(each["input_ids"]),) for each, _ in samples]
-            return [part.shape for part in parts] == lengths and parts[0].dtype.kind in "iu"
-
-        def stacked(given: list[Any]) -> Array:
-            parts = [as_array(part, "The target") for part in given]
-            return _stack(_pad(parts, _IGNORED) if padded and by_token(parts) else parts, axis, "The target")
-
-        return inputs, _zipped(stacked, [target for _, target in samples])
-
-    def _sample(self, item: Any) -> Sample:
+    def _sample(self, item: Any) -> Example:
         pair = item if isinstance(item, tuple | list | Mapping) else (item,)
-        inputs, target = split_item(pair, self._encoder, self._outputs, "a sample")
-        ports = self._encoder.ports
-        if "input_ids" in ports and not isinstance(inputs, tuple | Mapping):
-            inputs = {"input_ids": inputs}
-        if not isinstance(inputs, Mapping) or "input_ids" not in inputs:  # Others are completed by the batch.
-            inputs = self._encoder.by_name(inputs)
-        return inputs, target if self._outputs else None
+        return split_item(pair, self._encoder, self._wanted, "a sample")
 
-    def _needs_padding(self, samples: list[Sample]) -> bool:
+    def _raw(self, group: list[Any]) -> Example | None:
+        """The batch as lists, if its samples are texts, pictures or rows that the model knows to prepare."""
+        encoder, first = self._encoder, group[0]
+        if encoder.preprocessor.preparation is None:
+            return None
+        if isinstance(first, Mapping):
+            columns = {key: [item[key] for item in group] for key in first}
+            example = split_pair(columns, None, encoder, self._wanted)
+        elif isinstance(first, tuple | list):
+            example = split_item(
+                tuple(map(list, zip(*group, strict=False))), encoder, self._wanted, "a sample"
+            )
+        else:
+            example = Example(group)
+        return (
+            example if encoder.is_raw(example.inputs[0] if self._wanted.pairs else example.inputs) else None
+        )
+
+    def _by_name(self, inputs: Any) -> Mapping[str, Any]:
+        if "input_ids" in self._encoder.ports and not isinstance(inputs, tuple | Mapping):
+            inputs = {"input_ids": inputs}
+        tokens = isinstance(inputs, Mapping) and "input_ids" in inputs  # The batch completes the others.
+        return inputs if tokens else self._encoder.by_name(inputs)
+
+    def _inputs(self, given: list[Any]) -> tuple[Feeds, list[int]]:
+        """Also the length of each text, if they had to be padded."""
+        encoder, samples = self._encoder, list(map(self._by_name, given))
+        lengths = [len(each["input_ids"]) for each in samples] if self._needs_padding(samples) else []
+        if lengths:
+            samples = [{"attention_mask": np.ones(len(each["input_ids"]), int), **each} for each in samples]
+        feeds = dict(samples[0])
+        for name in samples[0]:
+            if name in encoder.axes or name not in encoder.ports:
+                parts = [as_array(each[name], f"The input '{name}'") for each in samples]
+                parts = _pad(parts, _IGNORED if name == "labels" else 0) if lengths else parts
+                feeds[name] = _stack(parts, encoder.axes.get(name, 0), f"The input '{name}'")
+        if lengths and not self._padding_tried and not encoder.causal:
+            self._try_padding(feeds, lengths)
+        return feeds, lengths
+
+    def _targets(self, targets: list[Any], lengths: list[int]) -> Any:
+        first, wanted = targets[0], self._wanted
+        if isinstance(first, Mapping) and wanted.ragged and not set(first).issubset(wanted.outputs):
+            return as_objects(targets)  # A detector's boxes and labels, say.
+        if isinstance(first, Mapping):
+            return {name: self._target(name, [each[name] for each in targets], lengths) for name in first}
+        if isinstance(first, tuple):
+            columns = enumerate(zip(*targets, strict=True))
+            return tuple(self._target(at, list(parts), lengths) for at, parts in columns)
+        return None if first is None else self._target(None, targets, lengths)
+
+    def _target(self, key: Any, given: list[Any], lengths: list[int]) -> Array:
+        parts = [as_array(part, "The target") for part in given]
+        if [part.shape for part in parts] == [(length,) for length in lengths] and parts[
+            0
+        ].dtype.kind in "iu":
+            parts = _pad(parts, _IGNORED)
+        names = parts[0].ndim == 1 and any(part.dtype.kind in "UO" for part in parts)  # Several labels each.
+        if key in self._ragged or ((self._wanted.ragged or names) and is_ragged(parts)):
+            self._ragged.add(key)
+            return as_objects(given)
+        return _stack(parts, self._wanted.axis, "The target")
+
+    def _needs_padding(self, samples: list[Mapping[str, Any]]) -> bool:
         hidden = "attention_mask" in self._encoder.ports or self._encoder.causal
-        shapes = {np.shape(each.get("input_ids", ())) for each, _ in samples} if hidden else set()
+        shapes = {np.shape(each.get("input_ids", ())) for each in samples} if hidden else set()
         return len(shapes) > 1 and all(len(shape) == 1 for shape in shapes)
 
     def _try_padding(self, inputs: Feeds, lengths: list[int]) -> None:
@@ -122,9 +188,7 @@ class Samples:
             name: array[:, : lengths[shortest]].copy() if array.shape[1:] == (max(lengths),) else array
             for name, array in padded.items()
         }
-        for long, right in zip(
-            *(self._forward.run(feeds).values() for feeds in (padded, short)), strict=True
-        ):
+        for long, right in zip(*(self._run(feeds).values() for feeds in (padded, short)), strict=True):
             if isinstance(right, np.ndarray) and right.dtype.kind == "f":
                 scale = 1e-2 * float(np.abs(right).max(initial=0))
                 if not np.allclose(long[tuple(map(slice, right.shape))], right, atol=scale, equal_nan=True):
@@ -154,7 +218,8 @@ def _pad(parts: list[Array], filling: int) -> list[Array]:
     return [np.pad(part, (0, longest - len(part)), constant_values=filling) for part in parts]
 
 
-def _stack(parts: list[Array], axis: int, what: str) -> Array:
+def _stack(given: list[Any], axis: int, what: str) -> Array:
+    parts = [as_array(part, what) for part in given]
     if other := next((part.shape for part in parts if part.shape != parts[0].shape), None):
         raise DataError(
             f"{what} has shape {list(parts[0].shape)} in one sample and {list(other)} in another. Pad or "
@@ -163,10 +228,8 @@ def _stack(parts: list[Array], axis: int, what: str) -> Array:
     return np.stack(parts, min(axis, parts[0].ndim))
 
 
-def _zipped(join: Callable[[list[Any]], Array], targets: list[Any]) -> Any:
-    first = targets[0]
-    if isinstance(first, Mapping):
-        return {name: join([target[name] for target in targets]) for name in first}
-    if isinstance(first, tuple):
-        return tuple(join(list(parts)) for parts in zip(*targets, strict=True))
-    return None if first is None else join(targets)
+def _rows_of_frame(frame: Any) -> list[dict[str, Any]]:
+    """A Hugging Face data set in the format of a frame library gives its samples as a frame."""
+    import narwhals
+
+    return narwhals.from_native(frame, eager_only=True).rows(named=True)

@@ -1,20 +1,19 @@
 """Prepares a caller's inputs and checks them against a graph's, before the runtime sees them."""
 
+import os
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from onnx import TensorProto
 
-from ortlab.base.arrays import as_array, numbers, texts
+from ortlab.base.arrays import as_array, numbers, surely_finite, texts
 from ortlab.base.errors import DataError, listing, suggestion, warn
 from ortlab.data import frames, language
 from ortlab.data.preprocessor import Preparation, Preprocessor
 from ortlab.data.roles import Roles
+from ortlab.data.rows import SampleList
 from ortlab.graph.signature import Array, Port, shape_text, working_type
-
-if TYPE_CHECKING:
-    from ortlab.model.state import ModelState
 
 Feeds = dict[str, Array]
 Sizes = tuple[int, ...]
@@ -64,19 +63,12 @@ class Encoder:
             }
         self.axes = {name: axis for name in self._types if (axis := axes.get(name)) is not None}
         self.batched = list(self.axes)
-
-    @classmethod
-    def of(cls, core: "ModelState") -> "Encoder":
-        runnable = core.runnable()
-        roles = Roles.of(core.contents.uses, (port.name for port in runnable.inputs))
-        return cls(
-            runnable.inputs,
-            runnable.only_batch,
-            True,
-            runnable.input_axes,
-            core.preprocessor,
-            roles,
-        )
+        plain = [
+            (at, name, self._types[name], len(port.shape))
+            for at, (name, port) in enumerate(self.ports.items())
+            if port.dtype and port.dtype != TensorProto.STRING and port.shape is not None
+        ]
+        self._plain = plain if len(plain) == len(self.ports) else None
 
     def clean(self, inputs: Any, any_length: bool = False, learn: bool = False) -> Feeds:
         """With `any_length`, the inputs are a data set that is yet to be cut into batches."""
@@ -98,25 +90,52 @@ class Encoder:
         cut = {name: feeds[name][*[slice(None)] * axis, rows] for name, axis in self.axes.items()}
         return feeds | {name: np.ascontiguousarray(array) for name, array in cut.items()}
 
-    def preparation_for(self, inputs: Any) -> Preparation | None:
-        """The model's preparation, if `inputs` is raw data of its kind."""
+    def preparation_for(self, inputs: Any, learn: bool = False) -> Preparation | None:
+        """What turns `inputs` into arrays, if they are raw. With `learn`, the model records it."""
+        if isinstance(inputs, SampleList) and inputs.preparation is not None:
+            if learn:
+                self.preprocessor.preparation = inputs.preparation
+            return inputs.preparation
         preparation = self.preprocessor.preparation
         return preparation if preparation is not None and preparation.accepts(inputs) else None
 
-    def prepare(self, inputs: Any, target: Any = None) -> tuple[Any, Any]:
-        """Raw inputs as arrays by name, with their target. Inputs that are not raw stay as they are."""
+    def is_raw(self, inputs: Any) -> bool:
+        """Whether `inputs` are samples that stay as they are until a batch is taken."""
         preparation = self.preparation_for(inputs)
-        return (inputs, target) if preparation is None else preparation.with_target(inputs, target)
+        return preparation is not None and preparation.per_batch
+
+    def as_they_are(self, inputs: Any) -> Feeds | None:
+        """`inputs` as feeds, if they are valid arrays that need no conversion. Sizes are not checked."""
+        if type(inputs) is np.ndarray:
+            inputs = (inputs,)
+        if self._plain is None or type(inputs) not in (tuple, dict) or len(inputs) != len(self._plain):
+            return None
+        feeds = {}
+        for at, name, dtype, rank in self._plain:
+            given = inputs[at] if type(inputs) is tuple else inputs.get(name)
+            if type(given) is not np.ndarray or given.dtype != dtype or given.ndim != rank:
+                return None
+            if not given.flags.carray or (self._for_training and not surely_finite(given)):
+                return None
+            feeds[name] = given
+        return feeds
 
     def by_name(self, inputs: Any) -> Mapping[str, Any]:
         """Each of the graph's inputs: prepared if it was raw, but not yet converted or checked."""
         if (preparation := self.preparation_for(inputs)) is not None:
-            inputs = preparation(inputs)
+            samples = preparation.samples(inputs) if preparation.per_batch else inputs
+            inputs = preparation(samples.items if isinstance(samples, SampleList) else samples)
         names, inputs = list(self.ports), language.completed(inputs, self.ports, self.causal)
         if frames.is_frame(inputs) and self._takes_columns(inputs):
             return frames.column_for_each(inputs, names)
         if isinstance(inputs, Mapping):
             return self._from_mapping(inputs, names)
+        first = inputs[0] if isinstance(inputs, list) and inputs else inputs
+        if isinstance(first, str | os.PathLike) and self._plain is not None:
+            raise DataError(
+                f"The inputs must hold numbers, not {first!r:.40}: the model has no record of how texts or "
+                "pictures become its inputs. Load it with its folder, or give it data with ortlab.read_data."
+            )
         # A DataLoader turns tuples into lists.
         several = isinstance(inputs, tuple) or (isinstance(inputs, list) and len(names) != 1)
         given = inputs if several else (inputs,)
@@ -189,8 +208,8 @@ class Encoder:
 
     def converted(self, name: str, given: Any) -> Array:
         """The checked values of an input or of some of its rows, in the graph's type."""
-        port, what = self.ports[name], f"The input '{name}'"
-        if port.dtype == TensorProto.STRING:
+        what = f"The input '{name}'"
+        if self.ports[name].dtype == TensorProto.STRING:
             array = texts(given, what)
         else:
             array = numbers(given, self._types[name], what, self._for_training, name in self.roles.imputed)
@@ -199,7 +218,15 @@ class Encoder:
                 f"{what} holds a negative token id, which the runtime counts from the end of the table. Pad "
                 "with the tokenizer's own id; -100 is for labels only."
             )
-        return array[:, None] if array.ndim == 1 and port.shape and port.shape[1:] == (1,) else array
+        return self.cast(name, array)
+
+    def cast(self, name: str, array: Array) -> Array:
+        """`converted`, for values that have passed it before."""
+        if array.dtype != (dtype := self._types[name]) or not array.flags.carray:
+            array = np.require(array, dtype, ("C", "A"))
+        if array.ndim == 1 and (shape := self.ports[name].shape) and shape[1:] == (1,):
+            return array[:, None]
+        return array
 
     def check_shape(self, name: str, shape: Sizes, any_length: bool) -> None:
         port, samples = self.ports[name], self.axes.get(name)

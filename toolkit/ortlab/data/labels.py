@@ -1,12 +1,16 @@
 """Gives text labels their class numbers, and keeps the names."""
 
+import re
 from typing import Any
 
 import numpy as np
 
 from ortlab.base.arrays import Array, as_array, texts
 from ortlab.base.errors import DataError, listing
-from ortlab.data.preprocessor import Preprocessor
+from ortlab.data.frames import stated_categories
+from ortlab.data.preprocessor import Preprocessor, TargetInfo
+
+_NUMERAL = re.compile(r"-?[0-9]+(\.[0-9]+)?")
 
 
 def as_text(given: Any) -> Array | None:
@@ -21,10 +25,41 @@ def as_text(given: Any) -> Array | None:
     return texts(given, "The target")
 
 
-def categories_of(given: Any) -> list[str]:
-    """A pandas Categorical states its classes and their order, also those that it does not hold."""
-    categories = getattr(getattr(given, "dtype", None), "categories", None)
-    return [] if categories is None else [str(each) for each in categories]
+def as_names(given: Any, record: Preprocessor, output: str) -> Array | None:
+    """The labels as strings, or None if they are numbers of columns.
+
+    A table's classes may be called 1, 2 and 3. Numbers are then those names, and not columns.
+    """
+    if (text := as_text(given)) is not None or not has_numeral_classes(record, output):
+        return text
+    array = as_array(given, "The target")
+    if array.dtype.kind not in "iuf" or array.shape[1:] not in ((), (1,)):
+        return None
+    by_number = {float(name): name for name in record.classes[output]}
+    values, places = np.unique(array, return_inverse=True)
+    names = [by_number.get(value, f"{value:g}") for value in values.tolist()]
+    return np.array(names, object)[places].reshape(array.shape)
+
+
+def has_numeral_classes(record: Preprocessor, output: str) -> bool:
+    names = record.classes.get(output, [])
+    if record.target is None or record.target.kind != "classes" or not all(map(_NUMERAL.fullmatch, names)):
+        return False
+    return any(float(name) != at for at, name in enumerate(names))
+
+
+def multi_hot(rows: list[Any], output: str, count: int, record: Preprocessor, learn: bool) -> Array:
+    """For a collection of names in each row: 1 in the column of each, and 0 in the others."""
+    names = texts([name for row in rows for name in row], "The target")
+    hot = np.zeros((len(rows), count), np.float32)
+    places = np.repeat(np.arange(len(rows)), list(map(len, rows)))
+    hot[places, class_numbers(names, [], output, count, record, learn)] = 1
+    if learn and record.target is None:
+        record.target = TargetInfo("labels")
+    return hot
+
+
+categories_of = stated_categories
 
 
 def class_numbers(
@@ -54,6 +89,7 @@ def _check(known: list[str], names: list[str], new: str, output: str, count: int
     if known and (len(names) > count or not learn):
         raise DataError(
             f"The target holds the label {new!r}, but the model's classes are {listing(known, 12)}."
+            + (" For other classes, use model.replace_head." if learn else "")
         )
     if len(names) > count:
         raise DataError(

@@ -1,5 +1,6 @@
 """A model's record of how its inputs are prepared, and of what its outputs are called."""
 
+import ast
 import contextlib
 import importlib
 import json
@@ -13,9 +14,13 @@ from onnx import ModelProto
 
 from ortlab.base import tables
 from ortlab.base.errors import Error, ModelError, listing
+from ortlab.data.rows import SampleList
+from ortlab.graph.signature import Port, inputs_of
 
 _NAME_TABLES = ("columns", "categories", "classes")
 _METADATA_KEYS = {f"ortlab.{name}": name for name in (*_NAME_TABLES, "preparation", "target")}
+_IMAGE_KEYS = ("image.bitmappixelformat", "image.nominalpixelrange")  # ONNX's own.
+_MOST_NAMES_TEXT = 2**21
 # The module that defines each kind of preparation. It is imported when a record of that kind is read.
 _MODULES = {"table": "ortlab.data.table", "text": "ortlab.data.text", "image": "ortlab.data.image"}
 
@@ -32,15 +37,15 @@ class Preparation(ABC):
         """Whether `raw` is data of this kind, and not arrays that are ready. Every batch asks: be quick."""
 
     @abstractmethod
-    def __call__(self, raw: Any) -> Mapping[str, Any]:
-        """The inputs by name, for what `accepts` takes or for a list of some of its `samples`."""
+    def __call__(self, raw: Any) -> Any:
+        """The inputs, in any form that `step` takes. With `per_batch`, `raw` is a list of some `samples`."""
 
-    def with_target(self, raw: Any, target: Any) -> tuple[Mapping[str, Any], Any]:
+    def with_target(self, raw: Any, target: Any) -> tuple[Any, Any]:
         """The inputs and the target, for kinds that prepare both together: words and their tags, say."""
         return self(raw), target
 
-    def samples(self, raw: Any) -> list[Any]:
-        """One item for each sample. A batch is a list of some of them."""
+    def samples(self, raw: Any) -> list[Any] | SampleList:
+        """One item for each sample of what `accepts` takes. It is called once for a whole data set."""
         return list(raw)
 
     @abstractmethod
@@ -62,12 +67,14 @@ class TargetInfo:
     """What a model predicts, as the training table decided it.
 
     `kind` is "classes", "labels" for several columns of 0 and 1, or "numbers". `columns` are the table's.
-    For numbers, `spread` is each column's standard deviation in the training rows.
+    For numbers, `spread` is each column's standard deviation in the training rows. For masks, `values` is the
+    pixel value of each class.
     """
 
     kind: str
     columns: tuple[str, ...] = ()
     spread: tuple[float, ...] = ()
+    values: tuple[int, ...] = ()
 
 
 @dataclass(repr=False)
@@ -105,9 +112,19 @@ class Preprocessor:
 
     @classmethod
     def of(cls, model: ModelProto) -> "Preprocessor":
-        """Reads what `write_into` wrote."""
+        """Reads what `write_into` wrote, or else what the file's publisher did."""
         stored = {entry.key: entry.value for entry in model.metadata_props}
-        return cls.parse({name: stored[key] for key, name in _METADATA_KEYS.items() if key in stored})
+        record = cls.parse({name: stored[key] for key, name in _METADATA_KEYS.items() if key in stored})
+        stored = {key.lower(): text for key, text in stored.items()}
+        if not record.classes and "names" in stored:
+            record.classes = _listed_classes(stored["names"], model)
+        inputs = inputs_of(model.graph)
+        pictures = stored.get("task") == "classify" or not stored.keys().isdisjoint(_IMAGE_KEYS)
+        if record.preparation is None and pictures and len(inputs) == 1:
+            from ortlab.data.image.publishers import from_metadata
+
+            record.preparation = from_metadata(stored, Port.of(inputs[0]))
+        return record
 
     @classmethod
     def parse(cls, stored: Mapping[str, str]) -> "Preprocessor":
@@ -164,7 +181,7 @@ class Preprocessor:
         if self.preparation is not None:
             rows += self.preparation.describe()
         if self.target is not None:
-            rows.append(("target", self.target.kind, listing(self.target.columns)))
+            rows.append(("target", self.target.kind, listing(self.target.columns or self.target.values)))
         for part in _NAME_TABLES:
             for key, names in getattr(self, part).items():
                 rows.append((f"{part} of '{key}'", f"{len(names):,}", listing(names)))
@@ -186,6 +203,24 @@ def _parse_names(key: str, text: str) -> dict[str, list[str]]:
     return table
 
 
+def _listed_classes(text: str, model: ModelProto) -> dict[str, list[str]]:
+    """Ultralytics writes `{0: 'cat', 1: 'dog'}`. Other text under the same key is not ours to judge."""
+    try:
+        listed = ast.literal_eval(text) if len(text) <= _MOST_NAMES_TEXT else None
+        if isinstance(listed, dict):
+            by_number = {int(number): name for number, name in listed.items()}
+            listed = [by_number[number] for number in range(len(listed))]
+    except (ValueError, TypeError, KeyError, SyntaxError, OverflowError, MemoryError, RecursionError):
+        return {}
+    if not isinstance(listed, list) or not listed or not all(isinstance(name, str | int) for name in listed):
+        return {}
+    for port in map(Port.of, model.graph.output):  # A classifier's has a score for each name.
+        width = port.shape[1] if port.shape and len(port.shape) > 1 else None
+        if width == len(listed) or (len(port.shape or ()) == 2 and not isinstance(width, int)):
+            return {port.name: list(map(str, listed))}
+    return {}
+
+
 def _parse_target(text: str) -> TargetInfo:
     try:
         stored = json.loads(text)
@@ -193,7 +228,9 @@ def _parse_target(text: str) -> TargetInfo:
         if stored["kind"] in ("classes", "labels", "numbers") and all(
             0 <= each < math.inf for each in spread
         ):
-            return TargetInfo(stored["kind"], columns, spread)
+            return TargetInfo(
+                stored["kind"], columns, spread, tuple(sorted(map(int, stored.get("values", ()))))
+            )
     except (ValueError, TypeError, LookupError, OverflowError, RecursionError):
         pass
     raise ModelError("The model's metadata 'ortlab.target' is damaged.")

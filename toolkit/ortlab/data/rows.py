@@ -1,16 +1,20 @@
-"""Reads a few rows at a time from an array that may be larger than memory."""
+"""Reads a few rows at a time, from raw samples or from an array that may be larger than memory."""
 
 import math
 import zlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping, Set
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ortlab.base.arrays import Array, as_array
 
+if TYPE_CHECKING:
+    from ortlab.data.preprocessor import Preparation
+
 PIECE = 2**20  # Elements that are converted and checked at a time.
 Index = slice | Array
+EpochSeed = tuple[int, int]  # A session's seed, and the number of an epoch.
 
 
 class Rows:
@@ -24,7 +28,7 @@ class Rows:
         self._sparse, self._tensor = hasattr(given, "tocsr"), getattr(given, "is_sparse", False) is True
         if self._sparse:
             given = given.tocsr()
-        elif not self._tensor and not hasattr(given, "chunks"):
+        elif not self._tensor and not (hasattr(given, "chunks") and hasattr(given, "shape")):
             given = as_array(given, what)
         self._array = given
         self.shape: tuple[int, ...] = tuple(given.shape)
@@ -74,6 +78,52 @@ class Rows:
         return total
 
 
+class SampleList:
+    """Raw samples, such as texts or the paths of pictures."""
+
+    preparation: "Preparation | None" = None  # One of their own, which goes before the model's.
+    read_ahead = False  # Whether preparing them is slow, and may run in another thread.
+    cacheable = False  # Whether a sample's arrays are the same in every batch and epoch.
+
+    def __init__(self, items: list[Any]) -> None:
+        self.items = items
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def pick(self, rows: Index, seed: EpochSeed | None = None) -> list[Any]:
+        """A `seed` is given in training, where samples may be augmented."""
+        return self.items[rows] if isinstance(rows, slice) else [self.items[row] for row in rows.tolist()]
+
+    def checksum(self) -> int:
+        return checksum(self.items)
+
+
+def listed_rows(given: Any) -> list[Any] | None:
+    """The rows of a list or a column of objects, if each is a collection itself."""
+    if not isinstance(given, list | tuple):
+        nested = str(getattr(given, "dtype", "")).lower().startswith(("object", "list", "large_list"))
+        if not (nested and len(given.shape) == 1) and not hasattr(given, "column_name"):
+            return None
+    first = next(iter(given), None)
+    return list(given) if isinstance(first, list | tuple | Set | Mapping) or np.ndim(first) else None
+
+
+def is_ragged(rows: list[Any]) -> bool:
+    """Whether the rows make no array of one shape."""
+    if isinstance(rows[0], Set | Mapping):
+        return True
+    try:
+        return len({tuple(row.shape) if hasattr(row, "shape") else np.shape(row) for row in rows}) > 1
+    except ValueError:  # A row is ragged itself.
+        return True
+
+
+def as_objects(rows: list[Any]) -> Array:
+    """One entry for each row, also where the rows happen to be equally long."""
+    return np.fromiter(rows, object, len(rows))
+
+
 def entries(rows: Index, width: int) -> Index:
     """The places of samples that have `width` adjacent entries each."""
     if isinstance(rows, slice):
@@ -82,6 +132,19 @@ def entries(rows: Index, width: int) -> Index:
 
 
 def checksum(array: Any, total: int = 0) -> int:
+    if isinstance(array, np.ndarray) and array.dtype.hasobject and not isinstance(next(array.flat, ""), str):
+        return _nested_checksum(array.tolist(), total)
     if not isinstance(array, np.ndarray) or array.dtype.hasobject:
         return zlib.crc32(ascii(array.tolist() if isinstance(array, np.ndarray) else array).encode(), total)
     return zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data, total)
+
+
+def _nested_checksum(part: Any, total: int) -> int:
+    """Of a ragged target. The text of a long array leaves most of it out."""
+    if hasattr(part, "shape"):
+        return checksum(as_array(part, "The target"), total)
+    if not isinstance(part, Mapping | list | tuple):
+        return checksum(part, total)
+    for each in part.values() if isinstance(part, Mapping) else part:
+        total = _nested_checksum(each, total)
+    return checksum(len(part), total)

@@ -1,32 +1,37 @@
 """Runs the user's own graph on a model's current weights."""
 
-import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from ortlab.autodiff import dims
-from ortlab.base.errors import DataError
-from ortlab.data.datasets import Samples, is_dataset
+from ortlab.data.datasets import Collator, is_dataset, open_dataset
 from ortlab.data.encoder import LABEL_KEYS, Encoder, Feeds
-from ortlab.data.items import split_item, split_labels
-from ortlab.data.whole import WholeInputs
+from ortlab.data.items import WEIGHT_KEY, Wanted, gives_batches, inputs_of_batch, split_pair
+from ortlab.data.loader import Loader
+from ortlab.data.roles import Roles
+from ortlab.data.whole import ArrayInputs, WholeData, open_inputs
 from ortlab.graph.signature import FLOATS, Port
 from ortlab.inference.joining import in_pieces, joined
 from ortlab.model.runnable import inference_graph
 from ortlab.model.state import ModelState
 from ortlab.runtime.bound import BoundGraph
 
-DEFAULT_BATCH = 32
 _LARGEST = 2**22  # Elements that the largest tensor of one run of `predict` should have at most.
 _UNKNOWN_ROWS = 64  # Of one run, where the size of some tensor shows only when it runs.
 
 
+def encoder_for(model: ModelState) -> Encoder:
+    runnable = model.runnable()
+    roles = Roles.of(model.contents.uses, (port.name for port in runnable.inputs))
+    return Encoder(runnable.inputs, runnable.only_batch, True, runnable.input_axes, model.preprocessor, roles)
+
+
 class Forward:
     def __init__(self, model: ModelState, threads: int | None) -> None:
-        self.encoder = self.signature = Encoder.of(model)
+        self.encoder = self.signature = encoder_for(model)
         self.output_axes = model.runnable().output_axes
         self._model, self._threads = model, threads
         self._built: tuple[int, BoundGraph] | None = None
@@ -46,24 +51,23 @@ class Forward:
             return self._built[1].run(feeds)
 
     def predict(self, inputs: Any) -> Any:
+        inputs = self._without_labels(inputs)
         with self._model.lock:  # One set of weights for all batches, also during a background run.
-            if (batches := self._batches(inputs)) is None:
-                outputs = self._predict(inputs)
+            batches = self.batches(inputs)
+            parts = [self._predict(inputs)] if batches is None else list(map(self._predict, batches))
+            if batches is None or (len(parts) == 1 and self.encoder.is_raw(inputs)):
+                (outputs,) = parts
             else:
                 self._model.runnable().require_axes()
-                outputs = joined(list(map(self._predict, batches)), self.output_axes)
+                outputs = joined(parts, self.output_axes)
         return next(iter(outputs.values())) if len(outputs) == 1 else outputs
 
     def _predict(self, inputs: Any) -> dict[str, Any]:
         encoder, runnable = self.encoder, self._model.runnable()
-        if isinstance(inputs, Mapping) and (
-            "input_ids" in inputs or not inputs.keys().isdisjoint(LABEL_KEYS)
-        ):
-            inputs, _ = split_labels(inputs, encoder, ())
         few = type(inputs) is np.ndarray and inputs.size <= _LARGEST // 1024  # Not worth sizing.
         if not encoder.only_batch and (few or not runnable.apart or None in self.output_axes.values()):
             return self._in_file_types(encoder.clean(inputs))
-        whole = WholeInputs(encoder, inputs)
+        whole = ArrayInputs(encoder, inputs)
         size = encoder.only_batch or self._rows_of_one_run(whole)
         if whole.rows == size or (whole.rows < size and not encoder.only_batch):
             return self._in_file_types(whole.take(slice(0, size)))
@@ -79,7 +83,7 @@ class Forward:
             name: outputs[name].astype(dtype, copy=False) for name, dtype in self._float_types.items()
         }
 
-    def _rows_of_one_run(self, whole: WholeInputs) -> int:
+    def _rows_of_one_run(self, whole: ArrayInputs) -> int:
         """From the proved shapes, and not from a clock, so that the same call gives the same bits."""
         if whole.rows == 1:
             return 1
@@ -106,40 +110,28 @@ class Forward:
             self._limit = shapes, rows if certain else min(max(rows // 32, 1), _UNKNOWN_ROWS)
         return self._limit[1]
 
-    def _batches(self, given: Any) -> Iterator[Any] | None:
-        """The inputs of each batch of a loader or a data set. None if `given` is inputs itself."""
-        if type(given) is np.ndarray:
-            return None
+    def _without_labels(self, inputs: Any) -> Any:
+        if not isinstance(inputs, Mapping):
+            return inputs
+        spare = not inputs.keys().isdisjoint(("input_ids", WEIGHT_KEY, *LABEL_KEYS))
+        raw = any(map(self.encoder.is_raw, inputs.values()))
+        return split_pair(inputs, None, self.encoder, Wanted()).inputs if spare or raw else inputs
+
+    def batches(self, given: Any) -> Iterator[Any] | None:
+        """The inputs of each batch of raw samples, a data set or a loader. None for other inputs."""
+        encoder = self.encoder
         if is_dataset(given):
-            return self._cut(Samples(self, given, ()))
-        if not isinstance(given, Iterable) or isinstance(given, Mapping | tuple | str | bytes):
+            collator = Collator(encoder, Wanted(), self.run)
+            loader = Loader(open_dataset(given), is_batch=collator.is_batch)
+        elif encoder.is_raw(given):
+            return (raw.content.inputs for raw in Loader(WholeData(open_inputs(encoder, given), [])).whole())
+        elif gives_batches(given, encoder):
+            loader = Loader(given, None)
+        else:
             return None
-        if hasattr(given, "shape") or isinstance(given, range):
-            return None
-        if isinstance(given, list) and not (given and self._is_batch(given[0])):
-            return None
-        return map(self._inputs_of, given, itertools.count(1))
-
-    def _cut(self, samples: Samples) -> Iterator[Any]:
-        for group in samples.groups(DEFAULT_BATCH):
-            if samples.is_batch(group[0]):
-                yield from map(self._inputs_of, group, itertools.count(1))
-            else:
-                yield samples.collate(group)[0]
-
-    def _inputs_of(self, item: Any, number: int) -> Any:
-        return item if hasattr(item, "shape") else split_item(item, self.encoder, (), f"batch {number}")[0]
-
-    def _is_batch(self, item: Any) -> bool:
-        """For the first item of a list, which could also be a row, or one of several inputs."""
-        ports = list(self.encoder.ports.values())
-        if not all(port.dtype for port in ports) or (hasattr(item, "shape") and len(ports) != 1):
-            return False
-        if isinstance(item, Mapping):
-            return True
-        try:
-            first = next(iter(self.encoder.by_name(self._inputs_of(item, 1)).values()), None)
-        except DataError:
-            return False
-        shape = getattr(first, "shape", None)
-        return shape is not None and ports[0].shape is not None and len(shape) == len(ports[0].shape)
+        return (
+            self._without_labels(inputs_of_batch(raw.content[0], encoder, f"batch {number}"))
+            if raw.ready
+            else collator.collate(raw.content).inputs
+            for number, raw in enumerate(loader.whole(), 1)
+        )
