@@ -47,10 +47,9 @@ RESULTS = {
 }
 # What a class and its subclasses offer only to ortlab's other layers. It may change in any release.
 INTERNAL = {
-    "Block": "as_graph as_rule graph",
-    "GraphLoss": "replay",
+    "Block": "as_rule graph",
     "History": "add",
-    "Loss": "build detached hits prepare reduced tensors usual_form",
+    "Loss": "samples_meet detached tensors usual_form",
     "Model": "core",
     "Optimizer": "bounds by_pattern cannot_overflow rates_at recipe settings_for state_kind",
     "Session": "core",
