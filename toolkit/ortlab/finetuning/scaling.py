@@ -8,7 +8,7 @@ import numpy as np
 from onnx import helper
 
 from ortlab.analysis.uses import Uses
-from ortlab.graph import editing
+from ortlab.graph import editing, walking
 from ortlab.graph.signature import Array, Port
 from ortlab.model.contents import Contents
 from ortlab.model.tensor import Tensor
@@ -26,6 +26,17 @@ class Units(NamedTuple):
 def is_scaled(contents: Contents) -> bool:
     """Whether `rescaled` has put anything into this graph."""
     return any(node.name.startswith(f"/{_SCOPE}/") for node in contents.without_weights.graph.node)
+
+
+def subtracted_from(contents: Contents, name: str) -> Array | None:
+    """The constant that a graph takes away from an input first, which is that input's mean."""
+    stored = {tensor.initializer: tensor for tensor in contents.tensors if tensor.kind == "constant"}
+    for node, slot in contents.uses.direct.get(name, ()):
+        if node.op == "Sub" and slot == 0 and node.inputs[1] in stored:
+            return stored[node.inputs[1]].array
+        if node.op == "Scaler":
+            return np.array(walking.attribute(node.outer, "offset", [0.0]))
+    return None
 
 
 def reaches_layers_as_it_is(uses: Uses, name: str) -> bool:

@@ -47,6 +47,11 @@ class Column(ABC):
     def treatment(self) -> str:
         """What is done to the column, for people."""
 
+    @property
+    @abstractmethod
+    def neutral(self) -> float | str:
+        """A value that says nothing of its row. A gap would not do, since gaps can be telling."""
+
 
 @dataclass(frozen=True)
 class Number(Column):
@@ -88,7 +93,11 @@ class Number(Column):
     @property
     def treatment(self) -> str:
         flag = ", flagged" if self.flagged else ""
-        return f"(x - {self.mean:.4g}) / {self.spread:.4g}; a gap is {self.median:.4g}{flag}"
+        return f"standardized: {self.mean:.4g} ± {self.spread:.4g}; a gap is {self.median:.4g}{flag}"
+
+    @property
+    def neutral(self) -> float:
+        return self.median
 
 
 @dataclass(frozen=True)
@@ -140,6 +149,10 @@ class Category(Column):
     def treatment(self) -> str:
         gap = ", and a gap" if len(self.categories) < len(self.spellings) else ""
         return f"one-hot over {len(self.categories)}: {listing(self.categories, 4)}{gap}"
+
+    @property
+    def neutral(self) -> str:
+        return "(none of the categories)"
 
     @staticmethod
     def _key(text: str) -> str:
@@ -227,6 +240,10 @@ class Date(Column):
     def treatment(self) -> str:
         hour, flag = ", hour" if self.has_time else "", ", flagged" if self.flagged else ""
         return f"{self.form}: trend, season, weekday{hour}; a gap is {self.median}{flag}"
+
+    @property
+    def neutral(self) -> str:
+        return self.median
 
     @staticmethod
     def _moments(table: Table, name: str, form: str) -> Array:
