@@ -172,14 +172,13 @@ def photos(tmp_path):
     return tmp_path
 
 
-def test_images_of_any_mode_take_the_models_layout(photos, monkeypatch):
+def test_images_of_any_mode_take_the_models_layout(photos):
     colours = np.array([[1, 0, 0.2], [1, 1, 1], [0.2, 0.2, 0.2]])
     (x, y), _ = ortlab.read_data(photos, image_model("3, 4, 6"), holdout=0)
     assert x.shape == (3, 3, 4, 6) and y.tolist() == ["cat", "cat", "dog"]
     np.testing.assert_allclose(x[:, :, 0, 0], colours, atol=1e-6)
-    monkeypatch.setattr("ortlab.data.image_files._MOST_IN_MEMORY", 0)
     (x, _), _ = ortlab.read_data(photos, image_model("h, w, 3"), holdout=0, size=5, normalize="imagenet")
-    assert x.shape == (3, 5, 5, 3) and isinstance(x, np.memmap)
+    assert x.shape == (3, 5, 5, 3)
     np.testing.assert_allclose(
         x[:, 0, 0], (colours - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225], atol=1e-5
     )

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -21,7 +22,7 @@ from ortlab.data.splitting import HELD_OUT_NAMES, Split, split_rows
 from ortlab.data.table import Table, open_table, sources
 from ortlab.data.text import TextPreparation, passages
 from ortlab.graph.signature import Array
-from ortlab.training import table_data, text_data
+from ortlab.training import photo_data, table_data, text_data
 from ortlab.training.table_data import interface_of
 
 if TYPE_CHECKING:
@@ -36,7 +37,7 @@ SUFFIXES = (*sources.SUFFIXES, ".npz")
 def read_data(
     path: PathLike | DataFrame | tuple[ArrayLike, ArrayLike] | Mapping[str, ArrayLike],
     model: Model | None = None,
-    target: str | int | Sequence[str | int] | None = None,
+    target: PathLike | int | Sequence[str | int] | None = None,
     holdout: float = 0.2,
     seed: int = 0,
     *,
@@ -45,20 +46,23 @@ def read_data(
     sheet: str | None = None,
     scale: bool | None = None,
     text: str | int | Sequence[str] | None = None,
-    resize: str = "crop",
-    normalize: str = "0..1",
+    resize: str | None = None,
+    normalize: str | tuple[ArrayLike, ArrayLike] | None = None,
     size: int | None = None,
+    augment: Sequence[str] | Callable[..., object] | None = None,
 ) -> tuple[Split, Split | None]:
     """Read a table, arrays or images in the form that a model takes, and hold out a part for validation.
 
     Args:
         path: A CSV file, a workbook, a Parquet or `.npz` file, or a folder with a folder of images for each
-            class. A data frame, a pair `(inputs, target)` or a dict of arrays serves too.
+            class, or with the folders `images` and `masks`. A table may name image files. A data frame, a
+            pair `(inputs, target)` or a dict of arrays serves too.
         model: Its inputs decide the shapes, and its output whether whole numbers are classes. With none, a
             table's columns stay as they are, in a pandas frame, for `from_table`.
         target: The column or array to predict, by name or position, or a list of columns. By default the one
             that the model learned, or one named `target`, `label`, `class` or `y`; or else a table's only
             text column or its last, or the smallest array. A doubtful choice comes with a warning.
+            For a folder of images, the folder of their masks.
         holdout: The share of each class that is held out. Data with a split of its own, such as `train/` and
             `val/`, or `x_train` and `x_test`, keeps that one.
         seed: Decides which samples are held out.
@@ -70,10 +74,14 @@ def read_data(
             untrained and their sizes are far from 1.
         text: For a model of texts, the column that holds them, or two columns for pairs. By default the only
             one with sentences.
-        resize: "crop" scales an image and keeps its middle. "stretch" keeps all of it.
-        normalize: The pixels' range, "0..1", "-1..1" or "0..255"; or "imagenet" for that mean and deviation.
-        size: The side of the images, if the model leaves it free. By default the first image's shorter side,
-            up to 224.
+        resize: "crop" scales an image and keeps its middle. "stretch" keeps all of it. This and the next two
+            follow `model.preprocessor`. With no record, images are cropped, or stretched if they have masks.
+        normalize: The pixels' range, "0..1", "-1..1" or "0..255"; "imagenet"; or `(mean, std)` for pixels
+            from 0 to 1. With no record, "0..1".
+        size: The side of the images, if the model leaves it free. With no record, the first image's shorter
+            side, up to 224.
+        augment: Random changes to the training images: a list of "crop", "flip", "rotate" and "color", or a
+            function of a Pillow image. With masks, a function takes and returns the image and its mask.
 
     Returns:
         `(train, validation)`, each a `Split` that `fit` takes. With `holdout=0`, `validation` is None.
@@ -104,6 +112,12 @@ def read_data(
     elif text is not None:
         raise UsageError("text= needs a model with its tokenizer. Load it from a folder or from 'hf://...'.")
     source = open_source(path, decimal, sheet)
+    options = photo_data.PhotoOptions(resize, normalize, size, augment)
+    if model and isinstance(source, Table) and photo_data.picture_columns(model.core, source):
+        folder = files.as_path(path).parent if isinstance(path, str | os.PathLike) else Path()
+        return photo_data.read_table(model.core, source, folder, target, holdout, seed, options)
+    if augment and not isinstance(source, Path):
+        raise UsageError("augment= is for a folder of images, or for a table of their file names.")
     if isinstance(source, Table):
         if model is None:
             return table_data.read_as_it_is(source, target, columns, holdout, seed)
@@ -115,17 +129,7 @@ def read_data(
     if scale:
         raise UsageError("scale=True is for a table. Make a data frame of the arrays.")
     if isinstance(source, Path):
-        paths, classes, layout, *parts = images_in(source, model, holdout, seed, size)
-        train, rest = (
-            Split(
-                (
-                    image_files.read_images([paths[at] for at in rows], layout, resize, normalize),
-                    classes[rows],
-                )
-            )
-            for rows in parts
-        )
-        return train, rest if len(rest[1]) else None
+        return photo_data.read_folder(model.core, source, target, holdout, seed, options)
     return array_files.read_arrays(source, interface_of(model.core), target, holdout, seed)
 
 

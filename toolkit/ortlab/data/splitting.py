@@ -38,16 +38,29 @@ def split_rows(
         return rows, rows[:0]
     if count < 2:
         raise DataError("The data has one row, so none can be held out. Set the share held out to 0.")
-    order = np.random.default_rng(seed).permutation(count)
+    order, held = (
+        np.random.default_rng(seed).permutation(count),
+        min(max(round(count * holdout), 1), count - 1),
+    )
     if by_class and labels.ndim == 1 and labels.dtype.kind != "f":
-        if labels.dtype == object:  # Sorting texts is slow.
-            numbers: dict[str, int] = {}
-            labels = np.fromiter((numbers.setdefault(str(each), len(numbers)) for each in labels), int, count)
         # Spread each class evenly over the order, so that any first part of it has its share of each.
-        _, classes, sizes = np.unique(labels[order], return_inverse=True, return_counts=True)
-        places = np.empty(count)
+        classes = _class_numbers(labels)[order]
+        sizes, places = np.bincount(classes), np.empty(count)
         places[np.argsort(classes, kind="stable")] = rows - np.repeat(np.cumsum(sizes) - sizes, sizes)
-        last = places == sizes[classes] - 1
-        order = order[np.argsort((places + 0.5) / sizes[classes] + last, kind="stable")]
-    held = min(max(round(count * holdout), 1), count - 1)
-    return np.sort(order[held:]), np.sort(order[:held])
+        turns = (places + 0.5) / sizes[classes] + (places == sizes[classes] - 1)
+        first = np.flatnonzero(turns <= np.partition(turns, held - 1)[held - 1])
+        order = order[first[np.argsort(turns[first], kind="stable")]]
+    is_held = np.zeros(count, bool)
+    is_held[order[:held]] = True
+    return rows[~is_held], rows[is_held]
+
+
+def _class_numbers(labels: Array) -> Array:
+    """In the smallest type, which NumPy sorts fastest. Texts are not sorted at all."""
+    if labels.dtype == object:
+        texts = labels.tolist() if isinstance(labels[0], str) else list(map(str, labels))
+        places = {text: at for at, text in enumerate(set(texts))}
+        numbers = np.fromiter(map(places.__getitem__, texts), int, len(texts))
+    else:
+        numbers = np.searchsorted(np.unique(labels), labels)
+    return numbers.astype(np.min_scalar_type(numbers.max()))

@@ -10,7 +10,7 @@ from ortlab.data.matching import Interface, arranged
 from ortlab.data.preprocessor import TargetInfo
 from ortlab.data.table.columns import spread_of
 from ortlab.data.table.inputs import Matched
-from ortlab.finetuning import scaling
+from ortlab.finetuning import scaling, surgery
 from ortlab.finetuning.scaling import Units
 from ortlab.graph.signature import FLOATS, Port
 from ortlab.inference.forward import Forward
@@ -85,9 +85,8 @@ def decide(
 
 
 def _adopt(model: ModelState, inputs: dict[str, Units], outputs: dict[str, Units]) -> None:
-    with model.toggling, model.lock:
+    with surgery.operating(model):
         model.adopt(scaling.rescaled(model.contents, inputs, outputs), model.trainable, "")
-    model.events.emit("graph")
 
 
 def _units(columns: list[Array], kept: Array, port: Port) -> Units:

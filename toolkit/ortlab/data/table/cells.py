@@ -20,10 +20,10 @@ _PLAIN = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 # A sign or an accountant's brackets, a currency, the digits with their marks, and a currency or percent.
 _WRITTEN = re.compile(
     r"(?P<before>\(?[-+]?[$€£¥]? ?[-+]?)(?P<digits>[\d.,][\d.,' ]{0,60}?)(?P<exponent>[eE][-+]?\d+)?"
-    r"(?P<after> ?[%$€£¥]?\)?)",
+    r"(?P<after>-? ?[%$€£¥]?\)?)",
     re.ASCII,
 )
-_SPELLING = str.maketrans({"\u2212": "-", "\u2019": "'", "\xa0": " ", "\u202f": " ", "\u2009": " "})
+_SPELLING = str.maketrans({"\u2212": "-", "\u2019": "'"})
 # By decimal mark. Thousands are in groups of three, but for India's leading groups of two.
 _DIGITS = {
     mark: re.compile(rf"(\d*|[1-9]\d{{0,2}}(,\d\d)*([{other}' ]\d{{3}})+)([{mark}]\d*)?")
@@ -56,13 +56,18 @@ def number_in(text: str, decimal: str) -> float | None:
     """None if `text` is no number with this decimal mark."""
     if decimal == "." and _PLAIN.fullmatch(text):
         return float(text)
+    if not text.isascii():  # Such as full-width digits and narrow spaces. 5² must not become 52.
+        text = "".join(
+            unicodedata.normalize("NFKC", each) if each.isdecimal() or not each.isnumeric() else each
+            for each in text[:100]
+        )
     if not (match := _WRITTEN.fullmatch(text.translate(_SPELLING).strip())):
         return None
     before, digits, exponent, after = match.groups("")
     if not digits.strip(".,") or not _DIGITS[decimal].fullmatch(digits) or ("(" in before) != (")" in after):
         return None
     value = float(re.sub(rf"[^\d{decimal}]", "", digits).replace(",", ".") + exponent)
-    return (-value if "-" in before or "(" in before else value) / (100 if "%" in after else 1)
+    return (-value if "-" in before + after or "(" in before else value) / (100 if "%" in after else 1)
 
 
 def is_number(text: str) -> bool:

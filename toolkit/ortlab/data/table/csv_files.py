@@ -4,6 +4,7 @@ import contextlib
 import csv
 import io
 import itertools
+import unicodedata
 import warnings
 from collections import Counter
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from ortlab.base.arrays import Array
-from ortlab.base.errors import DataError, FileError, listing
+from ortlab.base.errors import DataError, FileError, listing, warn
 from ortlab.data.table import cells
 from ortlab.data.table.csv_layout import SPACES, Layout, filled_length, layout_of, records
 from ortlab.data.table.stray_rows import without_stray_rows
@@ -22,6 +23,8 @@ from ortlab.data.table.table import Table, factorized
 _HEAD_CHARACTERS = 2**20
 _PIECE_CELLS, _PIECE_BYTES = 2**21, 2**22
 _SMALL_BYTES = 2**23  # Up to here, importing pandas takes more time and memory than reading the file.
+_NO_WORDS = frozenset(["true", "false", *(each.lower() for each in cells.GAPS)])  # pandas reads these itself.
+_Cell = tuple[int, int, list[str]]  # Its column, its row and its lines.
 
 
 @dataclass
@@ -40,7 +43,7 @@ class _Text:
 
 def parse_csv(content: bytes, source: str, decimal: str | None, separator: str | None = None) -> Table:
     """The separator, the header and the decimal mark are told from the content."""
-    text = _Text(content, _encoding(content, source))
+    text = _Text(content, encoding_of(content, source))
     try:
         layout = layout_of(text.lines().readlines(_HEAD_CHARACTERS), source, separator)
         if not layout.sample:
@@ -50,10 +53,13 @@ def parse_csv(content: bytes, source: str, decimal: str | None, separator: str |
     except csv.Error as error:
         raise DataError(f"{source} is not a valid CSV file: {error}. Check its quotation marks.") from error
     header, named = layout.header, any(layout.header)
-    lines = _line_numbers(columns, layout.skipped)
+    multiline = list(_multiline_cells(columns[: len(header)])) if b'"' in content else []
+    lines = _line_numbers(len(columns[0]), multiline, layout.skipped)
+    _check_quotes(columns[: len(header)], multiline, layout.separator, lines, source)
     # pandas and R write their row index under no name. Spreadsheets leave empty columns.
     kept = [at for at, name in enumerate(header) if name or _filled(columns[at]).any()]
     if named and not header[0] and kept[0] == 0 and _is_row_index(columns[0]):
+        warn(f"{source}: the first column has no name, and is left out as the rows' index.")
         del kept[0]
     names = unique_names([header[at] or f"column {place}" for place, at in enumerate(kept, 1)], source)
     table = Table(
@@ -76,14 +82,15 @@ def unique_names(names: list[str], source: str) -> list[str]:
     return names
 
 
-def _encoding(content: bytes, source: str) -> str:
+def encoding_of(content: bytes, source: str) -> str:
     from charset_normalizer import from_bytes
 
     # Left to choose among all code pages, it takes Western files for Central European ones.
-    found = from_bytes(content, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=10).best()
-    if found is None:
+    found = from_bytes(content, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=10)
+    fitting = [name for match in found for name in match.could_be_from_charset]
+    if not fitting:
         raise FileError(f"{source} is not text in UTF-8, UTF-16 or Windows-1252. Save it as CSV UTF-8.")
-    return "utf_8_sig" if found.encoding == "utf_8" else found.encoding
+    return "utf_8_sig" if "utf_8" in fitting else fitting[0]  # Other text is never valid UTF-8 by chance.
 
 
 def _proved_in_sample(layout: Layout, at: int) -> str | None:
@@ -106,11 +113,11 @@ def _checked_columns(
     with contextlib.suppress(ValueError):
         columns = _columns(text, layout, mark, doubtful)
         if _is_rectangular(text, layout, columns):
-            return _without_swallowed_rows(columns, layout, source)
+            return columns
     separator = "\t" if layout.separator == SPACES else layout.separator
     text = _Text(_rewritten(_regular_rows(text, layout, source), separator), "utf_8")
     even = layout._replace(separator=separator, cells=len(layout.header))
-    return _without_swallowed_rows(_columns(text, even, mark, doubtful), even, source)
+    return _columns(text, even, mark, doubtful)
 
 
 def _plain_numbers(text: _Text, layout: Layout, doubtful: set[int]) -> list[Array]:
@@ -136,30 +143,51 @@ def _hides_thousands(layout: Layout, doubtful: set[int]) -> bool:
 
 
 def _columns(text: _Text, layout: Layout, mark: str, doubtful: set[int]) -> list[Array]:
-    """A column is read again as text if only some of it is, or if its decimal mark is `doubtful`."""
+    """A column is read again, as text, if it turns out to hold some, or if its decimal mark is `doubtful`."""
     parts: list[list[Array]] = [[] for _ in range(layout.cells)]
-    again: set[int] = set()
-    for piece in _pieces(text, layout, decimal=mark, na_values=cells.GAPS):
+    texts, again = {at for at in range(layout.cells) if _has_words(layout, at)}, set[int]()
+    gaps = {at: cells.GAPS for at in range(layout.cells) if at not in texts}
+    for piece in _pieces(text, layout, decimal=mark, na_values=gaps, dtype=dict.fromkeys(texts, object)):
         for at, series in piece.items():
             values = series.to_numpy()
-            if (
-                values.dtype.kind not in "bif"
-                or (parts[at] and (parts[at][0].dtype == bool) != (values.dtype == bool))
-                or (values.dtype.kind == "f" and at in doubtful and _may_be_thousands(values, layout, at))
-            ):
+            if at in texts:
+                parts[at].append(_tidied(values))
+            elif at in again or not _continues(parts[at], values, at in doubtful, layout, at):
                 again.add(at)
-            parts[at] = [] if at in again else [*parts[at], _compact(values)]
+                parts[at].clear()
+            else:
+                parts[at].append(_compact(values))
     if again:
         for piece in _pieces(text, layout, usecols=sorted(again), dtype=object, na_filter=False):
             for at, series in piece.items():
-                codes, distinct = factorized(series.to_numpy())
-                parts[at].append(np.array([each.strip() for each in distinct], object)[codes])
+                parts[at].append(_tidied(series.to_numpy()))
     return [np.concatenate(parts.pop()) for _ in range(layout.cells)][::-1]
 
 
-def _may_be_thousands(values: Array, layout: Layout, at: int) -> bool:
-    """Whole numbers with gaps are floats too, but have no mark that could be misread."""
-    return bool(np.nansum(values % 1) > 0) or _hides_thousands(layout, {at})
+def _has_words(layout: Layout, at: int) -> bool:
+    found = (row[at] for row in layout.sample[:20] if at < len(row) and not row[0].startswith("#"))
+    return any(not cells.is_number(cell) and cell.lower() not in _NO_WORDS for cell in found)
+
+
+def _tidied(texts: Array) -> Array:
+    """Equal cells share one string. An accent is one character with its letter, as it is outside macOS."""
+    codes, distinct = factorized(texts)
+    tidied: Array = np.array(
+        [unicodedata.normalize("NFC", cells.text_of(each).strip()) for each in distinct], object
+    )[codes]
+    return tidied
+
+
+def _continues(earlier: list[Array], values: Array, doubtful: bool, layout: Layout, at: int) -> bool:
+    """Whether pandas read these as numbers, or as truth values like the earlier ones, beyond doubt."""
+    if values.dtype.kind not in "bif" or (earlier and (earlier[0].dtype == bool) != (values.dtype == bool)):
+        return False
+    # Whole numbers with gaps are floats too, but have no mark that could be misread.
+    return not (
+        doubtful
+        and values.dtype.kind == "f"
+        and (np.nansum(values % 1) > 0 or _hides_thousands(layout, {at}))
+    )
 
 
 def _pieces(text: _Text, layout: Layout, **options: Any) -> Iterator[Any]:
@@ -285,40 +313,39 @@ def _rewritten(rows: Iterator[list[str]], separator: str) -> bytes:
     return content.detach().getvalue()
 
 
-def _multiline_cells(columns: list[Array]) -> Iterator[tuple[int, int, list[str]]]:
-    """The column, the row and the lines of each cell that has several."""
+def _multiline_cells(columns: list[Array]) -> Iterator[_Cell]:
     for at, column in enumerate(columns):
         if column.dtype == object and any(
-            "\n" in "".join(column[start : start + 4096]) for start in range(0, len(column), 4096)
+            "\n" in "".join(column[start : start + 4096].tolist()) for start in range(0, len(column), 4096)
         ):
             yield from ((at, row, cell.split("\n")) for row, cell in enumerate(column) if "\n" in cell)
 
 
-def _line_numbers(columns: list[Array], skipped: int) -> Array:
-    taken = np.ones(len(columns[0]), np.int32)
-    for _, row, lines in _multiline_cells(columns):
+def _line_numbers(rows: int, multiline: list[_Cell], skipped: int) -> Array:
+    taken = np.ones(rows, np.int32)
+    for _, row, lines in multiline:
         taken[row] += len(lines) - 1
     numbers: Array = skipped + np.cumsum(taken, dtype=np.int32) - taken + 1
     return numbers
 
 
-def _without_swallowed_rows(columns: list[Array], layout: Layout, source: str) -> list[Array]:
+def _check_quotes(
+    columns: list[Array], multiline: list[_Cell], separator: str, numbers: Array, source: str
+) -> None:
     """A stray quotation mark makes one cell of all up to the next. That cell's ends fit the other columns."""
-    width, known = len(layout.header), dict[int, set[str]]()
+    width, known = len(columns), dict[int, set[str]]()
 
     def fits(cell: str, at: int) -> bool:
         if columns[at].dtype != object:
             return cells.is_number(cell)
         return cell.strip() in (known.get(at) or known.setdefault(at, set(columns[at])))
 
-    for at, row, lines in _multiline_cells(columns[:width]):
-        after, before = lines[0].split(layout.separator), lines[-1].split(layout.separator)
+    for at, row, lines in multiline:
+        after, before = lines[0].split(separator), lines[-1].split(separator)
         if width > 1 and len(after) >= width - at and len(before) > at:
             ends = [*before[:at], "", *after[len(after) - (width - at - 1) :]]
             if all(fits(cell, place) for place, cell in enumerate(ends) if place != at):
-                line = _line_numbers(columns, layout.skipped)[row]
                 raise DataError(
-                    f"{source}, line {line}: a quotation mark opens there, and joins the next "
+                    f"{source}, line {numbers[row]}: a quotation mark opens there, and joins the next "
                     f"{len(lines) - 1} lines to one cell. Remove it, or double it."
                 )
-    return columns

@@ -85,7 +85,7 @@ def _target_kind(target: Target, name: str, asked: str | None) -> str:
             taken, other = ("classes", "number") if kind == "classes" else ("a quantity", "category")
             warn(
                 f"The target '{name}' has {len(distinct)} whole values from {distinct[0]:g} to "
-                f"{distinct[-1]:g}, which are taken for {taken}. Otherwise give kinds={{{name!r}: {other!r}}}."
+                f"{distinct[-1]:g}, and is taken for {taken}. Otherwise give kinds={{{name!r}: {other!r}}}."
             )
     return kind
 

@@ -27,7 +27,7 @@ class Nodes:
     def constant(self, value: Any, name: str = "") -> str:
         """A Constant node, which nothing takes for a weight. Floats are float32, and whole numbers int64."""
         array = np.asarray(value)
-        array = array.astype({"f": np.float32, "U": object}.get(array.dtype.kind, np.int64))
+        array = array.astype({"f": np.float32, "U": object, "b": np.bool_}.get(array.dtype.kind, np.int64))
         result = self.add("Constant", value=numpy_helper.from_array(array))
         if name:
             result = self.nodes[-1].output[0] = self._unused(f"{self.scope.replace('/', '.')}.{name}")

@@ -77,9 +77,11 @@ class Table:
         column = self.columns[name]
         if column.dtype.kind != "O" or self.holds_vectors(name):
             return column.dtype.kind != "M"
-        filled = column[column != ""]
-        filled = [each for each in filled[:: len(filled) // _SAMPLED + 1] if not cells.is_gap(each)]
-        words = [each for each in filled if not cells.is_number(each)]
+        filled = _sampled(column)
+        if len(filled) < _SAMPLED / 10 < len(column):  # It is mostly gaps.
+            filled = _sampled(column[column != ""])
+        numerals = set(filter(cells.is_number, set(filled)))
+        words = [each for each in filled if each not in numerals]
         if not words or len(words) > 0.3 * len(filled):
             return not words
         # Neither many ticket codes among ticket numbers, nor "3+" among a few small counts.
@@ -118,12 +120,14 @@ class Table:
         for name in names:
             column = self.columns[name]
             if name in self.categories:
-                column = pandas.Categorical(np.where(column == "", None, column), self.categories[name])  # type: ignore[call-overload]
+                column = pandas.Categorical(_with_none(column), self.categories[name])
             elif column.dtype.kind == "O" and not self.holds_vectors(name):
                 if name not in as_text and self.is_numeric(name):
                     column = self.numbers(name, missing_ok=True, words_ok=True)
                 else:
-                    column = np.where(column == "", None, column)  # type: ignore[call-overload]
+                    column = pandas.Series(_with_none(column), dtype=object, copy=False)
+            elif column.dtype.kind == "f":
+                self.numbers(name, missing_ok=True)  # Here an error can still give the line of an infinity.
             elif column.dtype.kind == "i" and column.itemsize < 4:
                 column = column.astype(np.int32)  # Bytes would overflow in the user's own arithmetic.
             columns[name] = column
@@ -187,6 +191,18 @@ class Table:
         return mark
 
 
+def _with_none(texts: Array) -> Array:
+    """For a gap, which is how pandas shows one."""
+    if (empty := texts == "").any():
+        texts = texts.copy()
+        texts[empty] = None
+    return texts
+
+
+def _sampled(column: Array) -> list[str]:
+    return [each for each in column[:: len(column) // _SAMPLED + 1] if not cells.is_gap(each)]
+
+
 def are_whole(values: Array) -> bool:
     if values.dtype.kind != "f":
         return values.dtype.kind in "biu"
@@ -196,11 +212,14 @@ def are_whole(values: Array) -> bool:
 
 
 def factorized(column: Array) -> tuple[Array, list[Any]]:
-    """A number for each cell, and the distinct cells in the order in which they first appear."""
+    """A number for each cell, and the distinct cells as they appear. Any missing one is a last None."""
     import pandas
 
-    codes, distinct = pandas.factorize(column, use_na_sentinel=False)
-    return codes, distinct.tolist()
+    codes, distinct = pandas.factorize(column)
+    if not (missing := codes < 0).any():
+        return codes, distinct.tolist()
+    codes[missing] = len(distinct)
+    return codes, [*distinct.tolist(), None]
 
 
 def as_texts(column: Array) -> Array:

@@ -57,7 +57,7 @@ def usual_target(table: Table, model: Interface | None) -> tuple[str, str]:
     taken = set(map(folded, inputs))
     names = [name for name in table.columns if folded(name) not in taken] or list(table.columns)
     names = [name for name in names if named_target([name]) or not _is_free_text(table, name)] or names
-    named, folds = named_target(names), set(map(folded, names))
+    named, folds = named_target(names), set(map(folded, table.columns))
     if named and named != names[-1] and folded(named) == "y" and "x" in folds:
         return names[-1], f"the last column, since '{named}' looks like a coordinate"
     if named:
