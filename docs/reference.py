@@ -36,6 +36,7 @@ RESULTS = {
     "experiments.results": "Sweep Trial",
     "api.timing": "Timing",
     "inspection.gradient_check": "GradientReport Comparison",
+    "inspection.explanation": "Explanation",
     "inspection.health": "Health Layer Problem",
     "inspection.inside": "Profile",
     "inspection.report": "Report",
