@@ -8,13 +8,17 @@ import ortlab
 from chromium_driver import served, unpack_from_npm
 from support import assert_close, graph, normal, weights
 
-TRAIN = """async ([batches, all]) => {
+TRAIN = """async ([batches, all, proxy]) => {
     const ort = await import("./package/dist/ort.wasm.min.mjs");
     const { Trainer } = await import("./step/trainer.js");
+    ort.env.wasm.proxy = proxy;
     const images = (values) => new ort.Tensor("float32", values, [values.length / 64, 64]);
     const trainer = await Trainer.open(ort, "./step");
     const steps = batches.map(([x, y]) => trainer.step({ x: images(x), target: new ort.Tensor("int64", y) }));
-    const [losses, { logits }] = await Promise.all([Promise.all(steps), trainer.predict({ x: images(all) })]);
+    const x = images(all);
+    const [losses] = await Promise.all([Promise.all(steps), trainer.predict({ x })]);
+    await trainer.step({ x }).catch(() => {});  // It lacks its target.
+    const { logits } = await trainer.predict({ x });
     return [losses, Array.from(logits.data), Array.from(trainer.save())];
 }"""
 
@@ -39,7 +43,9 @@ def test_the_digits_train_in_a_browser_and_come_back(tmp_path):
     with served(tmp_path) as (page, home):
         page.goto(home)
         given = [[[a.ravel().tolist(), b.tolist()] for a, b in batches], x.ravel().tolist()]
-        losses, logits, state = page.evaluate(TRAIN, given)
+        losses, logits, state = page.evaluate(TRAIN, [*given, False])
+        page.reload()
+        assert page.evaluate(TRAIN, [*given, True]) == [losses, logits, state]  # In a worker.
 
     np.testing.assert_allclose(losses, [twin.step(*batch) for batch in batches], atol=1e-4)
     (tmp_path / "step/state.safetensors").write_bytes(bytes(state))

@@ -16,7 +16,7 @@ class Target(NamedTuple):
     """`kernels` are the operators that the graph may use besides ONNX's own.
 
     `checked` says that ortlab checks every batch before it runs. `seeded` says that the graph may take a
-    seed as an input. `gpu` prefers forms that WebGPU has kernels for. `portable` also takes
+    seed as an input. `gpu` is "webgpu" or "cuda", and prefers forms with kernels there. `portable` also takes
     apart the runtime's own operators that the file holds. `block` is the number of channels that the
     processor's blocked kernels take at once, or 0 to do without them.
     """
@@ -24,7 +24,7 @@ class Target(NamedTuple):
     kernels: frozenset[str] = frozenset()
     checked: bool = False
     seeded: bool = True
-    gpu: bool = False
+    gpu: str = ""
     portable: bool = False
     block: int = 0
 
@@ -35,6 +35,5 @@ PLAIN_CPU = Target(frozenset({TRANSPOSING_MATMUL}), checked=True)
 TRAINING_CPU = Target(
     frozenset({TRANSPOSING_MATMUL, CONV_GRADIENT, BROADCAST_AXES, CROSS_ENTROPY_GRADIENT}), checked=True
 )
-GPU = Target(checked=True, gpu=True)
 # ONNX Runtime's on-device training API feeds a graph nothing but the batch.
 ON_DEVICE_API = Target(TRAINING_CPU.kernels, seeded=False)

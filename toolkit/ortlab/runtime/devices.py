@@ -1,18 +1,22 @@
 """Execution providers by name, and buffers in their memory."""
 
+import contextlib
 import ctypes
 import functools
 import importlib
+import io
 import os
 import weakref
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import numpy as np
+from onnx import parser
 
 from ortlab.autodiff import targets
 from ortlab.base.errors import InstallationError, UsageError, listing
 from ortlab.graph.signature import Array
+from ortlab.graph.writing import RUNTIME_IR
 from ortlab.runtime import api
 
 _PROVIDERS = {
@@ -34,8 +38,7 @@ class Device(NamedTuple):
         if kind in ("tensorrt", "trt"):
             raise UsageError(
                 f"ortlab does not run on TensorRT; this runtime has {listing(available)}. "
-                "Use device='cuda', or "
-                "save the model and open it in an InferenceSession of your own."
+                "Use device='cuda', or save the model and open it in an InferenceSession of your own."
             )
         if (
             kind not in _PROVIDERS
@@ -47,10 +50,11 @@ class Device(NamedTuple):
             _webgpu()
         elif _PROVIDERS[kind] not in available:
             raise InstallationError(
-                f"This runtime has no {_PROVIDERS[kind]}, only {listing(available)}. "
-                "Put onnxruntime-gpu in the "
-                "place of the installed runtime, or use device='webgpu'."
+                f"This runtime has no {_PROVIDERS[kind]}, only {listing(available)}. Uninstall it and run "
+                f"{_CUDA_INSTALL}, or use device='webgpu'."
             )
+        elif kind == "cuda":
+            _start_cuda(int(number or 0))
         return cls(kind, int(number or 0) if kind == "cuda" else 0)
 
     def __str__(self) -> str:
@@ -58,7 +62,7 @@ class Device(NamedTuple):
 
     @property
     def target(self) -> targets.Target:
-        return api.cpu_target() if self.kind == "cpu" else targets.GPU
+        return api.cpu_target() if self.kind == "cpu" else targets.Target(checked=True, gpu=self.kind)
 
     def open(self, source: bytes | str, settings: Any, skipped: Collection[str] = ()) -> Any:
         """An InferenceSession, or the runtime's own error. `skipped` names graph optimizers to leave out."""
@@ -78,23 +82,33 @@ class Device(NamedTuple):
             raise InstallationError(f"WebGPU did not start: {api.explain(error)}. {_DRIVERS}") from error
         if session.get_providers()[0] != _PROVIDERS[self.kind]:  # The runtime itself only logs this.
             raise InstallationError(
-                f"The {_PROVIDERS[self.kind]} did not start. Check the driver, CUDA and cuDNN."
+                f"The {_PROVIDERS[self.kind]} did not start. "
+                + (_CUDA_LIBRARIES if self.kind == "cuda" else _DRIVERS)
             )
         session.disable_fallback()
         _SESSIONS.add(session)
         return session
 
+    def require_training(self) -> None:
+        """A step copies from buffer to buffer, which older runtimes cannot do on CUDA."""
+        if self.kind == "cuda" and tuple(map(int, api.ort.__version__.split(".")[:2])) < (1, 26):
+            raise InstallationError(
+                f"Training on CUDA needs onnxruntime-gpu 1.26 or later, and this is {api.ort.__version__}. "
+                f"Run {_CUDA_INSTALL}."
+            )
+
     def place(self, array: Array) -> Any:
         """A new buffer on the device with these values."""
         if self.kind == "webgpu":
-            memory = _webgpu().memory_info(api.ort.OrtDeviceMemoryType.DEFAULT)
-            buffer = api.ort.OrtValue.ortvalue_from_shape_and_type(
-                list(array.shape), array.dtype, memory_info=memory
-            )
+            where = {"memory_info": _webgpu().memory_info(api.ort.OrtDeviceMemoryType.DEFAULT)}
         else:
-            buffer = api.ort.OrtValue.ortvalue_from_shape_and_type(
-                list(array.shape), array.dtype, "cuda", self.number
-            )
+            where = {"device_type": "cuda", "device_id": self.number}
+        try:
+            buffer = api.ort.OrtValue.ortvalue_from_shape_and_type(list(array.shape), array.dtype, **where)
+        except api.FAILURES as error:
+            if api.ran_out_of_memory(error):
+                raise api.out_of_memory(error) from error
+            raise InstallationError(f"'{self}' gives no memory: {api.explain(error)}") from error
         self.write(array, buffer)
         return buffer
 
@@ -119,6 +133,26 @@ class Device(NamedTuple):
 CPU = Device("cpu")
 _SESSIONS = weakref.WeakSet[Any]()
 _DRIVERS = "It needs a GPU with its driver: Vulkan with libvulkan on Linux, Metal on macOS, or Direct3D 12."
+_CUDA_INSTALL = "`pip install --upgrade 'onnxruntime-gpu[cuda,cudnn]'`"
+_CUDA_LIBRARIES = f"It needs NVIDIA's driver, and the libraries of CUDA and cuDNN: run {_CUDA_INSTALL}."
+
+
+@functools.cache
+def _start_cuda(number: int) -> None:
+    """Tries the GPU, so that what is missing is named before any buffer is made."""
+    if not api.TRAINING_WHEEL:
+        with contextlib.redirect_stdout(io.StringIO()):  # It also reports libraries that are not needed.
+            api.ort.preload_dlls()  # Those from pip are on no search path.
+    trial = parser.parse_model(
+        f'<ir_version: {RUNTIME_IR}, opset_import: ["": 13]> trial (float x) => (float y) {{ y = Neg(x) }}'
+    )
+    try:
+        Device("cuda", number).open(trial.SerializeToString(), api.options(trial, threads=1))
+    except api.FAILURES as error:
+        raise InstallationError(
+            f"CUDA did not start on GPU {number}: {api.explain(error)[:300].rstrip('.')}. `nvidia-smi -L` lists "
+            f"the GPUs, which count from 'cuda:0'. {_CUDA_LIBRARIES}"
+        ) from error
 
 
 @functools.cache

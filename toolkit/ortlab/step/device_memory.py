@@ -26,6 +26,7 @@ from ortlab.step.updates import undone
 class DeviceMemory(HostMemory):
     def __init__(self, model: ModelState, device: Device) -> None:
         super().__init__(model)
+        device.require_training()
         self.device = device
         self._copies = _Copies(device)
         self._helpers: dict[tuple[str, int], Executable] = {}

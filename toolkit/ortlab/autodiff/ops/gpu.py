@@ -1,4 +1,4 @@
-"""Other forms for what WebGPU has no kernel for. Each would otherwise send a tensor to the CPU and back."""
+"""Other forms for what a GPU has no kernel for. Each would otherwise send a tensor to the CPU and back."""
 
 import math
 from typing import Any
@@ -21,7 +21,15 @@ def size(g: Builder, x: Value) -> Any:
     return math.prod(g.dims(x), start=g.tensor(1))
 
 
-on_gpu("LogSoftmax")(spelled_out_log_softmax)
+@on_gpu("LogSoftmax")
+def log_softmax(g: Builder, x: Value, *, axis: int = -1) -> Any:
+    """CUDA has this kernel, and for CUDA 12 none for the ReduceMax that spelling it out takes."""
+    return spelled_out_log_softmax(g, x, axis=axis) if g.target.gpu == "webgpu" else NotImplemented
+
+
+@on_gpu("Equal")
+def equal(g: Builder, a: Value, b: Value) -> Any:
+    return (a >= b) & (a <= b) if g.target.gpu == "cuda" and a.dtype == FLOAT else NotImplemented
 
 
 @on_gpu("Sum")

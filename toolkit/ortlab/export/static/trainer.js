@@ -31,7 +31,7 @@ export class Trainer {
   step(batch, lr = this.lr) {
     return this.#inTurn(async () => {
       const rate = new this.#ort.Tensor("float32", [lr], []);
-      const results = await this.#step.run({ ...batch, ...this.state, lr: rate });
+      const results = await this.#run(this.#step, { ...batch, ...this.state, lr: rate });
       for (const key of Object.keys(this.state)) this.state[key] = results[key.replace("state/", "next/")];
       return results.loss.data[0];
     });
@@ -42,7 +42,8 @@ export class Trainer {
     return this.#inTurn(async () => {
       this.#prediction ??= await this.#openPrediction();
       const weights = this.#prediction.inputNames.filter((name) => name in this.state);
-      return this.#prediction.run({ ...inputs, ...Object.fromEntries(weights.map((name) => [name, this.state[name]])) });
+      const state = Object.fromEntries(weights.map((name) => [name, this.state[name]]));
+      return this.#run(this.#prediction, { ...inputs, ...state });
     });
   }
 
@@ -74,6 +75,13 @@ export class Trainer {
       bytes.set(new Uint8Array(data.buffer, data.byteOffset, data.byteLength), 8 + text.length + header[key].data_offsets[0]);
     }
     return bytes;
+  }
+
+  // With `env.wasm.proxy`, a run hands each input's memory over to the worker, and leaves the tensor empty.
+  #run(session, feeds) {
+    if (!this.#ort.env.wasm.proxy) return session.run(feeds);
+    const copy = ({ type, data, dims }) => new this.#ort.Tensor(type, data.slice(), dims);
+    return session.run(Object.fromEntries(Object.entries(feeds).map(([name, tensor]) => [name, copy(tensor)])));
   }
 
   // Two steps that overlapped would start from the same state, and one would be lost.
