@@ -1,4 +1,4 @@
-"""The real onnxruntime-gpu over stand-ins for CUDA's libraries. Placement and copies are real; values are not.
+"""The real onnxruntime-gpu over stand-ins for CUDA. Placement and copies are real; values are not.
 
 pip install --no-deps --target /some/folder onnxruntime-gpu
 ORTLAB_TEST_CUDA=/some/folder python lab.py test --all tests/devices/test_cuda.py
@@ -22,6 +22,7 @@ def libraries(tmp_path_factory):
     folder, source = tmp_path_factory.mktemp("cuda"), (HERE / "cuda_stand_ins.c").read_text()
     provider = Path(WHEEL, "onnxruntime/capi/libonnxruntime_providers_cuda.so").read_bytes()
     wanted = set(re.findall(rb"\0((?:__)?cu(?:da|dnn|blas|rand|fft)?[A-Z]\w+)(?=\0)", provider))
+    wanted |= {name.lstrip(b"_") for name in wanted}  # The linker stores a name as the end of a longer one.
     for name in {each.decode() for each in wanted} - set(re.findall(r"(\w+)\(", source)):
         makes_handle = re.search(r"(Stream|Event|cublas|Lt|cudnn)Create", name)
         source += (
@@ -65,12 +66,13 @@ def test_steps_and_tokens_do_not_send_the_weights_again(libraries):
 import ctypes
 from support import graph, normal
 sent = ctypes.c_long.in_dll(ctypes.CDLL("stand_in.so"), "uploaded_bytes")
-text = "g (int64[n, t] input_ids) => (float[n, t, 500] logits) { h = Gather(e, input_ids)  logits = MatMul(h, w) }"
+text = "g (int64[n, t] input_ids) => (float[n, t, 500] logits) "
+text += "{ h = Gather(e, input_ids)  logits = MatMul(h, w) }"
 model = ortlab.load(graph(text, e=normal(500, 250), w=normal(250, 500)))
 generator, before = ortlab.Generator(model, device="cuda"), sent.value
 generator.generate([[1]], max_new_tokens=10, eos_token_id=None)
 print((sent.value - before) // 10**6)
-session = ortlab.Session(ortlab.toys.mlp([500, 500, 2]), "mse", accumulate=2, device="cuda")
+session = ortlab.Session(ortlab.toys.mlp([500, 500, 2]), "mse", device="cuda")
 for step in range(12):
     before = sent.value if step == 2 else before
     session.step(np.ones((1, 500)), np.ones((1, 2)))

@@ -1,11 +1,14 @@
 """Files that say what the runtime cannot do, or what is not so; and saves that leave data files."""
 
+import dataclasses
+
 import numpy as np
 import onnx
 import pytest
 from onnx.reference import ReferenceEvaluator
 
 import ortlab
+from ortlab.autodiff import rules
 from ortlab.graph import writing
 from support import graph, normal, run_plain
 
@@ -49,6 +52,17 @@ def test_a_reshape_that_joins_the_samples_on_purpose_stays():
     np.testing.assert_allclose(
         ortlab.Session(ortlab.load(source), "mse").predict(x), run_plain(source, x=x)[0]
     )
+
+
+@pytest.mark.parametrize("call", ["step", "evaluate"])
+def test_a_session_refuses_a_rewrite_that_differs_from_its_kernel(call, monkeypatch):
+    text = 'g (float[n, 4] x) => (float[n, 4] y) { h = MatMul(x, w)  ["act"] y = com.microsoft.QuickGelu(h) }'
+    wrong = dataclasses.replace(rules.LOWERINGS["com.microsoft::QuickGelu"], function=lambda g, x: g.Gelu(x))
+    monkeypatch.setitem(rules.LOWERINGS, "com.microsoft::QuickGelu", wrong)
+    session, x = ortlab.Session(ortlab.load(graph(text, w=normal(4, 4))), "mse", threads=1), normal(8, 4)
+    for _ in range(2):
+        with pytest.raises(ortlab.ModelError, match=r"'act' \(QuickGelu\)"):
+            session.step(x, x) if call == "step" else session.evaluate((x, x))
 
 
 def test_a_save_removes_the_data_file_of_the_last_one_and_no_other(tmp_path, monkeypatch):

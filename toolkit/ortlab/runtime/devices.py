@@ -150,8 +150,8 @@ def _start_cuda(number: int) -> None:
         Device("cuda", number).open(trial.SerializeToString(), api.options(trial, threads=1))
     except api.FAILURES as error:
         raise InstallationError(
-            f"CUDA did not start on GPU {number}: {api.explain(error)[:300].rstrip('.')}. `nvidia-smi -L` lists "
-            f"the GPUs, which count from 'cuda:0'. {_CUDA_LIBRARIES}"
+            f"CUDA did not start on GPU {number}: {api.explain(error)[:300].rstrip('.')}. "
+            f"`nvidia-smi -L` lists the GPUs, which count from 'cuda:0'. {_CUDA_LIBRARIES}"
         ) from error
 
 
