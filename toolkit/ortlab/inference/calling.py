@@ -32,16 +32,7 @@ class Caller:
         self._passed = [
             name for name in served.server.outputs if name in served.weights or name in self.encoder.ports
         ]
-        self._first = next(iter(self.encoder.ports), "")
-        simple = not (served.weights or self._passed or self._output_types) and all(
-            p.dtype and p.shape is not None and p.numpy_type.kind != "O" for p in served.inputs
-        )
-        fixed = self.encoder.axes if served.only_batch else {}
-        self._types = (
-            {p.name: (p.numpy_type, len(p.shape or ()), fixed.get(p.name)) for p in served.inputs}
-            if simple
-            else None
-        )
+        self._is_plain = not (served.weights or self._passed or self._output_types)
 
     def __call__(self, inputs: Any, out: Any) -> Any:
         if out is not None or (feeds := self._as_they_are(inputs)) is None:
@@ -52,21 +43,10 @@ class Caller:
 
     def _as_they_are(self, inputs: Any) -> dict[str, Any] | None:
         """The inputs as feeds, if they need no conversion. The runtime then checks their shapes."""
-        if type(inputs) is np.ndarray:
-            inputs = {self._first: inputs}
-        if self._types is None or type(inputs) is not dict or len(inputs) != len(self._types):
+        feeds = self.encoder.as_they_are(inputs) if self._is_plain else None
+        if feeds is not None and (size := self.served.only_batch) and self.encoder.rows(feeds) != size:
             return None
-        for name, (dtype, rank, axis) in self._types.items():
-            given = inputs.get(name)
-            if (
-                type(given) is not np.ndarray
-                or given.dtype != dtype
-                or given.ndim != rank
-                or not given.flags.carray
-                or (axis is not None and given.shape[axis] != self.served.only_batch)
-            ):
-                return None
-        return inputs
+        return feeds
 
     def takes_buffers(self) -> bool:
         """Whether a call's results can serve as the next call's `out`."""

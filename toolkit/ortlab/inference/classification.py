@@ -10,8 +10,10 @@ from ortlab.analysis.probabilities import Reader
 from ortlab.base.arrays import as_array
 from ortlab.base.errors import DivergedError, ModelError
 from ortlab.base.packing import SMALL
+from ortlab.data.encoder import Feeds
 from ortlab.data.preprocessor import Preprocessor
 from ortlab.data.text import TextPreparation
+from ortlab.data.whole import open_inputs
 from ortlab.finetuning.last_layer import main_output
 from ortlab.graph import reading, writing
 from ortlab.graph.external import glance
@@ -21,7 +23,7 @@ from ortlab.model.contents import Contents
 from ortlab.model.traced import Traced
 
 Entry = dict[str, str | float]
-_BATCH = 32
+_BATCH, _ROWS = 32, 4096
 # They round a whole batch by one range, so that a sample's scores would depend on the others.
 _DYNAMIC = frozenset({"DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM"})
 _FEATURES = ("last_hidden_state", "sentence_embedding", "token_embeddings", "pooler_output")
@@ -95,33 +97,32 @@ def classify(caller: Caller, scores: Scores, raw: Any, top: int | None) -> list[
         )
     if record.target is not None and record.target.kind == "numbers":
         raise ModelError("This model predicts numbers, and no classes. Call the predictor itself.")
+    if isinstance(raw, list) and not raw:
+        return []
     if isinstance(preparation, TextPreparation):
         if preparation.causal:
             raise ModelError("This is a language model, with no classes. For text, use ortlab.Generator.")
         return _classify_texts(caller, scores, preparation, raw, top)
     results = []
-    for inputs in _batches(caller, raw, 1 if scores.one_by_one else _BATCH):
+    for inputs in _batches(caller, raw, scores.one_by_one):
         values, own = scores.read(caller(inputs, None))
         results += _ranked(_for_each_sample(values, scores), scores, record, own, top)
     return results
 
 
-def _batches(caller: Caller, raw: Any, size: int) -> Iterator[Any]:
+def _batches(caller: Caller, raw: Any, one_by_one: bool) -> Iterator[Feeds]:
     encoder = caller.encoder
-    if (preparation := encoder.preparation_for(raw)) is not None and preparation.per_batch:
-        samples = preparation.samples(raw)
-        yield from (samples[start : start + size] for start in range(0, len(samples), size))
-        return
-    feeds = encoder.clean(raw, any_length=True)
-    size = encoder.only_batch or (size if size == 1 or max(map(np.ndim, feeds.values())) > 2 else 2**12)
-    yield from (encoder.take(feeds, slice(at, at + size)) for at in range(0, encoder.rows(feeds), size))
+    inputs = open_inputs(encoder, [raw] if isinstance(raw, str) else raw)
+    small = all(len(port.shape or "NCHW") < 3 for port in encoder.ports.values())  # Rows of a table.
+    size = encoder.only_batch or (1 if one_by_one else _ROWS if small else _BATCH)
+    return (
+        inputs.take(slice(start, min(start + size, inputs.rows))) for start in range(0, inputs.rows, size)
+    )
 
 
 def _classify_texts(
     caller: Caller, scores: Scores, preparation: TextPreparation, raw: Any, top: int | None
 ) -> list[list[Entry]]:
-    if isinstance(raw, list) and not raw:
-        return []
     samples, record = preparation.checked(raw), caller.encoder.preprocessor
     size = 1 if scores.one_by_one or "attention_mask" not in preparation.inputs else _BATCH
     order = sorted(range(len(samples)), key=lambda row: len("".join(samples[row])))  # For less padding.

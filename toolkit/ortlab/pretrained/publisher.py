@@ -4,11 +4,12 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from onnx import ModelProto
+from onnx import ModelProto, TensorProto
 
 from ortlab.base import files
 from ortlab.base.errors import FileError, listing, warn
 from ortlab.base.json_files import read_value
+from ortlab.data import image
 from ortlab.data.language import PAST
 from ortlab.data.preprocessor import Preparation, Preprocessor, TargetInfo
 from ortlab.finetuning import graft
@@ -103,7 +104,10 @@ def _has_classes(port: Port, count: int, outputs: list[Port]) -> bool:
 
 
 def _image_preparation(repository: Repository, config: dict[str, Any], port: Port) -> Preparation | None:
-    return None
+    if port.dtype not in (*FLOATS, TensorProto.UINT8) or len(port.shape or "NCHW") != 4:
+        return None  # Models of sound have such a file too.
+    settings = repository.settings("preprocessor_config.json") or config.get("pretrained_cfg")
+    return image.from_published(settings, port) if isinstance(settings, dict) else None
 
 
 def _pooling(repository: Repository) -> Pooling | None:

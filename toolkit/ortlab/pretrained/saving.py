@@ -11,6 +11,7 @@ from onnx import ModelProto
 from ortlab.analysis import batch
 from ortlab.base import files
 from ortlab.base.tables import shown
+from ortlab.data import image
 from ortlab.data.preprocessor import Preprocessor
 from ortlab.data.text import TextPreparation
 from ortlab.finetuning import surgery
@@ -80,11 +81,11 @@ def _settings_files(skeleton: ModelProto, record: Preprocessor) -> dict[str, str
     config["transformers.js_config"] = {"dtype": "fp32"}
     settings: dict[str, Any] = {"config.json": config}
     texts = {"README.md": _card(skeleton, record, task)}
-    preparation: Any = record.preparation
+    preparation = record.preparation
     if isinstance(preparation, TextPreparation):
         texts |= tokenizer_files.written(preparation)
-    elif preparation is not None and preparation.kind == "image":
-        settings["preprocessor_config.json"] = preparation.published()
+    elif isinstance(preparation, image.ImagePreparation):
+        settings["preprocessor_config.json"] = image.published(preparation)
     if task in (None, "text-generation") and (
         generation := configs.embedded(skeleton, configs.GENERATION_KEY)
     ):
