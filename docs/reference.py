@@ -34,6 +34,7 @@ RESULTS = {
     "drawing.selection": "Selection",
     "experiments.rates": "RateSearch",
     "experiments.results": "Sweep Trial",
+    "api.comparison": "Comparison",
     "api.timing": "Timing",
     "inspection.gradient_check": "GradientReport Comparison",
     "inspection.explanation": "Explanation",

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from ortlab import extensions, losses, optim, schedules, toys, widgets
     from ortlab.api.callbacks import Callback, EarlyStopping
     from ortlab.api.checkpoint import Checkpoint
+    from ortlab.api.comparison import compare
     from ortlab.api.generator import Generator
     from ortlab.api.loading import load
     from ortlab.api.model import Model
@@ -58,6 +59,7 @@ __all__ = [
     "Session",
     "TensorBoard",
     "UsageError",
+    "compare",
     "doctor",
     "export_generator",
     "extensions",
@@ -78,6 +80,7 @@ __all__ = [
 
 # Imported on first use, so that `import ortlab` is quick, and `doctor` works when the runtime does not.
 _HOMES = {
+    "compare": "api.comparison",
     "from_table": "api.table_models",
     "read_data": "api.reading",
     "find_lr": "experiments.rates",
