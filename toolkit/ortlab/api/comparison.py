@@ -39,7 +39,7 @@ _NOTES = (
 )
 
 
-class Comparison(Mapping[str, dict[str, float]]):
+class ComparisonTable(Mapping[str, dict[str, float]]):
     """A read-only dict of each model's figures, from `ortlab.compare`. It shows as a table.
 
     The figures are `loss` and the metrics of `session.evaluate`, then `agreement`, `bytes` and
@@ -85,7 +85,7 @@ class Comparison(Mapping[str, dict[str, float]]):
 
 
 @guarded
-def compare(models: Mapping[str, Model | ModelSource], data: Data) -> Comparison:
+def compare(models: Mapping[str, Model | ModelSource], data: Data) -> ComparisonTable:
     """Measure several models on the same data: how good, how alike, how large and how fast each is.
 
     Each prepares the data in its own way, and is judged by the loss that a `Session` would choose for it.
@@ -97,7 +97,7 @@ def compare(models: Mapping[str, Model | ModelSource], data: Data) -> Comparison
         data: As for `session.evaluate`. Inputs with no target serve too, and give no loss or metric.
 
     Returns:
-        A `Comparison`. It shows as a table.
+        A `ComparisonTable`. It shows as a table.
 
     Example:
         >>> model = ortlab.toys.mlp([2, 256, 256, 2])
@@ -116,7 +116,7 @@ def compare(models: Mapping[str, Model | ModelSource], data: Data) -> Comparison
     agreements, times = _agreements(entrants, data), _latencies(entrants)
     for row, entrant, agreement, milliseconds in zip(rows, entrants, agreements, times, strict=True):
         row |= {"agreement": agreement, "bytes": entrant.bytes, "milliseconds": milliseconds}
-    return Comparison(dict(zip(map(str, models), rows, strict=True)))
+    return ComparisonTable(dict(zip(map(str, models), rows, strict=True)))
 
 
 class _Entrant:
