@@ -34,7 +34,7 @@ RESULTS = {
     "drawing.selection": "Selection",
     "experiments.rates": "RateSearch",
     "experiments.results": "Sweep Trial",
-    "api.comparison": "Comparison",
+    "api.comparison": "ComparisonTable",
     "api.timing": "Timing",
     "inspection.gradient_check": "GradientReport Comparison",
     "inspection.explanation": "Explanation",
