@@ -9,6 +9,7 @@ import numpy as np
 from ortlab.base.arrays import Array, as_array
 from ortlab.base.errors import DataError
 from ortlab.data.encoder import Encoder, Feeds
+from ortlab.data.frames import is_frame
 from ortlab.data.items import Example, Wanted, split_item, split_pair
 from ortlab.data.loader import Indexed, row_numbers
 from ortlab.data.rows import EpochSeed, Index, SampleList, as_objects, is_ragged
@@ -26,6 +27,8 @@ def is_dataset(data: Any) -> bool:
     ]
     if isinstance(data, tuple(kinds)):
         return True
+    if is_frame(data):
+        return False
     indexed = (
         _is_indexed(data)
         and not isinstance(data, Sequence | Mapping | SampleList)

@@ -106,7 +106,7 @@ def gives_batches(given: Any, encoder: Encoder) -> bool:
     """Whether `given`, where bare inputs could stand too, is an iterable of batches."""
     if not isinstance(given, Iterable) or isinstance(given, Mapping | tuple | str | bytes | range):
         return False
-    if hasattr(given, "shape") or encoder.preparation_for(given):
+    if is_frame(given) or hasattr(given, "shape") or encoder.preparation_for(given):
         return False
     return not isinstance(given, list) or (bool(given) and _is_batch(given[0], encoder))
 

@@ -31,6 +31,8 @@ class Rows:
         elif not self._tensor and not (hasattr(given, "chunks") and hasattr(given, "shape")):
             given = as_array(given, what)
         self._array = given
+        # `take` is quicker than an index, but would first copy an array of any other layout.
+        self._in_order = type(given) is np.ndarray and given.flags.c_contiguous and given.flags.aligned
         self.shape: tuple[int, ...] = tuple(given.shape)
         self.stored_size: int = given.nnz if self._sparse else math.prod(self.shape)
 
@@ -44,9 +46,13 @@ class Rows:
 
     def take(self, rows: Index) -> Array:
         """Dense, but in the array's own type."""
-        array, before = self._array, (slice(None),) * self.axis
+        array = self._array
         if self.width > 1:
             rows = entries(rows, self.width)
+        if self._in_order and type(rows) is np.ndarray:
+            taken: Array = array.take(rows, self.axis)
+            return taken
+        before = (slice(None),) * self.axis
         if type(array) is np.ndarray:
             index: Any = (*before, rows)
             return np.asarray(array[index])

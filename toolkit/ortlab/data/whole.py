@@ -1,6 +1,7 @@
 """A data set that is given whole, as arrays or raw samples, and is converted a few rows at a time."""
 
 import contextlib
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -121,14 +122,9 @@ class RawInputs(Inputs):
 
     def read(self, rows: Index, target: Any = None, seed: EpochSeed | None = None) -> tuple[Feeds, Any]:
         samples = [sample for column in self._columns for sample in column.pick(rows, seed)]
-        if target is None:
-            inputs = self._preparation(samples)
-        else:
-            listed = getattr(target, "dtype", None) == np.dtype(object)
-            inputs, aligned = self._preparation.with_target(
-                samples, given := list(target) if listed else target
-            )
-            target = target if aligned is given else aligned
+        given = list(target) if getattr(target, "dtype", None) == np.dtype(object) else target
+        inputs, aligned = self._preparation.with_target(samples, given)
+        target = target if aligned is given else aligned
         return self._encoder.clean(inputs, any_length=True), target
 
     def checksums(self) -> list[int]:
@@ -189,10 +185,14 @@ class WholeData(Indexed):
         return None if self.sample_weight is None else self.sample_weight.take(rows)
 
     def targets_of(self, rows: Index) -> list[Any]:
-        def taken(part: Rows | SampleList) -> Any:
-            return part.pick(rows) if isinstance(part, SampleList) else part.take(rows)
+        return [
+            each.take(rows) if type(each) is Rows else each_part(functools.partial(_taken, rows), each)
+            for each in self.targets
+        ]
 
-        return [each.take(rows) if type(each) is Rows else each_part(taken, each) for each in self.targets]
+
+def _taken(rows: Index, part: Rows | SampleList) -> Any:
+    return part.pick(rows) if isinstance(part, SampleList) else part.take(rows)
 
 
 def each_part(function: Callable[[Any], Any], target: Any, rows: int | None = None) -> Any:

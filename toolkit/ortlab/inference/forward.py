@@ -111,7 +111,7 @@ class Forward:
         return self._limit[1]
 
     def _without_labels(self, inputs: Any) -> Any:
-        if not isinstance(inputs, Mapping):
+        if type(inputs) is np.ndarray or not isinstance(inputs, Mapping):
             return inputs
         spare = not inputs.keys().isdisjoint(("input_ids", WEIGHT_KEY, *LABEL_KEYS))
         raw = any(map(self.encoder.is_raw, inputs.values()))
@@ -120,6 +120,8 @@ class Forward:
     def batches(self, given: Any) -> Iterator[Any] | None:
         """The inputs of each batch of raw samples, a data set or a loader. None for other inputs."""
         encoder = self.encoder
+        if type(given) is np.ndarray and given.dtype.kind not in "OUST":
+            return None
         if is_dataset(given):
             collator = Collator(encoder, Wanted(), self.run)
             loader = Loader(open_dataset(given), is_batch=collator.is_batch)

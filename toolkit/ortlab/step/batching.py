@@ -136,7 +136,7 @@ class BatchEncoder:
             target = target.reshape(shape)
         if not prepared.admits(target):  # type: ignore[misc]
             return None
-        return Batch(feeds, terms, (Target((target,), *prepared[1:]),))
+        return Batch(feeds, terms, (Target((target,), prepared.form, prepared.denominator),))
 
     def _remember(self, batch: Batch, given: Array) -> None:
         (target,) = batch.targets

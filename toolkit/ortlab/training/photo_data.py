@@ -123,6 +123,7 @@ def _photos(
 ) -> Callable[[Array], Photos]:
     """A function from rows to their pictures, of which only those `kept` for training are augmented."""
     augment = augmenting.as_augment(options.augment)
+    paths = decoding.held_if_small(paths)
     preparation = _preparation(paths, kept, model, options)
     if model.preprocessor.preparation is None:  # One that differs from the record replaces it in training.
         model.preprocessor.preparation = preparation
@@ -141,6 +142,7 @@ def _read_masks(
     augment = augmenting.as_augment(options.augment)
     if callable(augment):
         _require_two_arguments(augment)
+    paths, masks = decoding.held_if_small(paths), decoding.held_if_small(masks)
     preparation = _preparation(paths, kept, model, options, whole=True)
     classes, size = _output_of(model, preparation)
     present = decoding.in_threads(_values_in, list(zip(paths, masks, strict=True)))

@@ -2,14 +2,18 @@
 
 import contextlib
 import io
+import itertools
+import math
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
+from ortlab.base import files
 from ortlab.base.arrays import Array
 from ortlab.base.errors import DataError, FileError
 from ortlab.runtime.threads import cores
@@ -17,8 +21,28 @@ from ortlab.runtime.threads import cores
 SUFFIXES = frozenset(".png .jpg .jpeg .jfif .bmp .gif .webp .tif .tiff .ppm .pgm .avif .heic".split())
 COLOUR = 1 << 24  # Added to a mask's value if that is red, green and blue, and not a number.
 Levels = tuple[float, float]  # The values of black and white in a picture of more than 8 bits.
-_MOST_THREADS = 8
+_MOST_THREADS, _MOST_HELD = 8, 2**23
 _T = TypeVar("_T")
+
+
+class HeldFile(str):
+    """A path, with the content that its file had."""
+
+    content: bytes
+
+
+def held_if_small(paths: list[str]) -> list[str]:
+    """A few small files are read at once, so that they may come from a temporary folder."""
+    sizes = itertools.accumulate(
+        os.path.getsize(path) if os.path.isfile(path) else math.inf for path in paths
+    )
+    if any(total > _MOST_HELD for total in sizes):
+        return paths
+    held = list(map(HeldFile, paths))
+    for each in held:
+        with files.reading(Path(each)) as file:
+            each.content = file.read()
+    return [*held]
 
 
 def is_picture(item: Any) -> bool:
@@ -51,12 +75,14 @@ def opened(source: Any) -> Iterator[Any]:
         if isinstance(source, Image.Image):
             yield source
         else:
-            with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source) as image:
+            content = source.content if isinstance(source, HeldFile) else source
+            with Image.open(io.BytesIO(content) if isinstance(content, bytes) else content) as image:
                 yield image
     except (DataError, FileError):
         raise
     except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
-        why = getattr(error, "strerror", None) or error
+        unknown = isinstance(error, Image.UnidentifiedImageError)
+        why = "it is in no format that Pillow knows" if unknown else getattr(error, "strerror", None) or error
         raise FileError(f"Cannot read the image {name_of(source)}: {why}. Mend or remove it.") from error
 
 

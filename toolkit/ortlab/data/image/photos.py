@@ -1,9 +1,10 @@
 """Pictures and masks that stay in their files. To a reader they look like arrays."""
 
+import functools
 import os
 import zlib
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from ortlab.base.arrays import Array
 from ortlab.base.errors import DataError, listing
 from ortlab.data.image import decoding
-from ortlab.data.image.augmenting import Augment, SampleSeed
+from ortlab.data.image.augmenting import Augment, Box, SampleSeed
 from ortlab.data.loader import row_numbers
 from ortlab.data.rows import EpochSeed, Index, SampleList, checksum
 
@@ -20,13 +21,44 @@ if TYPE_CHECKING:
     from ortlab.data.image.preparation import ImagePreparation
 
 IGNORED = -100  # The label that the losses leave out.
+_MOST_CACHED = 2**29  # Bytes: about 3,500 pictures of 224 by 224.
 VOID = 255  # The value that stands for it in most data sets' masks.
 
 
-class Augmented(NamedTuple):
+class Scaled(NamedTuple):
+    """A picture at the model's size, before it is normalized, and the `box` that it was cut from."""
+
+    pixels: Array
+    box: Box
+
+
+class ScaledCache:
+    """Keeps pictures from the second time that they are read, so that a single epoch takes no memory."""
+
+    def __init__(self) -> None:
+        self._read: dict[int, Scaled | None] = {}
+        self._room = _MOST_CACHED
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ScaledCache, ()
+
+    def get(self, row: int, make: Callable[[], Scaled]) -> Scaled:
+        if scaled := self._read.get(row):
+            return scaled
+        scaled = make()
+        if keep := row in self._read and self._room >= scaled.pixels.nbytes:
+            self._room -= scaled.pixels.nbytes
+        self._read[row] = scaled if keep else None
+        return scaled
+
+
+class Sample(NamedTuple):
+    """A picture of a data set: either with its augmentation, or with the cache that it may be in."""
+
     source: Any
-    augment: Augment
-    seed: SampleSeed
+    augment: Augment = ()
+    seed: SampleSeed = ()
+    cached: Callable[[Callable[[], Scaled]], Scaled] | None = None
 
 
 class Mask(NamedTuple):
@@ -105,16 +137,15 @@ class Photos(_Unread):
         super().__init__(items)
         self.preparation, self.augment = preparation, augment
         self.shape = (len(items), *preparation.shape)
-        self.cacheable = not augment
+        self.cacheable, self._cache = not augment, ScaledCache()
         # A function draws from the global generators, which other code must not use meanwhile.
         self.read_ahead = not callable(augment)
 
     def pick(self, rows: Index, seed: EpochSeed | None = None) -> list[Any]:
-        if seed is None or not self.augment:
-            return super().pick(rows)
-        return [
-            Augmented(self.items[row], self.augment, (*seed, row, 1)) for row in row_numbers(rows).tolist()
-        ]
+        items, numbers = self.items, row_numbers(rows).tolist()
+        if seed is not None and self.augment:
+            return [Sample(items[row], self.augment, (*seed, row, 1)) for row in numbers]
+        return [Sample(items[row], cached=functools.partial(self._cache.get, row)) for row in numbers]
 
     def checksum(self) -> int:
         augment = "function" if callable(self.augment) else self.augment
@@ -147,7 +178,9 @@ class Masks(_Unread):
 def _checksum(sources: list[Any], total: int) -> int:
     """A file counts by its name and size, so that a run goes on in a moved folder, and none is read."""
     for source in sources:
-        if isinstance(source, str | os.PathLike):
+        if isinstance(source, decoding.HeldFile):
+            total = checksum([os.path.basename(source), len(source.content)], total)
+        elif isinstance(source, str | os.PathLike):
             size = os.path.getsize(source) if os.path.isfile(source) else -1
             total = checksum([os.path.basename(source), size], total)
         else:

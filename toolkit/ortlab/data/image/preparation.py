@@ -1,6 +1,7 @@
 """How a picture becomes a model's input, and a mask its target."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from ortlab.base.arrays import Array
 from ortlab.base.errors import DataError, UsageError, suggestion, whole_number
 from ortlab.data.image import augmenting, decoding
 from ortlab.data.image.augmenting import Box, Variation
-from ortlab.data.image.photos import Augmented, Mask, Photos
+from ortlab.data.image.photos import Mask, Photos, Sample, Scaled
 from ortlab.data.preprocessor import Preparation
 from ortlab.graph.signature import Port, shape_text
 
@@ -176,18 +177,14 @@ class ImagePreparation(Preparation):
 
     def _fill(self, planes: Array, sample: Any, mask: Mask | None) -> Any:
         """Writes a picture into `planes`, and returns its mask's classes."""
-        source, augment, seed = sample if isinstance(sample, Augmented) else (sample, (), ())
+        source, augment, seed, cached = sample if isinstance(sample, Sample) else Sample(sample)
         variation = Variation.drawn(augment, seed) if augment and not callable(augment) else Variation()
-        # A random crop has no publisher to agree with, so it may come from a JPEG's smaller version.
-        least = math.ceil(max(self.height, self.width) * 2 / augmenting.LEAST_AREA**0.5)
-        image = decoding.decoded(source, least if variation.crop else None)
         drawn = mask and decoding.decoded(mask.source)
         if callable(augment):
-            image, drawn = _called(augment, image, drawn, seed)
-        box = variation.box(self._box(image.size, margin=variation.crop is None))
-        deep = decoding.is_deep(image)
-        image = variation.moved(self._cut(self._in_mode(image, source), box), smooth=True)
-        pixels = np.asarray(image)
+            source, drawn = _called(augment, decoding.decoded(source), drawn, seed)
+        scale = functools.partial(self._scaled, source, variation)
+        pixels, box = cached(scale) if cached else scale()
+        deep = pixels.dtype != np.uint8
         planes[...] = np.moveaxis(pixels, -1, 0) if pixels.ndim == 3 else pixels
         if deep:
             planes[3:] = 255
@@ -199,6 +196,15 @@ class ImagePreparation(Preparation):
         if mean.any():
             planes -= (mean / std).astype(np.float32)
         return mask and self._labels(mask, drawn, box, variation)
+
+    def _scaled(self, source: Any, variation: Variation) -> Scaled:
+        # A random crop has no publisher to agree with, so it may come from a JPEG's smaller version.
+        least = math.ceil(max(self.height, self.width) * 2 / augmenting.LEAST_AREA**0.5)
+        image = decoding.decoded(source, least if variation.crop else None)
+        box = variation.box(self._box(image.size, margin=variation.crop is None))
+        size, resample = (self.width, self.height), FILTERS.index(self.resample)
+        image = self._in_mode(image, source).resize(size, resample, _in_pixels(box, image.size))
+        return Scaled(np.asarray(variation.moved(image, smooth=True)), box)
 
     def _in_mode(self, image: Any, source: Any) -> Any:
         from PIL import Image
@@ -218,11 +224,6 @@ class ImagePreparation(Preparation):
             height = width * size[1] // size[0]
         left, top = (width - self.width) // 2, (height - self.height) // 2
         return left / width, top / height, (left + self.width) / width, (top + self.height) / height
-
-    def _cut(self, image: Any, box: Box) -> Any:
-        return image.resize(
-            (self.width, self.height), FILTERS.index(self.resample), _in_pixels(box, image.size)
-        )
 
     def _labels(self, mask: Mask, image: Any, box: Box, variation: Variation) -> Array:
         size = mask.size or (self.width, self.height)

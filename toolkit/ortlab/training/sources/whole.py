@@ -75,8 +75,9 @@ class WholeSource(Source):
         except DataError as error:
             renumber(error, rows, self._target_axis)
             raise
-        pairs = self._encoder.wanted.pairs
-        return batch if pairs else batch._replace(reuse=self._reuse, rows=row_numbers(rows))
+        if self._encoder.wanted.pairs:  # Its rows are not those of the data.
+            return batch
+        return Batch(batch.feeds, batch.terms, batch.targets, self._reuse, row_numbers(rows))
 
     def refresh(self) -> None:
         """Copies frames and lists again. What a callback may change is checked by batch from now on."""
