@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from ortlab.base import files
 from ortlab.base.errors import UsageError, real_number, suggestion, whole_number
 from ortlab.base.files import PathLike
 from ortlab.model.snapshot import Snapshot
+from ortlab.training.state import BestEpoch
 
 if TYPE_CHECKING:
     from ortlab.api.session import Session
@@ -123,6 +124,9 @@ class FolderCallback(Callback):
 class EarlyStopping(Callback):
     """A callback that stops a run once it no longer improves, and puts the best epoch's weights back.
 
+    `history.results` then has that epoch's results. A run that broke off, and goes on in the same session or
+    from a checkpoint, remembers its best epoch.
+
     Args:
         patience: How many epochs in a row may pass without improvement.
         monitor: The result to watch: a key of `history.epochs[-1]`. Those with `val_` need validation data.
@@ -150,27 +154,53 @@ class EarlyStopping(Callback):
         self.best_epoch: int | None = None
 
     def on_start(self, session: Session) -> None:
-        self._best, self._waited = math.inf, 0
-        self._weights: Snapshot | None = None
+        state = session.core.state
+        best, self._first_epoch = state.best.get(self._key), state.epochs
+        if best is not None and not (best.seen == state.epochs and self._still_scores(session, best)):
+            del state.best[self._key]
+            best = None
+        self.best_epoch = best.epoch if best else None
+        if best is not None and best.seen - best.epoch >= self.patience:
+            session.stop()
 
     def on_epoch(self, session: Session) -> None:
-        results = session.history.epochs[-1]
+        state = session.core.state
+        results = state.history.epochs[-1]
         if self.monitor not in results:
             raise UsageError(
                 f"There is no '{self.monitor}' to watch. Did fit get validation data? "
                 f"{suggestion(self.monitor, results)}"
             )
-        self._waited += 1
-        if (value := self._sign * results[self.monitor]) < self._best - self.min_delta:
-            self._best, self._waited, self._weights = value, 0, Snapshot(session.model.core)
-            self.best_epoch = int(results["epoch"])
-        elif self._waited >= self.patience:
+        best = state.best.get(self._key)
+        to_beat = self._sign * state.history.epochs[best.epoch - 1][self.monitor] if best else math.inf
+        if self._sign * results[self.monitor] < to_beat - self.min_delta:
+            state.best[self._key] = BestEpoch(state.epochs, Snapshot(session.core.model), state.epochs)
+            self.best_epoch = state.epochs
+            return
+        if best is not None:
+            best.seen = state.epochs
+        if state.epochs - (best.epoch if best else self._first_epoch) >= self.patience:
             session.stop()
 
     def on_end(self, session: Session) -> None:
-        if self._weights is not None:
-            self._weights.restore()
-            self._weights = None
+        if (best := session.core.state.best.get(self._key)) is not None:
+            session.core.go_back_to(best)
+
+    @property
+    def _key(self) -> str:
+        return f"{'min' if self._sign > 0 else 'max'} {self.monitor}"
+
+    def _still_scores(self, session: Session, best: BestEpoch) -> bool:
+        """Whether a broken run's best score still holds: the validation data or the loss may differ."""
+        assert session.core.run is not None
+        validation, size = (session.core.run.arguments[name] for name in ("validation", "batch_size"))
+        if not self.monitor.startswith("val_"):
+            return True
+        if validation is None or isinstance(validation, Iterator):
+            return False
+        with best.weights.swapped_in():
+            now = session.evaluate(validation, size).get(self.monitor.removeprefix("val_"), math.nan)
+        return math.isclose(now, session.history.epochs[best.epoch - 1][self.monitor], rel_tol=1e-4)
 
 
 def sign_of(monitor: str, mode: str | None) -> int:
@@ -207,8 +237,18 @@ def hooks_of(given: Any, session: Session) -> Hooks | None:
 
 
 def _call_each(callbacks: list[Callback], session: Session, method: str) -> None:
-    for callback in callbacks:
+    for callback in _in_order(callbacks, method):
         getattr(callback, method)(session)
+
+
+def _in_order(callbacks: list[Callback], method: str) -> list[Callback]:
+    """The given order, except that nothing is saved before early stopping has had its say."""
+    if method == "on_end":
+        return sorted(callbacks, key=lambda c: isinstance(c, FolderCallback) - isinstance(c, EarlyStopping))
+    if method != "on_epoch":
+        return callbacks
+    cut = max((at + 1 for at, each in enumerate(callbacks) if isinstance(each, EarlyStopping)), default=0)
+    return [*sorted(callbacks[:cut], key=lambda each: isinstance(each, FolderCallback)), *callbacks[cut:]]
 
 
 CallbackLike: TypeAlias = "Callback | Callable[[Session], object]"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,6 +12,7 @@ from ortlab.api.callbacks import FolderCallback
 from ortlab.base import files
 from ortlab.base.errors import FileError, warn, whole_number
 from ortlab.base.files import PathLike
+from ortlab.model.tensor import Tensor
 
 if TYPE_CHECKING:
     from ortlab.api.session import Session
@@ -22,8 +24,9 @@ _NAME = re.compile(r"checkpoint-([0-9]+)-step-([0-9]+)\.ortlab")
 class Checkpoint(FolderCallback):
     """A callback that saves the session after each epoch, and when the run ends or is stopped.
 
-    `Session.load(folder)` opens the latest file. A file appears whole or not at all, and an old one is
-    deleted only after that, so a run can be killed at any moment.
+    `Session.load(folder)` opens the latest file, which has the weights that the run ended with. A file
+    appears whole or not at all, and an old one is deleted only after that, so a run can be killed at any
+    moment.
 
     Args:
         folder: Where to write. It is made if need be, and other files in it are left alone.
@@ -41,7 +44,7 @@ class Checkpoint(FolderCallback):
         super().__init__(folder)
         self.keep = None if keep is None else whole_number("keep", keep)
         self.every = None if every is None else whole_number("every", every)
-        self._saved: object = None  # The session's state at the last save.
+        self._changes = _Changes()
 
     @property
     def latest(self) -> Path | None:
@@ -50,7 +53,7 @@ class Checkpoint(FolderCallback):
 
     def on_start(self, session: Session) -> None:
         files.make_folder(self.folder)
-        self._saved = _state(session)
+        self._changes.watch(session)
         for _, step, _ in checkpoints_in(self.folder)[-1:]:
             if self.keep and step > len(session.history.loss):
                 warn(
@@ -66,7 +69,7 @@ class Checkpoint(FolderCallback):
         self._save(session)
 
     def on_end(self, session: Session) -> None:
-        if _state(session) != self._saved:
+        if self._changes.any_in(session):
             self._save(session)
 
     def _save(self, session: Session) -> None:
@@ -74,14 +77,32 @@ class Checkpoint(FolderCallback):
         earlier = checkpoints_in(self.folder)
         number, step = earlier[-1][0] + 1 if earlier else 1, len(session.history.loss)
         session.save(self.folder / f"checkpoint-{number:05}-step-{step}.ortlab")
-        self._saved = _state(session)
+        self._changes.watch(session)
         for _, _, path in earlier[: max(len(earlier) + 1 - self.keep, 0)] if self.keep else ():
             with contextlib.suppress(OSError):  # A file that is in use is deleted at a later save.
                 path.unlink()
 
 
-def _state(session: Session) -> tuple[int, int]:
-    return len(session.history.loss), len(session.history.epochs)
+class _Changes:
+    """Tells whether a session has changed since its last save. A callback may have written weights."""
+
+    def __init__(self) -> None:
+        self._written, self._counts = False, (0, 0, 0)
+
+    def watch(self, session: Session) -> None:
+        self._written, self._counts = False, _counts(session)
+        session.core.model.watch(self)
+
+    def before_change(self, tensors: Collection[Tensor]) -> None:
+        self._written = self._written or bool(tensors)
+
+    def any_in(self, session: Session) -> bool:
+        return self._written or self._counts != _counts(session)
+
+
+def _counts(session: Session) -> tuple[int, int, int]:
+    state = session.core.state
+    return state.steps, state.epochs, len(state.best)
 
 
 def checkpoints_in(folder: Path) -> list[tuple[int, int, Path]]:

@@ -74,8 +74,10 @@ class Session:
         device: str = "cpu",
     ) -> None:
         if not isinstance(model, Model):
+            hint = " A sweep has a best_model only with keep_best=True, and if a trial finished."
             raise UsageError(
-                f"A session takes the result of ortlab.load or ortlab.from_torch, not {type(model).__name__}."
+                "A session takes the result of ortlab.load or ortlab.from_torch, not "
+                + (f"None.{hint}" if model is None else f"{type(model).__name__}.")
             )
         self._model = model
         self.core = Trainer(model.core, loss, optimizer, metrics, accumulate, seed, threads, device)

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 from onnx import ModelProto
 
-from ortlab.api.callbacks import EarlyStopping, FolderCallback, as_callbacks
+from ortlab.api.callbacks import FolderCallback, as_callbacks
 from ortlab.api.model import Model
 from ortlab.api.session import Session
 from ortlab.base import files
-from ortlab.data.schema import Schema
+from ortlab.data.preprocessor import Preprocessor
 from ortlab.graph.signature import Array
 from ortlab.model import custom_ops
 from ortlab.model.contents import Contents
@@ -39,7 +39,7 @@ class Trained(NamedTuple):
 
     results: dict[str, float]
     weights: dict[str, Array]
-    schema: Schema
+    preprocessor: Preprocessor
 
 
 class Outcome(NamedTuple):
@@ -101,7 +101,7 @@ class Job:
 
     graph: bytes
     tensors: list[Tensor]
-    schema: Schema
+    preprocessor: Preprocessor
     extensions: Extensions
     session: dict[str, Any]
     fit: dict[str, Any]
@@ -116,7 +116,7 @@ class Job:
         return cls(
             contents.without_floats.SerializeToString(),
             contents.tensors,
-            model.core.schema,
+            model.core.preprocessor,
             Extensions(contents.without_weights),
             session,
             fit,
@@ -130,7 +130,7 @@ def run_trial(job: Job, setting: Setting) -> Outcome:
         job.extensions.register()
         contents = Contents(ModelProto.FromString(job.graph), [tensor.copy() for tensor in job.tensors])
         model = Model(contents, setting.trainable)
-        model.core.schema.restore(job.schema)
+        model.core.preprocessor.restore(job.preprocessor)
         given = job.session["loss"]  # One with parameters of its own must not share them between trials.
         losses: Any = [loss.detached() for loss in as_losses(given)] if _has_parameters(given) else given
         session = Session(
@@ -142,16 +142,16 @@ def run_trial(job: Job, setting: Setting) -> Outcome:
             if isinstance(callback, FolderCallback):
                 callback.folder /= f"trial-{setting.number}"
         session.fit(**dict(job.fit, callbacks=callbacks), progress=False)
+        if callbacks and history.epochs and (validation := job.fit["validation"]) is not None:
+            # A callback may have stopped in mid-epoch, or written weights.
+            scores = session.evaluate(validation, job.fit["batch_size"])
+            final = history.results | {f"val_{name}": value for name, value in scores.items()}
+            if final != history.results:
+                history.kept = final
         if job.returns_weights and history.epochs:
-            # Early stopping puts an earlier epoch's weights back.
-            restored = [
-                each.best_epoch for each in callbacks if isinstance(each, EarlyStopping) and each.best_epoch
-            ]
             moved = session.core.first_values.values.keys() & set(contents.tensors)
             changed = {tensor.name: tensor.array for tensor in moved}
-            trained = Trained(
-                history.epochs[restored[-1] - 1 if restored else -1], changed, model.core.schema
-            )
+            trained = Trained(history.results, changed, model.core.preprocessor)
     except Exception as error:
         failure = described(error)
     return Outcome(history, failure, time.perf_counter() - started, trained)

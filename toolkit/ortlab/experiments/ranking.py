@@ -61,5 +61,5 @@ def verdict(ranked: list[Score], measure: str) -> str:
     opening += f". Its lead of {lead:.2g} over {shown(rival.choice, 60)} is"
     if lead <= spread:
         return f"{opening} within the seeds' spread of {spread:.2g}, so it may be luck."
-    caution = " Two seeds are few to judge by." * (best.tried == 2)
+    caution = " Two seeds are few to judge by." if best.tried == 2 else ""
     return f"{opening} beyond the seeds' spread of {spread:.2g}.{caution}"

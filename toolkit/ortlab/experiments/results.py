@@ -19,7 +19,7 @@ class Trial(NamedTuple):
     """One run of a sweep.
 
     Attributes:
-        optimizer: The name of its optimizer.
+        optimizer: The name of its optimizer. A `Session` takes it for that optimizer, with its settings.
         trainable: The name of its set of trainable weights.
         seed: Its seed.
         history: Its losses and results.
@@ -36,8 +36,8 @@ class Trial(NamedTuple):
 
     @property
     def results(self) -> dict[str, float]:
-        """The results of its last epoch, such as `val_loss`. A failed trial has none."""
-        last = self.history.epochs[-1] if self.history.epochs and not self.error else {}
+        """The results of the weights that it ended with, such as `val_loss`. A failed trial has none."""
+        last = {} if self.error else self.history.results
         return {name: value for name, value in last.items() if name not in ("epoch", "step")}
 
 
@@ -122,7 +122,8 @@ class Sweep:
             return {name: [getattr(trial, name) for trial in self.trials] for name in names}
 
         measured = {name: [trial.results.get(name) for trial in self.trials] for name in self._measures()}
-        return field("optimizer", "trainable", "seed") | measured | field("seconds", "error")
+        labels = {"optimizer": [str(trial.optimizer) for trial in self.trials]}
+        return labels | field("trainable", "seed") | measured | field("seconds", "error")
 
     def _groups(self) -> dict[str, list[Trial]]:
         varied = [at for at in (0, 1) if len({trial[at] for trial in self.trials}) > 1] or [0]
@@ -144,9 +145,9 @@ class Sweep:
         places = {choice: at for at, choice in enumerate(groups)}
         for choice, _, tried in ranked:
             finished = sum(not trial.error for trial in groups[choice])
-            count = f"{finished}" + f" of {tried}" * (finished < tried)
+            count = f"{finished} of {tried}" if finished < tried else str(finished)
             scores = [score(choice, measure) for measure in measures]
-            rows.append([choice + " (best)" * (choice in winners), count, *map(str, scores)])
+            rows.append([f"{choice} (best)" if choice in winners else choice, count, *map(str, scores)])
             keys.append([places[choice], finished, *(each.mean for each in scores)])
         column = rows[0].index(judge, 2) if judge in measures else 0
         notes = list(filter(None, [ranking.verdict(ranked, judge), *self._trial_notes()]))
@@ -158,7 +159,9 @@ class Sweep:
 
         kept = [f"Best single trial, kept as best_model: {name(self.best)}."] if self.best else []
         failures = [f"Failed: {name(each)}. {each.error}" for each in self.failed]
-        return kept + failures[:5] + [f"{len(failures) - 5} more failed."] * (len(failures) > 5)
+        if len(failures) > 5:
+            failures[5:] = [f"{len(failures) - 5} more failed."]
+        return kept + failures
 
     def __repr__(self) -> str:
         rows, notes, _ = self._table()

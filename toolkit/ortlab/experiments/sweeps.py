@@ -20,7 +20,7 @@ from ortlab.experiments.results import Sweep, Trial
 from ortlab.losses.base import LossLike
 from ortlab.model.presets import PRESETS
 from ortlab.optim.base import Optimizer, OptimizerLike
-from ortlab.optim.choosing import as_optimizer
+from ortlab.optim.choosing import NamedOptimizer, as_optimizer
 from ortlab.training.history import History
 from ortlab.training.loop import Loop
 from ortlab.training.source_code import code_of
@@ -133,13 +133,17 @@ def sweep(
                 best.consider(at, outcome.trained)
             found[at] = outcome._replace(trained=None)
             advance()
-    trials = [Trial(*names, *outcome[:3]) for names, outcome in zip(grid, found, strict=True)]
+    labels = {name: _named(name, optimizer) for name, optimizer in axes[0].items()}
+    trials = [
+        Trial(labels[optimizer], names, seed, outcome.history, outcome.error, outcome.seconds)
+        for (optimizer, names, seed), outcome in zip(grid, found, strict=True)
+    ]
     result = Sweep(trials, criterion=(best.monitor, best.sign) if best else None)
     if best is not None and best.trained is not None:
         result.best = result.trials[best.number]
         result.best_model = base.train_only(*settings[best.number].trainable)
         base.core.assign({base.core.by_any_name[name]: array for name, array in best.trained.weights.items()})
-        base.core.schema.restore(best.trained.schema)
+        base.core.preprocessor.restore(best.trained.preprocessor)
     if result.failed:
         warn(f"{len(result.failed)} of {count} trials failed. The first: {result.failed[0].error}")
     return result
@@ -170,6 +174,12 @@ def _optimizers(given: Any) -> dict[str, Optimizer]:
     found = [as_optimizer(each) for each in (given if isinstance(given, list | tuple) else [given])]
     names = [code_of(each).replace("ortlab.optim.", "").replace("ortlab.schedules.", "") for each in found]
     return dict(zip(_distinct(names, "optimizers"), found, strict=True))
+
+
+def _named(name: str, optimizer: Optimizer) -> NamedOptimizer:
+    label = NamedOptimizer(name)
+    label.optimizer = optimizer
+    return label
 
 
 def _trainable_sets(model: Model, given: Any) -> dict[str, tuple[str, ...]]:

@@ -10,18 +10,19 @@ from google.protobuf.message import DecodeError
 from onnx import helper
 
 from ortlab.base import files
-from ortlab.base.arrays import as_array
+from ortlab.base.arrays import Array, as_array
 from ortlab.base.errors import Error, ExtensionError, FileError, UsageError, listing
-from ortlab.data.schema import Schema
+from ortlab.data.preprocessor import Preprocessor
 from ortlab.export import container, kernel_moments, settings
 from ortlab.graph import reading
 from ortlab.model.contents import Contents
+from ortlab.model.snapshot import Snapshot
 from ortlab.model.state import ModelState
 from ortlab.model.tensor import Tensor
 from ortlab.runtime import op_support
 from ortlab.step.state import OptimizerState
 from ortlab.training.history import History
-from ortlab.training.state import Cursor, TrainState
+from ortlab.training.state import BestEpoch, Cursor, TrainState
 from ortlab.training.trainer import Trainer
 
 _ARGUMENTS = ("loss", "schedule", "optimizer", "metrics", "threads", "device")
@@ -45,7 +46,7 @@ def save(trainer: Trainer, path: files.PathLike) -> None:
             "tensors": [_record(tensor) | {"first": first.get(tensor)} for tensor in model.contents.tensors],
             "trainable": model.in_layer_order(model.trainable),
             "head": sorted(model.head),
-            "schema": model.schema.as_json(),
+            "schema": model.preprocessor.as_json(),
             "libraries": [
                 library.name for library in op_support.libraries_for(model.contents.without_floats)
             ],
@@ -63,6 +64,10 @@ def save(trainer: Trainer, path: files.PathLike) -> None:
             "pending": [[name, trainer.memory.read(each)] for name, each in progress.pending.items()],
             "gathered": progress.accumulated,
             "steps_elsewhere": progress.steps_elsewhere,
+            "best": [
+                [key, best.epoch, best.seen, [[t.name, array] for t, array in best.weights.values.items()]]
+                for key, best in progress.best.items()
+            ],
             "loss_tensors": [
                 [name, t.array, first.get(t)]
                 for name, t in trainer.tensors().items()
@@ -79,6 +84,7 @@ def save(trainer: Trainer, path: files.PathLike) -> None:
                 "lr": np.array(history.lr),
                 "epochs": history.epochs,
                 "marks": history.marks,
+                "kept": history.kept,
                 "rates": [[pattern, np.array(rates)] for pattern, rates in history.rates.items()],
             },
         }
@@ -128,7 +134,7 @@ def _restore(document: Any, code: Mapping[str, Any], path: str) -> Trainer:
     model = ModelState(contents, document["trainable"])
     model.head = frozenset(document.get("head", ()))
     if "schema" in document:
-        model.schema.restore(Schema.parse(document["schema"]))
+        model.preprocessor.restore(Preprocessor.parse(document["schema"]))
     trainer = Trainer(model, **arguments)
     for name, array, first in document.get("loss_tensors", ()):
         if (own := trainer.tensors().get(name)) is not None and own.shape == array.shape:
@@ -160,13 +166,25 @@ def _restore(document: Any, code: Mapping[str, Any], path: str) -> Trainer:
                 key: [r if r == r else math.nan for r in rates.tolist()]
                 for key, rates in history.get("rates", ())
             },
+            history.get("kept"),
         ),
         OptimizerState(state["kind"], state["updates"], slots, missed),
         dict(document["pending"]),
         document.get("gathered", document["steps"] % document["accumulate"]),
         document.get("steps_elsewhere", 0),
     )
+    trainer.state.best = {key: _best_epoch(trainer, *rest) for key, *rest in document.get("best", ())}
     return trainer
+
+
+def _best_epoch(trainer: Trainer, epoch: int, seen: int, values: list[tuple[str, Array]]) -> BestEpoch:
+    tensors, weights = trainer.tensors(), Snapshot(trainer.model)
+    if not 1 <= epoch <= len(trainer.state.history.epochs):
+        raise ValueError(f"its best epoch, {epoch}, is not in its history")
+    weights.values = {
+        tensors[name]: array.reshape(tensors[name].shape) for name, array in values if name in tensors
+    }
+    return BestEpoch(epoch, weights, seen)
 
 
 def _record(tensor: Tensor) -> dict[str, Any]:

@@ -59,7 +59,9 @@ def import_step(trainer: Trainer, source: files.PathLike) -> None:
         state = trainer.state
         state.optimizer, state.pending, state.accumulated = moments, {}, 0
         state.steps_elsewhere = counters[STEPS].item() - state.steps  # type: ignore[union-attr]
-        state.history.marks += [(state.steps, "imported weights")] * bool(state.steps)
+        state.best, state.history.kept = {}, None
+        if state.steps:
+            state.history.marks.append((state.steps, "imported weights"))
     core.events.emit("values")
 
 

@@ -1,6 +1,7 @@
 """Keeps a model's values at one moment."""
 
-from collections.abc import Collection
+import contextlib
+from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING, Protocol
 
 from ortlab.graph.signature import Array
@@ -12,7 +13,7 @@ if TYPE_CHECKING:
 
 class Watcher(Protocol):
     def before_change(self, tensors: Collection[Tensor]) -> None:
-        """Called at least once before `tensors` first change after `Model._watch`."""
+        """Called at least once before `tensors` first change after `ModelState.watch`."""
 
 
 class Snapshot:
@@ -28,3 +29,14 @@ class Snapshot:
 
     def restore(self) -> None:
         self._model.assign(self.values)
+
+    @contextlib.contextmanager
+    def swapped_in(self) -> Iterator[None]:
+        """The model has these values inside the block, and no other thread sees that."""
+        with self._model.lock:
+            present = {tensor: tensor.array.copy() for tensor in self.values}
+            try:
+                self._model.write(self.values)
+                yield
+            finally:
+                self._model.write(present)

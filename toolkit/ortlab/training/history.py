@@ -27,6 +27,7 @@ class History:
             and each validation result as `val_loss`, `val_accuracy` and so on.
         marks: `(step, text)` for each change in mid-run, such as another optimizer or a frozen layer.
         rates: With rates by pattern, each pattern's rate at each step, or NaN where it was not in use.
+        kept: The dict of the epoch whose weights `EarlyStopping` put back, until the next step; or None.
 
     Example:
         >>> session = ortlab.Session(ortlab.toys.mlp([2, 2]))
@@ -40,6 +41,12 @@ class History:
     epochs: list[dict[str, float]] = field(default_factory=list)
     marks: list[tuple[int, str]] = field(default_factory=list)
     rates: dict[str, list[float]] = field(default_factory=dict)
+    kept: dict[str, float] | None = None
+
+    @property
+    def results(self) -> dict[str, float]:
+        """The results of the epoch whose weights the run ended with: `kept`, or else the last."""
+        return self.kept or (self.epochs[-1] if self.epochs else {})
 
     def add(self, loss: float, rates: Mapping[str, float], by_pattern: bool) -> None:
         """For the session: record a step."""
@@ -50,6 +57,7 @@ class History:
         *_, last = rates.values()
         self.lr.append(last)
         self.loss.append(loss)
+        self.kept = None
 
     def plot(self) -> Figure:
         """Draw the loss and each validation result.
@@ -115,8 +123,12 @@ class History:
         }
 
     def __repr__(self) -> str:
-        last = self.epochs[-1] if self.epochs else {}
-        results = "".join(
-            f", {name}={value:.3g}" for name, value in last.items() if name not in ("epoch", "step")
+        back = (
+            f", back at epoch {self.kept['epoch']}"
+            if self.kept and self.kept["step"] != len(self.loss)
+            else ""
         )
-        return f"History({len(self.loss)} steps, {len(self.epochs)} epochs{results})"
+        results = "".join(
+            f", {name}={value:.3g}" for name, value in self.results.items() if name not in ("epoch", "step")
+        )
+        return f"History({len(self.loss)} steps, {len(self.epochs)} epochs{back}{results})"

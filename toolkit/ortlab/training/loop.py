@@ -76,7 +76,7 @@ class Loop:
                 "An iterator gives its batches once, so it cannot serve several epochs. Pass a list or a "
                 "DataLoader."
             )
-        with trainer.model.schema.kept_if_valid():
+        with trainer.model.preprocessor.kept_if_valid():
             self._source = as_source(trainer, data, batch_size, shuffle, learn=True)
             self._source.announce_limits(batch_size)
             self._validation = self._check_validation()
@@ -95,10 +95,10 @@ class Loop:
             return None
         if isinstance(self._source, Arrays):
             return self._open_validation()
-        schema = self._trainer.model.schema
-        before = schema.copy()
+        preprocessor = self._trainer.model.preprocessor
+        before = preprocessor.copy()
         as_source(self._trainer, given, self.arguments["batch_size"], learn=True)
-        schema.restore(before)
+        preprocessor.restore(before)
         return None
 
     def _open_validation(self) -> Source:
@@ -119,6 +119,7 @@ class Loop:
                 self._call("on_break")
                 raise
             self._call("on_end")
+            self._trainer.state.best = {}
 
     def _train(self, control: Control) -> None:
         state = self._trainer.state

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from ortlab.base.errors import real_number, whole_number
 from ortlab.losses.base import Loss
+from ortlab.model.snapshot import Snapshot
 from ortlab.optim.base import Optimizer
 from ortlab.step.memory import Buffer
 from ortlab.step.state import OptimizerState
@@ -23,6 +24,15 @@ class Cursor:
 
 
 @dataclass
+class BestEpoch:
+    """What early stopping has seen of one result. It outlasts a crash, so that the run can go on."""
+
+    epoch: int  # Counted from 1.
+    weights: Snapshot
+    seen: int  # The last epoch that was judged.
+
+
+@dataclass
 class TrainState:
     """Everything that `reset` clears and `save` stores, besides the weights."""
 
@@ -34,6 +44,9 @@ class TrainState:
     pending: dict[str, Buffer] = field(default_factory=dict)  # Gradients summed since the last update.
     accumulated: int = 0  # How many steps those are from.
     steps_elsewhere: int = 0  # Those of an exported step, whose noise must not come again.
+    best: dict[str, BestEpoch] = field(
+        default_factory=dict
+    )  # By the result that is watched, until a run ends.
 
     @property
     def state(self) -> OptimizerState:  # Until every user says `optimizer`.

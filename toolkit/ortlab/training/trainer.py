@@ -36,7 +36,7 @@ from ortlab.training import divergence, marks
 from ortlab.training.control import Control
 from ortlab.training.explosion import ExplosionAlarm
 from ortlab.training.fast_check import FastCheck
-from ortlab.training.state import Run, StepSettings, TrainState
+from ortlab.training.state import BestEpoch, Run, StepSettings, TrainState
 from ortlab.training.update_norms import NormMeter
 from ortlab.training.updating import Updating
 
@@ -126,6 +126,7 @@ class Trainer:
             self.last_batch = None
             self._allocate()
             state = self.state
+            state.best, state.history.kept = {}, None
             for tensor in set(self._contents.tensors).difference(contents.tensors):
                 state.optimizer.slots.pop(tensor.name, None)
                 state.pending.pop(tensor.name, None)
@@ -250,6 +251,16 @@ class Trainer:
             if self.control is not None and not self.control.active:
                 self.control = self.run = None
         self.events.emit("reset")
+
+    def go_back_to(self, best: BestEpoch) -> None:
+        """Puts an epoch's weights back. Gradients that wait for an update are those of other weights."""
+        with self.model.lock, Uninterrupted():
+            state = self.state
+            self.model.write(best.weights.values)
+            state.history.kept = state.history.epochs[best.epoch - 1]
+            state.pending, state.accumulated = {}, 0
+            state.best = {key: each for key, each in state.best.items() if each is not best}
+        self.model.events.emit("values")
 
     def training_program(self, batch: Batch) -> TrainingProgram:
         """Call under the model's lock, and run the result before letting go of that."""
