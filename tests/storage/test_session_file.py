@@ -128,7 +128,7 @@ def test_any_cut_or_altered_byte_is_refused(saved, data):
 
 def test_foreign_and_newer_files(saved):
     whole, path = saved
-    newer = whole[:8] + (3).to_bytes(4, "little") + whole[12:-32]
+    newer = whole[:8] + (4).to_bytes(4, "little") + whole[12:-32]
     for content, words in [
         (mlp_graph().SerializeToString(), "not a saved ortlab session"),
         (newer + hashlib.sha256(newer).digest(), "newer ortlab"),

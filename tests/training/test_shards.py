@@ -10,7 +10,7 @@ from torch.nn import functional
 
 import ortlab
 from ortlab import losses
-from ortlab.runtime import in_place
+from ortlab.runtime import threads
 from ortlab.step import shards
 from support import assert_close, assert_same, graph, mlp, normal, points, torch_twin, weights
 
@@ -21,9 +21,7 @@ def counts(monkeypatch):
     seen, run = [], shards.Sharded.run
     monkeypatch.setattr(shards, "LEAST_WORK", 1)
     monkeypatch.setattr(shards, "LEAST_WORK_PER_WEIGHT", 0)
-    monkeypatch.setattr(
-        shards.Sharded, "run", lambda self, own, names: (seen.append(len(own)), run(self, own, names))
-    )
+    monkeypatch.setattr(shards.Sharded, "run", lambda self, plan: seen.append(len(plan)) or run(self, plan))
     return seen
 
 
@@ -70,19 +68,19 @@ def assert_torchs(session, function, x, y):
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("threads", [2, 3])
-def test_shards_add_up_to_the_batch(counts, case, threads):
+@pytest.mark.parametrize("count", [2, 3])
+def test_shards_add_up_to_the_batch(counts, case, count):
     loss, function, targets = CASES[case]
-    session = ortlab.Session(mlp(), loss, threads=threads)
+    session = ortlab.Session(mlp(), loss, threads=count)
     for rows in (24, 19):
         assert_torchs(session, function, points(rows)[0], targets(rows))
-    assert set(counts) == {threads}
+    assert set(counts) == {count}
 
 
-def test_a_shard_with_no_counted_label_keeps_the_batch_whole(counts):
+def test_a_shard_with_no_counted_label_is_left_out(counts):
     session = ortlab.Session(mlp(), threads=2)
     assert_torchs(session, functional.cross_entropy, points(8)[0], labels(8, range(4)))
-    assert not counts
+    assert set(counts) == {1}
 
 
 def test_samples_that_see_each_other_stay_together(counts):
@@ -91,6 +89,30 @@ def test_samples_that_see_each_other_stay_together(counts):
         normal(8, 4), normal(8, 3)
     )
     ortlab.Session(mlp(dropout=True), threads=2).step(*points(8))
+    assert not counts
+
+
+def test_two_losses_count_by_their_own_denominators(counts):
+    def both(y, t):
+        return functional.cross_entropy(y, t) + 0.5 * functional.cross_entropy(y, t, torch.tensor(WEIGHT))
+
+    session = ortlab.Session(
+        mlp(), ["cross_entropy", losses.CrossEntropy(weight=WEIGHT, scale=0.5)], threads=2
+    )
+    assert_torchs(session, both, points(12)[0], labels(12, [0, 1, 3]))
+    assert set(counts) == {2}
+
+
+def test_a_batch_norm_sees_the_whole_batch(counts):
+    text = """g (float[n, 4] x) => (float[n, 3] y) {
+        m = MatMul(x, w)
+        y, new_mean, new_var = BatchNormalization<training_mode=1>(m, scale, bias, mean, var) }"""
+    ones, zeros = np.ones(3, np.float32), np.zeros(3, np.float32)
+    model = ortlab.load(graph(text, w=normal(4, 3), scale=ones, bias=zeros, mean=zeros + 0.1, var=ones + 0.1))
+    (x, y), w = points(8), torch.tensor(normal(4, 3), requires_grad=True)
+    normalized = functional.batch_norm(torch.tensor(x) @ w, None, None, training=True)
+    functional.cross_entropy(normalized, torch.tensor(y)).backward()
+    np.testing.assert_allclose(ortlab.Session(model, threads=2).gradients(x, y)["w"], w.grad, atol=1e-5)
     assert not counts
 
 
@@ -118,8 +140,8 @@ def test_a_failure_in_one_shard_changes_nothing(counts, row):
 def test_a_job_runs_once_where_no_thread_can_start():
     """A pool keeps the job whose thread failed in its queue, and runs it once a later thread starts."""
     pool, runs = ThreadPoolExecutor(1), []
-    with pool, mock.patch.object(in_place, "_helpers", lambda process: pool):
+    with pool, mock.patch.object(threads, "_helpers", lambda process: pool):
         with mock.patch("threading.Thread.start", side_effect=RuntimeError("can't start new thread")):
-            in_place.run_shares([[lambda: runs.append("own")], [lambda: runs.append("refused")]])
-        in_place.run_shares([[], [lambda: runs.append("later")]])
+            threads.run_shares([[lambda: runs.append("own")], [lambda: runs.append("refused")]])
+        threads.run_shares([[], [lambda: runs.append("later")]])
     assert runs == ["own", "refused", "later"]

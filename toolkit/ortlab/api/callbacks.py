@@ -233,6 +233,8 @@ def as_callbacks(given: Any) -> list[Callback]:
 def hooks_of(given: Any, session: Session) -> Hooks | None:
     """What calls each callback's method of a given name. None if there is no callback."""
     callbacks = as_callbacks(given)
+    if session.core.share.rank:  # Only rank 0 writes.
+        callbacks = [each for each in callbacks if not isinstance(each, FolderCallback)]
     return functools.partial(_call_each, callbacks, session) if callbacks else None
 
 

@@ -21,14 +21,15 @@ from ortlab.inspection.inside import Profile
 from ortlab.losses.base import Loss, LossLike
 from ortlab.optim.base import Optimizer, OptimizerLike
 from ortlab.optim.choosing import as_optimizer
-from ortlab.training import evaluation, loop
+from ortlab.training import running
 from ortlab.training.control import Status
+from ortlab.training.distributed import ranks
 from ortlab.training.history import History
-from ortlab.training.sources import as_source
 from ortlab.training.state import Run
 from ortlab.training.trainer import Trainer
 
 if TYPE_CHECKING:
+    from ortlab.inspection.explanation import Explanation
     from ortlab.inspection.health import Health
     from ortlab.inspection.report import Report
 
@@ -48,10 +49,13 @@ class Session:
         optimizer: The rule that updates the weights, from `ortlab.optim`. By default `AdamW()`.
         metrics: Functions `(output, target)` that `evaluate` and validation report beside the loss.
             A classifier's accuracy is always reported.
-        accumulate: Update the weights only at every this many steps, by the mean of their gradients.
+        accumulate: Update the weights only at every this many steps, as by their joint batch. A run
+            applies what is left over when it finishes.
         seed: Decides the order of the data and all noise, such as Dropout's.
         threads: How many threads the runtime uses. By default it chooses.
         device: Where the steps run: "cpu", "webgpu", "cuda" or "cuda:N".
+        distributed: Whether to make one run with the other processes that `torchrun` has started. Each takes
+            its share of every batch, and only rank 0 writes files. This needs torch.
 
     Example:
         >>> data = ortlab.toys.points("blobs")
@@ -72,6 +76,7 @@ class Session:
         threads: int | None = None,
         *,
         device: str = "cpu",
+        distributed: bool = False,
     ) -> None:
         if not isinstance(model, Model):
             hint = " A sweep has a best_model only with keep_best=True, and if a trial finished."
@@ -80,11 +85,15 @@ class Session:
                 + (f"None.{hint}" if model is None else f"{type(model).__name__}.")
             )
         self._model = model
-        self.core = Trainer(model.core, loss, optimizer, metrics, accumulate, seed, threads, device)
+        self.core = running.new_trainer(
+            model.core, loss, optimizer, metrics, accumulate, seed, threads, device, distributed=distributed
+        )
         self.core.check_patterns(self.core.optimizer)
+        self.core.ready()
 
     @classmethod
     def _around(cls, trainer: Trainer) -> Session:
+        trainer.ready()
         session = cls.__new__(cls)
         vars(session).update(_model=Model(trainer.model), core=trainer)
         return session
@@ -189,7 +198,7 @@ class Session:
             >>> list(session.evaluate(ortlab.toys.points("blobs")))
             ['loss', 'accuracy']
         """
-        return evaluation.evaluate(self.core, as_source(self.core, data, batch_size), self.core.metrics)
+        return running.evaluate(self.core, data, batch_size)
 
     def predict(self, inputs: Inputs | Data) -> Outputs:
         """Run the model with its current weights. Dropout and BatchNorm act as in inference.
@@ -250,8 +259,10 @@ class Session:
             (2, True)
         """
         hooks = hooks_of(callbacks, self)
-        shown = functools.partial(progress_bar.showing, self) if progress else None
-        loop.fit(
+        shown = (
+            functools.partial(progress_bar.showing, self) if progress and not self.core.share.rank else None
+        )
+        running.fit(
             self.core, Run(data, validation, epochs, batch_size, shuffle, callbacks, cache_mb), hooks, shown
         )
         return self.history
@@ -289,7 +300,7 @@ class Session:
             2
         """
         hooks = hooks_of(callbacks, self)
-        loop.start(
+        running.start(
             self.core, Run(data, validation, epochs, batch_size, shuffle, callbacks, cache_mb), hooks, paused
         )
 
@@ -481,6 +492,27 @@ class Session:
 
         return report(self.core, data, batch_size)
 
+    def explain(self, sample: Inputs, label: str | int | None = None) -> Explanation:
+        """Find which columns, words or patches moved one prediction, by leaving each out in turn.
+
+        Args:
+            sample: One row, as a dict, a Series or a frame; one text or pair; one picture or its path; or one
+                sample's array.
+            label: The class, or the one of several targets, to explain. By default the predicted class.
+
+        Returns:
+            An `Explanation`. Its `scores` say what each part adds to the prediction. It shows as a picture.
+
+        Example:
+            >>> model = ortlab.toys.mlp([2, 1])
+            >>> model.parameters["head.weight"].value = [[3, -1]]
+            >>> ortlab.Session(model, "mse").explain([1.0, 2.0]).scores.round(3).tolist()
+            [3.0, -2.0]
+        """
+        from ortlab.inspection.explanation import explain
+
+        return explain(self.core, sample, label)
+
     def health(self, inputs: Inputs, target: Targets | None = None) -> Health:
         """Look for dead, saturated and exploding layers on one batch, without updating anything.
 
@@ -535,7 +567,8 @@ class Session:
             >>> ortlab.Session.load("run.ortlab").history.loss == history.loss
             True
         """
-        session_file.save(self.core, path)
+        if not self.core.share.rank:
+            session_file.save(self.core, path)
 
     @classmethod
     def load(cls, path: PathLike, **functions: Setting) -> Session:
@@ -544,7 +577,8 @@ class Session:
         Args:
             path: The file; or a `Checkpoint`'s folder, whose latest file is opened.
             functions: Python code is never stored. If the session used any, the error says which of `loss=`,
-                `schedule=`, `optimizer=` and `metrics=` to pass. `threads=` and `device=` may be set too.
+                `schedule=`, `optimizer=` and `metrics=` to pass. `threads=`, `device=` and
+                `distributed=` may be set too.
 
         Returns:
             A session with a model of its own, ready to go on training.
@@ -554,6 +588,8 @@ class Session:
             >>> ortlab.Session.load("run.ortlab").lr
             0.1
         """
+        if functions.get("distributed"):
+            ranks.join().exchange("loading a session")  # Rank 0 may still be writing it.
         return cls._around(session_file.load(session_file_at(path), functions))
 
     def export_step(self, folder: PathLike) -> None:
@@ -568,7 +604,8 @@ class Session:
             >>> sorted(os.listdir("web"))
             ['README.md', 'predict.onnx', 'state.safetensors', 'step.onnx', 'trainer.js']
         """
-        step_export.export(self.core, folder)
+        if not self.core.share.rank:
+            step_export.export(self.core, folder)
 
     def import_step(self, folder: PathLike) -> None:
         """Take over the weights and the optimizer's state after training elsewhere with an exported step.
@@ -604,7 +641,8 @@ class Session:
             >>> sorted(os.listdir("device"))
             ['checkpoint', 'eval_model.onnx', 'optimizer_model.onnx', 'training_model.onnx']
         """
-        device_export.export(self.core, folder, ort_format, nominal_checkpoint)
+        if not self.core.share.rank:
+            device_export.export(self.core, folder, ort_format, nominal_checkpoint)
 
     @classmethod
     def from_artifacts(cls, folder: PathLike, **settings: Setting) -> Session:

@@ -18,12 +18,13 @@ from ortlab.api.session import Session
 from ortlab.base import files
 from ortlab.data.preprocessor import Preprocessor
 from ortlab.graph.signature import Array
+from ortlab.losses.choosing import as_losses
+from ortlab.losses.term import detached, tensors_of
 from ortlab.model import custom_ops
 from ortlab.model.contents import Contents
 from ortlab.model.tensor import Tensor
 from ortlab.optim.base import Optimizer
 from ortlab.runtime import libraries, op_support, python_ops
-from ortlab.step.objective import as_losses
 from ortlab.training.history import History
 
 
@@ -132,7 +133,7 @@ def run_trial(job: Job, setting: Setting) -> Outcome:
         model = Model(contents, setting.trainable)
         model.core.preprocessor.restore(job.preprocessor)
         given = job.session["loss"]  # One with parameters of its own must not share them between trials.
-        losses: Any = [loss.detached() for loss in as_losses(given)] if _has_parameters(given) else given
+        losses: Any = [detached(loss) for loss in as_losses(given)] if _has_parameters(given) else given
         session = Session(
             model, optimizer=setting.optimizer, seed=setting.seed, **dict(job.session, loss=losses)
         )
@@ -158,7 +159,7 @@ def run_trial(job: Job, setting: Setting) -> Outcome:
 
 
 def _has_parameters(loss: Any) -> bool:
-    return not isinstance(loss, str | None) and any(each.tensors() for each in as_losses(loss))
+    return not isinstance(loss, str | None) and any(tensors_of(each) for each in as_losses(loss))
 
 
 def described(error: BaseException) -> str:

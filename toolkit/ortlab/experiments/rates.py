@@ -14,6 +14,8 @@ from ortlab.base import display
 from ortlab.base.errors import DataError, DivergedError, UsageError, real_number, whole_number
 from ortlab.base.resource_errors import guarded
 from ortlab.base.typing import Data
+from ortlab.losses.term import detached
+from ortlab.step.reducing import has_labels
 from ortlab.training.sources import as_source
 from ortlab.training.trainer import Trainer
 
@@ -95,7 +97,7 @@ def find_lr(
     rates = np.geomspace(start, real_number("end", end, least=start), steps).tolist()
     own = session.core
     optimizer = own.optimizer.replace(lr=rates.__getitem__)
-    apart = [loss.detached() for loss in own.objective.losses]
+    apart = [detached(loss) for loss in own.objective.losses]
     trainer = Trainer(
         own.model.copy(), apart, optimizer, None, own.accumulate, own.seed, own.threads, str(own.device)
     )
@@ -125,7 +127,7 @@ def _endless(source: Any) -> Any:
     for epoch in range(10**9):
         usable = False
         for batch in source.epoch(epoch):
-            if all(target.weight for target in batch.targets):
+            if has_labels(batch, batch.denominators):
                 usable = True
                 yield batch
         if not usable:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from ortlab.api.callbacks import Callbacks, as_callbacks, sign_of
 from ortlab.api.model import Model
 from ortlab.base import display
+from ortlab.base.config import code_of
 from ortlab.base.errors import DataError, UsageError, listing, suggestion, warn, whole_number
 from ortlab.base.resource_errors import guarded
 from ortlab.base.typing import Data, Metrics
@@ -23,7 +24,6 @@ from ortlab.optim.base import Optimizer, OptimizerLike
 from ortlab.optim.choosing import NamedOptimizer, as_optimizer
 from ortlab.training.history import History
 from ortlab.training.loop import Loop
-from ortlab.training.source_code import code_of
 from ortlab.training.state import Run
 from ortlab.training.trainer import Trainer
 

@@ -12,7 +12,7 @@ from ortlab.base import files
 from ortlab.base.errors import FileError
 from ortlab.graph.signature import Array
 
-MAGIC, VERSION = b"\x89ORTLAB\n", 2
+MAGIC, VERSION = b"\x89ORTLAB\n", 3
 _HEADER = struct.Struct("<8sIQ")
 _DIGEST = 32
 _TYPES = frozenset("|b1 |u1 |i1 <i2 <i4 <i8 <u2 <f2 <f4 <f8".split())

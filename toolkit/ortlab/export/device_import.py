@@ -18,6 +18,7 @@ from ortlab.optim.foreign import Block, rule_of
 from ortlab.runtime import artifacts, checkpoints
 from ortlab.runtime import optimizer as graphs
 from ortlab.step.state import OptimizerState
+from ortlab.training.running import new_trainer
 from ortlab.training.trainer import Trainer
 
 
@@ -63,7 +64,7 @@ def _load(folder: Path, given: dict[str, Any]) -> Trainer:
         tensor.embedded = False
     path = folder / f"{prefix}{artifacts.OPTIMIZER}.onnx"
     optimizer = given.get("optimizer") or read_optimizer(reading.parse_file(path), checkpoint.rate)
-    trainer = Trainer(
+    trainer = new_trainer(
         ModelState(contents, [tensor.name for tensor in trainable]),
         **given | {"loss": loss, "optimizer": optimizer},
     )

@@ -21,11 +21,13 @@ from ortlab.model.state import ModelState
 from ortlab.model.tensor import Tensor
 from ortlab.runtime import op_support
 from ortlab.step.state import OptimizerState
+from ortlab.training.accumulation import GradientSum
 from ortlab.training.history import History
+from ortlab.training.running import new_trainer
 from ortlab.training.state import BestEpoch, Cursor, TrainState
 from ortlab.training.trainer import Trainer
 
-_ARGUMENTS = ("loss", "schedule", "optimizer", "metrics", "threads", "device")
+_ARGUMENTS = ("loss", "schedule", "optimizer", "metrics", "threads", "device", "distributed")
 
 
 def save(trainer: Trainer, path: files.PathLike) -> None:
@@ -57,11 +59,19 @@ def save(trainer: Trainer, path: files.PathLike) -> None:
             else [],
             "accumulate": trainer.accumulate,
             "seed": trainer.seed,
-            "threads": trainer.threads,
+            "threads": trainer.asked_threads,
             "steps": progress.steps,
             "epochs": progress.epochs,
             "cursor": dataclasses.asdict(progress.cursor),
-            "pending": [[name, trainer.memory.read(each)] for name, each in progress.pending.items()],
+            "sums": [
+                [
+                    s.key,
+                    s.denominator,
+                    s.steps,
+                    [[name, trainer.memory.read(g)] for name, g in s.gradients.items()],
+                ]
+                for s in progress.pending
+            ],
             "gathered": progress.accumulated,
             "steps_elsewhere": progress.steps_elsewhere,
             "best": [
@@ -135,7 +145,7 @@ def _restore(document: Any, code: Mapping[str, Any], path: str) -> Trainer:
     model.head = frozenset(document.get("head", ()))
     if "schema" in document:
         model.preprocessor.restore(Preprocessor.parse(document["schema"]))
-    trainer = Trainer(model, **arguments)
+    trainer = new_trainer(model, **arguments)
     for name, array, first in document.get("loss_tensors", ()):
         if (own := trainer.tensors().get(name)) is not None and own.shape == array.shape:
             own.array[...], tensors[own] = array, first
@@ -169,12 +179,19 @@ def _restore(document: Any, code: Mapping[str, Any], path: str) -> Trainer:
             history.get("kept"),
         ),
         OptimizerState(state["kind"], state["updates"], slots, missed),
-        dict(document["pending"]),
-        document.get("gathered", document["steps"] % document["accumulate"]),
+        *_accumulated(document),
         document.get("steps_elsewhere", 0),
     )
     trainer.state.best = {key: _best_epoch(trainer, *rest) for key, *rest in document.get("best", ())}
     return trainer
+
+
+def _accumulated(document: Any) -> tuple[list[GradientSum], int]:
+    """Earlier releases added up each step's gradients as they were, whatever its denominators."""
+    steps = document.get("gathered", document["steps"] % document["accumulate"])
+    if "sums" in document:
+        return [GradientSum(*fields, dict(gradients)) for *fields, gradients in document["sums"]], steps
+    return [GradientSum(None, steps, steps, dict(document["pending"]))] if steps else [], steps
 
 
 def _best_epoch(trainer: Trainer, epoch: int, seen: int, values: list[tuple[str, Array]]) -> BestEpoch:

@@ -57,7 +57,7 @@ def import_step(trainer: Trainer, source: files.PathLike) -> None:
     with core.lock, Uninterrupted():
         core.write(values)
         state = trainer.state
-        state.optimizer, state.pending, state.accumulated = moments, {}, 0
+        state.optimizer, state.pending, state.accumulated = moments, [], 0
         state.steps_elsewhere = counters[STEPS].item() - state.steps  # type: ignore[union-attr]
         state.best, state.history.kept = {}, None
         if state.steps:

@@ -17,7 +17,7 @@ from ortlab.base.errors import Error, UsageError, listing
 from ortlab.graph.signature import Array
 from ortlab.model.tensor import Tensor
 from ortlab.optim.base import Moments, Optimizer, Updated
-from ortlab.runtime.bound import BoundGraph
+from ortlab.runtime.executable import Executable
 
 Shape = tuple[int, ...]
 Number = TypeVar("Number", float, Value)
@@ -64,7 +64,7 @@ def first_state(rule: Optimizer, weight: Tensor, read: Callable[[Tensor], Array]
         )
     made = {f"state/{key}": g.as_float(each) for key, each in state.items() if isinstance(each, Value)}
     computed = (
-        BoundGraph(emitting.to_model(g, [given], made), {"weight": read(weight)}, threads=1).run({})
+        Executable(emitting.to_model(g, [given], made), {"weight": read(weight)}, threads=1).run({})
         if made
         else {}
     )

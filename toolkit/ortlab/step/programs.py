@@ -9,7 +9,6 @@ import numpy as np
 
 from ortlab.autodiff.values import Value
 from ortlab.base import heap
-from ortlab.base.errors import OutOfMemoryError
 from ortlab.graph.signature import Array
 from ortlab.runtime.devices import CPU
 from ortlab.runtime.executable import Executable, Seed
@@ -19,7 +18,7 @@ from ortlab.step.feature_cache import Reusing
 from ortlab.step.halves import Halves
 from ortlab.step.memory import HostMemory, Memory
 from ortlab.step.objective import Batch
-from ortlab.step.shards import Sharded, Sharding
+from ortlab.step.shards import Bindings, Sharding
 
 _LARGE = 2**24  # Bytes.
 
@@ -60,9 +59,12 @@ class TrainingProgram:
         self._bind = functools.partial(
             graph.bind, outputs, self._buffers, weights=weights, device=memory.device, profiled=profiled
         )
-        may_shard = memory.device == CPU and not profiled and not self._leaves_garbage
-        self._threads, self._sharding = threads, Sharding.of(graph, threads) if may_shard else None
-        self._sharded: dict[int, Sharded] = {}
+        self._threads, self._sharding = threads, None
+        if memory.device == CPU and not profiled and not self._leaves_garbage:
+            names = list(self._buffers)
+            gradients = dict(zip(names, self.gradients.values(), strict=False))
+            bindings = Bindings(self._bind, gradients, names[-len(scalars) :], self._names)
+            self._sharding = Sharding.of(graph, threads, bindings)
         if self._sharding is None:  # Nothing else will be bound, so the builder can go.
             self.bound = self._bind(threads)
             del self._bind
@@ -71,26 +73,11 @@ class TrainingProgram:
     def bound(self) -> Executable | Halves | Reusing:
         return self._bind(self._threads)
 
-    def _in_shards(self, count: int) -> Sharded:
-        if count not in self._sharded:
-            assert self._sharding is not None
-            first = self._bind(self._sharding.threads - count + 1)  # Each shard brings a thread of its own.
-            assert isinstance(first, Executable)
-            self._sharded = dict(list(self._sharded.items())[-1:]) | {
-                count: Sharded(first, self._buffers, count)
-            }
-        return self._sharded[count]
-
     def run(self, batch: Batch, seed: Seed = (0, 0)) -> tuple[float, list[float]]:
         """The loss and its parts."""
-        if shards := self._sharding and self._sharding.cut(batch):
-            try:
-                self._in_shards(len(shards)).run(shards, self._names)
-            except OutOfMemoryError:
-                self._sharded = {}  # Its arena would keep all that the other shards had taken.
-                raise
-        else:
-            self.bound.run(batch.named(self._names), seed)
+        if self._sharding and (result := self._sharding.run(batch)):
+            return result
+        self.bound.run(batch.named(self._names), seed)
         if self._leaves_garbage:
             self._leaves_garbage = False
             heap.release()

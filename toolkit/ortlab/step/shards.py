@@ -1,4 +1,4 @@
-"""Gives each thread its own samples of a batch.
+"""Runs a batch in pieces: a shard for each thread, and for texts, parts of like length.
 
 The runtime shares out each node by itself, and many not at all: transposes, pads, the steps of a recurrent
 layer. A thread that takes its samples through the whole graph never waits, and keeps them in its own cache.
@@ -8,7 +8,7 @@ import copy
 import functools
 import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from typing import Any, NamedTuple
 
@@ -21,53 +21,60 @@ from ortlab.base import packing
 from ortlab.base.errors import OutOfMemoryError
 from ortlab.base.locking import Uninterrupted
 from ortlab.graph.signature import Array
-from ortlab.losses.base import INT64, Loss, Target
-from ortlab.losses.classification import BCE, CrossEntropy
-from ortlab.losses.language import CausalLM
-from ortlab.losses.regression import L1, MSE, Huber
-from ortlab.runtime import in_place, op_support, running
-from ortlab.runtime.bound import BoundGraph
+from ortlab.runtime import op_support, running
+from ortlab.runtime.executable import Executable
+from ortlab.runtime.threads import cores, hand_out
 from ortlab.step.compiling import StepGraph
 from ortlab.step.objective import Batch
+from ortlab.step.padding import Texts
+from ortlab.step.reducing import Piece, added, has_labels
 
 # Multiply-adds of one shard's forward pass: in all, and for each weight, of which it has its own gradient.
 LEAST_WORK, LEAST_WORK_PER_WEIGHT = 10_000_000, 100
+_LEAST_PARTS_COST = 2  # A thread's texts must outweigh what a further part costs, by this factor.
 _MOST_SHARDS = 8
 _MOST_GRADIENTS = 2**27  # Numbers, in all shards together.
-_SUMS_OVER_SAMPLES = (CrossEntropy, CausalLM, BCE, MSE, L1, Huber)
+Plan = list[list[Piece]]  # For each thread, the pieces that it runs in turn.
 
 
-class Shard(NamedTuple):
-    """`share` is what its loss and gradients count for."""
+class Bindings(NamedTuple):
+    """How to run a step's graph. `bind` opens it with a number of threads.
 
-    batch: Batch
-    share: float
+    `gradients` are its buffers by output name. `scalars` names its loss, and its terms if there are several.
+    """
+
+    bind: Callable[[int], Any]
+    gradients: dict[str, Array]
+    scalars: list[str]
+    target_names: list[str]
 
 
 class Sharding:
-    """Decides from shapes alone, so that a run repeats."""
+    """Decides from shapes and the texts' lengths alone, so that a run repeats."""
 
-    def __init__(self, graph: StepGraph, threads: int) -> None:
+    def __init__(self, graph: StepGraph, threads: int, bindings: Bindings) -> None:
+        self._bindings, self._sharded = bindings, dict[int, Sharded]()
+        model, gradients = graph.model, sum(tensor.size for tensor in graph.gradients)
         self.threads, self._inputs = threads, graph.inputs
-        self._axes = graph.model.runnable().input_axes
+        self._axes, self._apart = model.runnable().input_axes, model.runnable().apart
         self._nodes = needed(graph.g.nodes, [graph.loss])
+        self._texts = Texts.of(model, graph.spec.terms, gradients)
         weights = sum(tensor.size for tensor in graph.weights)
         self._least = max(LEAST_WORK, LEAST_WORK_PER_WEIGHT * weights)
-        self._most = min(_MOST_SHARDS, _MOST_GRADIENTS // max(sum(t.size for t in graph.gradients), 1))
+        self._most = min(_MOST_SHARDS, _MOST_GRADIENTS // max(gradients, 1))
         self._last: tuple[object, int, int] = (None, 0, 1)
 
     @classmethod
-    def of(cls, graph: StepGraph, threads: int | None) -> "Sharding | None":
-        """None unless it is proved that the shards' results add up to the batch's."""
-        core, threads = graph.model, threads or in_place.cores()
-        runnable, terms = core.runnable(), graph.spec.terms
-        if threads < 2 or graph.reuse or graph.statistics or not graph.gradients or not runnable.apart:
+    def of(cls, graph: StepGraph, threads: int | None, bindings: Bindings) -> "Sharding | None":
+        """None if the pieces' results cannot be proved to add up to the batch's."""
+        # A statistic is moved by a BatchNorm that normalizes with those of the whole batch.
+        if graph.reuse or graph.statistics or not graph.gradients:
             return None
-        if op_support.foreign_operators(runnable.skeleton) or not all(
-            _adds_up(term.loss) and runnable.output_axes.get(term.heads[0].name) == 0 for term in terms
-        ):
+        sharding, g = cls(graph, threads or cores(), bindings), graph.g
+        if not (sharding._texts or (sharding._apart and sharding.threads > 1)):
             return None
-        sharding, g = cls(graph, threads), graph.g
+        if op_support.foreign_operators(graph.model.runnable().skeleton) or not graph.separable:
+            return None
         # Noise would depend on the number of threads, and a Loop's length on the shard.
         if any(
             node.op in rules.RANDOM or node.op == "Loop" or g.seed in node.reads for node in sharding._nodes
@@ -75,34 +82,53 @@ class Sharding:
             return None
         return sharding
 
-    def cut(self, batch: Batch) -> list[Shard] | None:
+    def run(self, batch: Batch) -> tuple[float, list[float]] | None:
+        """The loss and its terms; or None, if the batch must run whole."""
+        try:
+            if not (lanes := self._by_length(batch) or self._by_rows(batch)):
+                return None
+            lanes = [[each for each in lane if has_labels(each, each.denominators)] for lane in lanes]
+            whole = added(each.denominators for lane in lanes for each in lane)
+            plan = [[Piece.of(each, whole) for each in lane] for lane in lanes if lane]
+            return self._in_shards(len(plan)).run(plan)
+        except OutOfMemoryError:
+            self._sharded = {}  # Its arena would keep all that the other shards had taken.
+            raise
+
+    def _in_shards(self, count: int) -> "Sharded":
+        if count not in self._sharded:
+            graph = self._bindings.bind(self.threads - count + 1)  # Each shard brings a thread of its own.
+            made = Sharded(graph, self._bindings, count)
+            self._sharded = dict(list(self._sharded.items())[-1:]) | {count: made}
+        return self._sharded[count]
+
+    def _by_length(self, batch: Batch) -> list[list[Batch]]:
+        texts = self._texts
+        if texts is None or (lengths := texts.lengths(batch, only_padded=self.threads == 1)) is None:
+            return []
+        worth = max(_LEAST_PARTS_COST * texts.part_cost, LEAST_WORK / texts.token_work)
+        lanes = texts.parts(lengths, next(self._counts(min(len(lengths), int(lengths.sum() / worth))), 1))
+        if not texts.confirmed(batch, lengths, self._in_shards(len(lanes)).loss_of):
+            return []
+        return [[texts.cut(batch, part) for part in lane] for lane in lanes]
+
+    def _by_rows(self, batch: Batch) -> list[list[Batch]]:
         shapes = [array.shape for array in batch.feeds.values()]
         if shapes != self._last[0]:
-            self._last = shapes, *self._plan(batch)
+            self._last = shapes, *self._samples_and_shards(batch)
         _, samples, count = self._last
-        if count == 1:
-            return None
-        shards = []
-        for at in range(count):
+        lanes = []
+        for at in range(count if count > 1 else 0):
             rows = slice(samples * at // count, samples * (at + 1) // count)
-            targets = tuple(each._replace(arrays=(each.arrays[0][rows],)) for each in batch.targets)
-            shares = {
-                1.0 if term.loss.reduction == "sum" else _weight(term.loss, own) / _weight(term.loss, whole)
-                for term, own, whole in zip(batch.terms, targets, batch.targets, strict=True)
-            }
-            if len(shares) > 1 or 0 in shares:
-                return None
             feeds = {name: _rows(array, self._axes[name], rows) for name, array in batch.feeds.items()}
-            shards.append(Shard(Batch(feeds, batch.terms, targets), shares.pop()))
-        return shards
+            lanes.append([Batch(feeds, batch.terms, batch.targets_of(rows), shares=batch.shares)])
+        return lanes
 
-    def _plan(self, batch: Batch) -> tuple[int, int]:
-        """The numbers of samples and of shards."""
+    def _samples_and_shards(self, batch: Batch) -> tuple[int, int]:
         lengths = {
             array.shape[axis] for name, array in batch.feeds.items() if (axis := self._axes[name]) is not None
         }
-        lengths.update(len(target.arrays[0]) if target.arrays[0].ndim else 0 for target in batch.targets)
-        if len(lengths) > 1:
+        if not self._apart or lengths != {batch.samples}:
             return 0, 1
         given = {
             symbol: size
@@ -111,47 +137,66 @@ class Sharding:
             if isinstance(symbol, Symbol)
         }
         samples, work = lengths.pop(), sum(costs.multiply_adds(node, given) or 0 for node in self._nodes)
-        for count in range(min(self._most, samples, work // self._least), 1, -1):
-            if self.threads % count == 0 and (samples % count == 0 or samples > 4 * count):
-                return samples, count
-        return samples, 1
+        counts = self._counts(min(samples, work // self._least))
+        return samples, next((n for n in counts if samples % n == 0 or samples > 4 * n), 1)
 
-
-def _adds_up(loss: Loss) -> bool:
-    """A factor for each element may belong to a place in the batch."""
-    factors: list[Any] = [getattr(loss, name, 1) for name in ("weight", "pos_weight")]
-    return type(loss) in _SUMS_OVER_SAMPLES and (
-        isinstance(loss, CrossEntropy) or all(np.size(each) == 1 for each in factors)
-    )
-
-
-def _weight(loss: Loss, target: Target) -> float:
-    """In proportion to what the loss divides by."""
-    (array,) = target.arrays
-    if not isinstance(loss, CrossEntropy) or array.dtype != INT64:
-        return array.size
-    counted = array[array != loss.ignore_index]
-    return counted.size if loss.weight is None else float(np.asarray(loss.weight)[counted].sum())
+    def _counts(self, most: int) -> Iterator[int]:
+        """The numbers of shards that keep all threads busy, the largest first."""
+        return (count for count in range(min(self._most, most), 1, -1) if self.threads % count == 0)
 
 
 def _rows(array: Array, axis: int | None, rows: slice) -> Array:
     return array if axis is None else np.ascontiguousarray(array[(slice(None),) * axis + (rows,)])
 
 
-class Sharded:
-    """One graph, run on several shards at once. The results are added up in `buffers`, in a fixed order."""
+class _Lane:
+    """One thread's view of the graph. Its pieces add up to `gradients` times `factor`."""
 
-    def __init__(self, first: BoundGraph, buffers: dict[str, Array], count: int) -> None:
-        copies = [packing.packed([np.zeros_like(each) for each in buffers.values()]) for _ in range(1, count)]
-        self._graphs = [first, *(first.writing_to(dict(zip(buffers, own, strict=True))) for own in copies)]
-        self._pieces = packing.shares(packing.pieces(zip(buffers.values(), *copies, strict=True)), count)
+    def __init__(self, graph: Executable, bindings: Bindings) -> None:
+        self._target_names = bindings.target_names
+        self.gradients, self.factor, self.losses = bindings.gradients, 1.0, list[list[float]]()
+        self._scalars = {name: np.zeros((), np.float32) for name in bindings.scalars}
+        self._graph = graph.writing_to(self.gradients | self._scalars)
+
+    @functools.cached_property
+    def _further(self) -> tuple[Executable, list[list[Array]]]:
+        """For the pieces after the first: the graph on spare buffers, and those beside the lane's own."""
+        spare = _like(self.gradients)
+        pairs = packing.pieces(zip(self.gradients.values(), spare.values(), strict=True))
+        return self._graph.writing_to(spare | self._scalars), pairs
+
+    def run(self, pieces: Sequence[Piece]) -> None:
+        self.losses, self.factor = [], pieces[0].factor
+        for at, piece in enumerate(pieces):
+            (self._further[0] if at else self._graph).run(piece.batch.named(self._target_names))
+            if at:
+                _add_up(self._further[1], [1, piece.factor / self.factor])
+            loss, *parts = (each.item() for each in self._scalars.values())
+            self.losses.append(piece.weighted(loss, parts or [loss]))
+
+
+class Sharded:
+    """One graph, run on several threads at once. The results are added up in a fixed order."""
+
+    def __init__(self, graph: Executable, bindings: Bindings, count: int) -> None:
+        gradients = [bindings.gradients, *(_like(bindings.gradients) for _ in range(1, count))]
+        self._lanes = [_Lane(graph, bindings._replace(gradients=own)) for own in gradients]
+        rows = zip(*(lane.gradients.values() for lane in self._lanes), strict=True)
+        self._pieces = packing.shares(packing.pieces(rows), count)
         self._helping: list[Future[BaseException | None]] = []
 
-    def run(self, shards: Sequence[Shard], target_names: list[str]) -> None:
-        feeds = [shard.batch.named(target_names) for shard in shards]
-        self._together([functools.partial(g.run, own) for g, own in zip(self._graphs, feeds, strict=True)])
-        shares = [shard.share for shard in shards]
-        self._together([functools.partial(_add_up, pieces, shares) for pieces in self._pieces])
+    def loss_of(self, batch: Batch) -> float:
+        self._lanes[0].run([Piece.of(batch, batch.denominators)])
+        return self._lanes[0].losses[0][0]
+
+    def run(self, plan: Plan) -> tuple[float, list[float]]:
+        """The whole batch's loss and its terms."""
+        lanes = list(zip(self._lanes, plan, strict=True))
+        self._together([functools.partial(lane.run, pieces) for lane, pieces in lanes])
+        factors = [lane.factor for lane in self._lanes]
+        self._together([functools.partial(_add_up, pieces, factors) for pieces in self._pieces])
+        loss, *parts = map(sum, zip(*(each for lane in self._lanes for each in lane.losses), strict=True))
+        return loss, parts
 
     def _together(self, jobs: Sequence[Callable[[], object]]) -> None:
         """If this thread's job fails or is interrupted, the others are ended."""
@@ -173,9 +218,7 @@ class Sharded:
         try:
             with Uninterrupted():
                 wait(self._helping)  # Left over only if a second interrupt cut the ending short.
-                self._helping, own = in_place.hand_out(
-                    [functools.partial(help_with, job) for job in jobs[1:]]
-                )
+                self._helping, own = hand_out([functools.partial(help_with, job) for job in jobs[1:]])
             for job in (jobs[0], *own):
                 job()
         except BaseException:
@@ -192,11 +235,16 @@ class Sharded:
             raise failure
 
 
-def _add_up(pieces: list[list[Array]], shares: list[float]) -> None:
+def _add_up(pieces: list[list[Array]], factors: list[float]) -> None:
     with np.errstate(all="ignore"):  # The step itself tests for what is not finite.
         for total, *others in pieces:
-            for other, share in zip(others, shares[1:], strict=True):
-                if not math.isclose(share, shares[0]):
-                    other *= share / shares[0]
+            for other, share in zip(others, factors[1:], strict=True):
+                if not math.isclose(share, factors[0]):
+                    other *= share / factors[0]
                 total += other
-            total *= shares[0]
+            if factors[0] != 1:
+                total *= factors[0]
+
+
+def _like(buffers: dict[str, Array]) -> dict[str, Array]:
+    return dict(zip(buffers, packing.packed([np.zeros_like(each) for each in buffers.values()]), strict=True))

@@ -16,8 +16,10 @@ from ortlab.graph.signature import Array
 from ortlab.optim.base import Optimizer, Setting
 from ortlab.optim.foreign import Block, Torch
 from ortlab.optim.rules import Adam, AdamW
-from ortlab.runtime import api, in_place
-from ortlab.runtime.optimizer import OptimizerKernel, Recipe, write_graph
+from ortlab.runtime import api
+from ortlab.runtime.executable import Executable, shared
+from ortlab.runtime.optimizer import Recipe, feeds, write_graph
+from ortlab.runtime.threads import Job, cores, run_shares
 from ortlab.step import formulas
 from ortlab.step.state import Group, OptimizerState, groups
 from ortlab.step.torch_updates import TorchUpdate
@@ -62,8 +64,8 @@ class Updater:
             if not api.TRAINING_WHEEL:
                 self._clip_norm = optimizer.as_rule().clip_norm
         size = sum(weight.size for weight in weights.values())
-        count = max(min(size // _WORTH_A_THREAD, threads or in_place.cores(), _MOST_THREADS), 1)
-        self.shares: list[list[in_place.Job]] = [[] for _ in range(count)]
+        count = max(min(size // _WORTH_A_THREAD, threads or cores(), _MOST_THREADS), 1)
+        self.shares: list[list[Job]] = [[] for _ in range(count)]
         for group in () if self._torch else self._groups:
             self._plan(group)
 
@@ -87,7 +89,7 @@ class Updater:
         state = self._state
         for pattern, name, rate, step in self._scalars:
             rate[0], step[0] = rates[pattern], state.updates - state.missed[name] + 1
-        in_place.run_shares(self.shares)
+        run_shares(self.shares)
 
     def _run_or_undo(self, rates: Mapping[str, float]) -> None:
         slots = {name: self._state.slots[name] for name in self._weights}
@@ -117,7 +119,7 @@ class Updater:
         self._scalars.append((pattern, group.names[0], rate, step))
         rows = {n: [self._weights[n], self._gradients[n], *slots[n].values()] for n in group.names}
         if kernel:
-            job = OptimizerKernel(kernel, rate, step).job
+            graph = Executable(kernel, threads=1)
             whole = isinstance(rule, Block)
             shares = (
                 [list(rows.values())]
@@ -125,7 +127,8 @@ class Updater:
                 else packing.shares(packing.pieces(rows.values()), len(self.shares))
             )
             for jobs, share in zip(self.shares, shares, strict=False):
-                jobs += [job(share)] if share else []
+                if share:
+                    jobs.append(graph.job(feeds(kernel, rate, step, share)))
             return
         rule = rule.as_rule() if isinstance(rule, Block) else rule
         made = functools.cache(lambda shape, state: formulas.formula(rule, shape, dict(state)))
@@ -141,9 +144,7 @@ class Updater:
             for jobs, share in zip(self.shares, packing.shares(pieces, len(self.shares)), strict=False):
                 jobs += self._jobs(formula, share, scalars)
 
-    def _jobs(
-        self, formula: formulas.Formula, rows: Sequence[Row], scalars: dict[str, Array]
-    ) -> list[in_place.Job]:
+    def _jobs(self, formula: formulas.Formula, rows: Sequence[Row], scalars: dict[str, Array]) -> list[Job]:
         """What cannot be written in place goes to a scratch array first, which one thread's rows share."""
         olds = [[row[0], *row[2:]] for row in rows]
         scratch = [
@@ -158,9 +159,7 @@ class Updater:
                 for each, direct, room in zip(old, formula.in_place, scratch, strict=True)
             ]
             inputs = scalars | {"gradient": row[1]} | {f"old{at}": each for at, each in enumerate(old)}
-            jobs.append(
-                in_place.job(formula.graph, inputs, {f"new{at}": each for at, each in enumerate(new)})
-            )
+            jobs.append(shared(formula.graph).job(inputs, {f"new{at}": each for at, each in enumerate(new)}))
             jobs += [functools.partial(np.copyto, a, b) for a, b in zip(old, new, strict=True) if a is not b]
         return jobs
 

@@ -39,7 +39,7 @@ class Control:
         self._stopper: Stopper | None = None
         self._changing = FairLock()
         self._waiters = set[queue.SimpleQueue[None]]()
-        self._paused, self._stopping, self._resting = paused, False, False
+        self.paused, self._stopping, self._resting = paused, False, False
         self._allowed = 0  # Steps to take in spite of the pause.
         self._outcome: Status | None = None
         _CONTROLS.add(self)
@@ -48,7 +48,7 @@ class Control:
     def status(self) -> Status:
         if not self.active:
             return self._outcome or "stopped"
-        return "paused" if self._paused or self.waiting else "running"
+        return "paused" if self.paused or self.waiting else "running"
 
     @property
     def active(self) -> bool:
@@ -89,12 +89,12 @@ class Control:
             clear_frames(error)
 
     def proceed(self) -> bool:
-        if self._paused:
+        if self.paused:
             if not self._allowed:
                 self._announce()
             self._resting = True
             self._wake()
-            self._sleep_until(lambda: not self._paused or self._allowed or self._stopping)
+            self._sleep_until(lambda: not self.paused or self._allowed or self._stopping)
             with self._changing:
                 self._resting, self._allowed = False, max(self._allowed - 1, 0)
         return not self._stopping
@@ -111,7 +111,7 @@ class Control:
 
     def pause(self, wait: bool) -> None:
         self._change(paused=True)
-        self._wait_until(lambda: not wait or not self._paused or self._resting or self.waiting)
+        self._wait_until(lambda: not wait or not self.paused or self._resting or self.waiting)
 
     def resume(self) -> None:
         self._change(paused=False)
@@ -122,7 +122,7 @@ class Control:
                 raise UsageError(f"advance takes steps of a paused run, and this one is {self.status}.")
             self._allowed += steps
         self._wake()
-        self._wait_until(lambda: not wait or not self._paused or self.waiting or self._has_advanced())
+        self._wait_until(lambda: not wait or not self.paused or self.waiting or self._has_advanced())
 
     def _has_advanced(self) -> bool:
         with self._changing:
@@ -148,7 +148,7 @@ class Control:
 
     def _change(self, paused: bool) -> None:
         with self._changing:
-            self._paused, self._allowed = paused, 0
+            self.paused, self._allowed = paused, 0
         self._wake()
         self._announce()
 

@@ -11,7 +11,6 @@ from ortlab.base.errors import (
     DataError,
     LoneSampleError,
     NothingToTrainError,
-    UsageError,
     warn,
 )
 from ortlab.base.locking import Uninterrupted
@@ -19,45 +18,16 @@ from ortlab.base.resource_errors import guarded
 from ortlab.data.datasets import is_dataset
 from ortlab.runtime.running import Abandoned, own_stopper
 from ortlab.step.objective import Batch
+from ortlab.step.reducing import has_labels
 from ortlab.training import evaluation
 from ortlab.training.control import Control
-from ortlab.training.sources import Arrays, Source, as_source
+from ortlab.training.sources import Source, StreamSource, WholeSource, as_source
 from ortlab.training.state import Cursor, Run
-from ortlab.training.streams import Ready
 from ortlab.training.trainer import Trainer
 
 Hooks = Callable[[str], None]  # Calls the callbacks' method of this name.
 Display = Callable[[int | None], AbstractContextManager[object]]  # Shows a run of this many steps.
-
-
-def fit(trainer: Trainer, run: Run, hooks: Hooks | None, display: Display | None) -> None:
-    with (control := _new_control(trainer, paused=False)).claim:
-        control.run(functools.partial(_begin(trainer, run, hooks, control).train, control, display))
-
-
-def start(trainer: Trainer, run: Run, hooks: Hooks | None, paused: bool) -> None:
-    with (control := _new_control(trainer, paused)).claim, trainer.starting:
-        trainer.model.step_lock.delays_fork = True
-        control.start(functools.partial(_begin(trainer, run, hooks, control).train, control))
-
-
-def _new_control(trainer: Trainer, paused: bool) -> Control:
-    return Control(functools.partial(trainer.events.emit, "status"), paused)
-
-
-def _begin(trainer: Trainer, run: Run, hooks: Hooks | None, control: Control) -> "Loop":
-    """Makes this the latest run, if no other is active and its data is sound."""
-    with trainer.starting:
-        if trainer.control is not None and trainer.control.active:
-            raise UsageError(
-                f"The session has a run already, which is {trainer.control.status}. Stop it, or wait for it."
-            )
-        loop = Loop(trainer, run, hooks)
-        # The earlier run is freed here, and Python drops an interrupt that comes in a finalizer.
-        with Uninterrupted():
-            trainer.model.runs.add(control)
-            trainer.run, trainer.control = run, control
-    return loop
+Turn = tuple[Batch, tuple[float, ...]]  # A batch, and the denominators of all ranks' batches together.
 
 
 class Loop:
@@ -77,23 +47,26 @@ class Loop:
                 "DataLoader."
             )
         with trainer.model.preprocessor.kept_if_valid():
-            self._source = as_source(trainer, data, batch_size, shuffle, learn=True)
+            self._source = as_source(trainer, data, batch_size, shuffle, learn=True, share=trainer.share)
             self._source.announce_limits(batch_size)
             self._validation = self._check_validation()
         self._first_trainable = trainer.model.trainable
         state, cursor, count = trainer.state, trainer.state.cursor, self._source.count
         # An epoch that was broken off is finished first, and counts as one of `epochs`.
-        self._resumes = bool(cursor.batches) and self._source.resumes(
-            cursor.data, state.epochs, cursor.batches
-        )
+        self._resumes = self._can_resume()
         run.first_step = state.steps
         run.steps = None if count is None else max(count * epochs - cursor.batches * self._resumes, 0)
+        self._last_step = state.steps + (run.steps or 0) - 1
+
+    def _can_resume(self) -> bool:
+        state, cursor = self._trainer.state, self._trainer.state.cursor
+        return bool(cursor.batches) and self._source.resumes(cursor.data, state.epochs, cursor.batches)
 
     def _check_validation(self) -> Source | None:
         """None also if it must wait for the names of columns and classes, which a loader gives as it goes."""
         if (given := self.arguments["validation"]) is None:
             return None
-        if isinstance(self._source, Arrays):
+        if isinstance(self._source, WholeSource):
             return self._open_validation()
         preprocessor = self._trainer.model.preprocessor
         before = preprocessor.copy()
@@ -102,11 +75,18 @@ class Loop:
         return None
 
     def _open_validation(self) -> Source:
-        return as_source(self._trainer, self.arguments["validation"], self.arguments["batch_size"])
+        return as_source(
+            self._trainer,
+            self.arguments["validation"],
+            self.arguments["batch_size"],
+            share=self._trainer.share,
+        )
 
     def _share_cache(self, source: Source | None) -> None:
-        if isinstance(source, Arrays):
-            rows = sum(each.rows for each in (self._source, self._validation) if isinstance(each, Arrays))
+        if isinstance(source, WholeSource):
+            rows = sum(
+                each.rows for each in (self._source, self._validation) if isinstance(each, WholeSource)
+            )
             source.allow_reuse(int(self.arguments["cache_mb"] * 2**20) * source.rows // rows)
 
     @guarded
@@ -127,31 +107,46 @@ class Loop:
             state.cursor = Cursor()
         try:
             self._run.identity = self._source.identity
-            for _ in range(self._epochs):
-                if control.stopping() or not self._epoch(control):
+            for number in range(1, self._epochs + 1):
+                if self._stops_between_epochs(control) or not self._epoch(
+                    control, last=number == self._epochs
+                ):
                     break
         finally:
-            if self._hooks and state.cursor.batches:
-                with contextlib.suppress(DataError):  # The run's own error is the one to see.
+            with contextlib.suppress(DataError):  # The run's own error is the one to see.
+                if self._hooks and state.cursor.batches:
                     self._source.refresh()
-            self._trainer.identify_data()
+                self._trainer.identify_data()
             self._run.identity = None
 
-    def _epoch(self, control: Control) -> bool:
+    def _stops_between_epochs(self, control: Control) -> bool:
+        return control.stopping()
+
+    def _turns(self, control: Control) -> Iterator[Turn | None]:
+        """None if the run is stopped. A batch is encoded after a pause, which may change the loss."""
+        state = self._trainer.state
+        for raw in filter(None, self._source.raw_epoch(state.epochs, state.cursor.batches)):
+            if control.proceed():
+                batch = self._source.encode(raw)
+                yield batch, batch.denominators
+            else:
+                yield None
+
+    def _epoch(self, control: Control, last: bool) -> bool:
         state, lone = self._trainer.state, None
         if self._hooks:
             self._source.refresh()
         self._share_cache(self._source)
-        for batch in self._source.epoch(state.epochs, state.cursor.batches):
-            if not control.proceed():
+        for turn in self._turns(control):
+            if turn is None:
                 return False
-            if control.status == "paused" or state.steps + 1 == self._run.first_step + (self._run.steps or 0):
+            if state.steps == self._last_step or control.paused:
                 self._trainer.meter.hurry()
-            if not all(target.weight for target in batch.targets):
+            if not has_labels(*turn):
                 self._skip("A batch whose labels are all ignored has no loss, and was skipped.")
                 continue
             try:
-                loss = self._step(batch, control)
+                loss = self._step(turn, control)
             except LoneSampleError as error:
                 lone = str(error)
                 self._skip("A batch of one row was skipped, since BatchNorm cannot train on it.")
@@ -162,6 +157,8 @@ class Loop:
             self._call("on_step")
         if lone and not state.cursor.sums:
             raise DataError(f"No batch had more than one row. {lone}")
+        if last:
+            self._trainer.apply_leftover()
         results = {
             "epoch": state.epochs + 1,
             "step": state.steps,
@@ -175,29 +172,31 @@ class Loop:
         self._call("on_epoch")
         return True
 
-    def _step(self, batch: Batch, control: Control) -> float | None:
+    def _step(self, turn: Turn, control: Control) -> float | None:
         """None if the run was stopped. In the background it waits while all is frozen."""
-        core, stopper = self._trainer.model, own_stopper()
+        model, stopper = self._trainer.model, own_stopper()
         while True:
-            before = core.trainable
+            before = model.trainable
             try:
                 stopper.gives_up = control.stopping
-                return self._trainer.step(batch, control.stopping, functools.partial(self._count, batch))
+                return self._trainer.step(
+                    turn[0], control.stopping, functools.partial(self._count, turn), turn[1]
+                )
             except Abandoned:
                 return None
             except NothingToTrainError:
                 from_the_start = self._trainer.state.steps == self._run.first_step and (
-                    not self._first_trainable or before is core.trainable is self._first_trainable
+                    not self._first_trainable or before is model.trainable is self._first_trainable
                 )
                 if from_the_start or not control.background:
                     raise
             finally:
                 stopper.gives_up = bool
-            if core.trainable is before:
+            if model.trainable is before:
                 control.hold(
                     "Nothing is trainable, so the run waits. It goes on when a weight that the loss depends "
                     "on is unfrozen.",
-                    until=lambda before=before: core.trainable is not before,  # type: ignore[misc]
+                    until=lambda before=before: model.trainable is not before,  # type: ignore[misc]
                 )
             if control.stopping():
                 return None
@@ -209,18 +208,24 @@ class Loop:
             self._validation = self._open_validation()
         elif self._hooks:
             self._validation.refresh()
-        if isinstance(given, Iterator) and isinstance(self._validation, Ready) and self._epochs > 1:
+        if isinstance(given, Iterator) and isinstance(self._validation, StreamSource) and self._epochs > 1:
             self._validation.keep()
         self._share_cache(self._validation)
-        return evaluation.evaluate(self._trainer, self._validation, self._trainer.metrics)
+        return self._evaluate(self._validation)
+
+    def _evaluate(self, source: Source) -> dict[str, float]:
+        return evaluation.evaluate(self._trainer, source, self._trainer.metrics)
 
     def _skip(self, why: str) -> None:
         warn(why)
         self._trainer.state.cursor.batches += 1
 
-    def _count(self, batch: Batch, parts: list[float]) -> None:
-        cursor = self._trainer.state.cursor
+    def _count(self, turn: Turn, parts: list[float]) -> None:
+        cursor, (batch, whole) = self._trainer.state.cursor, turn
         cursor.batches += 1
+        if self._trainer.share.ranks > 1:  # The parts are those of all ranks' batches.
+            targets = (each._replace(denominator=n) for each, n in zip(batch.targets, whole, strict=True))
+            batch = batch._replace(targets=tuple(targets))
         evaluation.add_parts(cursor.sums, batch, parts)
 
     def _call(self, hook: str) -> None:

@@ -9,8 +9,8 @@ from ortlab.base.errors import real_number, whole_number
 from ortlab.losses.base import Loss
 from ortlab.model.snapshot import Snapshot
 from ortlab.optim.base import Optimizer
-from ortlab.step.memory import Buffer
 from ortlab.step.state import OptimizerState
+from ortlab.training.accumulation import GradientSum
 from ortlab.training.history import History
 
 
@@ -41,7 +41,7 @@ class TrainState:
     cursor: Cursor = field(default_factory=Cursor)
     history: History = field(default_factory=History)
     optimizer: OptimizerState = field(default_factory=OptimizerState)
-    pending: dict[str, Buffer] = field(default_factory=dict)  # Gradients summed since the last update.
+    pending: list[GradientSum] = field(default_factory=list)  # The gradients since the last update.
     accumulated: int = 0  # How many steps those are from.
     steps_elsewhere: int = 0  # Those of an exported step, whose noise must not come again.
     best: dict[str, BestEpoch] = field(

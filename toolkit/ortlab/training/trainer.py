@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import operator
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,9 +15,12 @@ from ortlab.base.errors import DataError, NothingToTrainError, UsageError, whole
 from ortlab.base.events import Events
 from ortlab.base.locking import FairLock, Uninterrupted
 from ortlab.base.typing import Metric, Metrics
+from ortlab.data.loader import EVERYTHING
 from ortlab.graph.signature import Array
 from ortlab.inference.forward import Forward
-from ortlab.losses.base import Form, Loss
+from ortlab.losses.base import Loss
+from ortlab.losses.targets import Form
+from ortlab.losses.term import Term, tensors_of
 from ortlab.model.snapshot import Snapshot
 from ortlab.model.state import ModelState
 from ortlab.model.tensor import Tensor
@@ -26,19 +30,30 @@ from ortlab.optim.patterns import ByPattern
 from ortlab.optim.rules import AdamW
 from ortlab.runtime.api import thread_count
 from ortlab.runtime.devices import CPU, Device
+from ortlab.runtime.executable import Seed
+from ortlab.step.batching import BatchEncoder
 from ortlab.step.cross_check import cross_check
 from ortlab.step.device_memory import DeviceMemory
-from ortlab.step.memory import HostMemory
-from ortlab.step.objective import Batch, Objective, Term
+from ortlab.step.memory import Buffer, HostMemory
+from ortlab.step.objective import Batch, Objective
 from ortlab.step.program_cache import ProgramCache
 from ortlab.step.programs import EvalProgram, TrainingProgram
+from ortlab.step.reducing import has_labels
 from ortlab.training import divergence, marks
+from ortlab.training.accumulation import Accumulator, GradientSum, key_of, term_groups
 from ortlab.training.control import Control
 from ortlab.training.explosion import ExplosionAlarm
-from ortlab.training.fast_check import FastCheck
 from ortlab.training.state import BestEpoch, Run, StepSettings, TrainState
 from ortlab.training.update_norms import NormMeter
 from ortlab.training.updating import Updating
+
+
+class Computed(NamedTuple):
+    """A batch's loss, each of its terms, and the norm of its gradients."""
+
+    loss: float
+    parts: list[float]
+    norm: float
 
 
 class Trainer:
@@ -46,6 +61,8 @@ class Trainer:
 
     `used` has the settings of the last step. It is another object only after a step that used other ones.
     """
+
+    share = EVERYTHING  # Of the data. In a distributed run, only rank 0 writes files and shows progress.
 
     def __init__(
         self,
@@ -65,17 +82,18 @@ class Trainer:
             whole_number("seed", seed, least=0),
         )
         self.threads, self.device = thread_count(threads), Device.named(device)
+        self.asked_threads = self.threads  # A distributed run chooses another default.
         self._loss = self._marked_loss = loss
         self._contents = model.contents
         self._forward = Forward(model, self.threads)
         self._objective: Objective | None = Objective(model, self._forward, loss)
-        self._loss_tensors = _tensors_of(self._objective)
+        self._loss_tensors = _own_tensors(self._objective)
         self.first_values = Snapshot(model)
         model.first_values = weakref.ref(self.first_values)
         self.state = TrainState()
         self.last_batch: Batch | None = None  # Without its data: an export needs its forms.
         self._last_forms: tuple[Form, ...] = ()
-        self._fast_check: FastCheck | None = None
+        self._encoder: BatchEncoder | None = None
         self._allocate()
         self.used = StepSettings(
             self.optimizer, self.trainable(), tuple(self._objective.losses), self.accumulate
@@ -103,6 +121,7 @@ class Trainer:
         self.meter = NormMeter(self.model, self.memory)
         self._programs = ProgramCache(self.model, self.memory, self.threads)
         self._updating = Updating(self.memory, self.meter, self.threads)
+        self._accumulator = Accumulator(self.memory)
 
     @property
     def forward(self) -> Forward:
@@ -129,17 +148,21 @@ class Trainer:
             state.best, state.history.kept = {}, None
             for tensor in set(self._contents.tensors).difference(contents.tensors):
                 state.optimizer.slots.pop(tensor.name, None)
-                state.pending.pop(tensor.name, None)
+                for each in state.pending:
+                    each.gradients.pop(tensor.name, None)
                 self.first_values.values.pop(tensor, None)
             if state.steps:
                 state.history.marks.append((state.steps, "new layers"))
             self._contents = contents
 
+    def ready(self) -> None:
+        """Call once it is set up or restored. The ranks of a distributed run meet here."""
+
     def set_loss(self, loss: Any) -> None:
         objective = Objective(self.model, self.forward, loss)
         with self.model.step_lock, Uninterrupted():
-            self._loss_tensors = _tensors_of(objective)
-            self._loss, self._objective, self._fast_check, self.last_batch = loss, objective, None, None
+            self._loss_tensors = _own_tensors(objective)
+            self._loss, self._objective, self.last_batch = loss, objective, None
 
     def tensors(self) -> dict[str, Tensor]:
         """The model's, and those of a loss that has parameters of its own."""
@@ -162,50 +185,68 @@ class Trainer:
         objective = self.objective
         if self.last_batch is not None:
             return self.last_batch.terms, self.last_batch.forms
-        return objective.terms(), tuple(term.loss.usual_form(term.heads) for term in objective.terms())
+        return objective.terms(), tuple(term.usual_form() for term in objective.terms())
 
     def batch(self, inputs: Any, target: Any, learn: bool = False) -> Batch:
-        revision = self.model.revision
-        if self._fast_check and (batch := self._fast_check.batch(inputs, target, revision)):
-            return batch
-        batch = self.objective.checked(inputs, target, learn)
-        self._fast_check = None if isinstance(target, Mapping) else self.fast_check(batch)
-        return batch
-
-    def fast_check(self, batch: Batch) -> FastCheck | None:
-        """For later batches like this one, if their shapes alone decide which targets are valid."""
-        return FastCheck.of(batch, self.model.revision) if self.objective.follows_shapes else None
+        objective, encoder = self.objective, self._encoder
+        if encoder is None or encoder.objective is not objective:
+            encoder = self._encoder = BatchEncoder(self.model, self.forward, objective)
+        return encoder.encode(inputs, target, learn)
 
     def step(
         self,
         batch: Batch,
         cancelled: Callable[[], bool] = bool,
         done: Callable[[list[float]], None] | None = None,
+        whole: tuple[float, ...] | None = None,
     ) -> float | None:
-        """Either all of a step happens, `done` included, or none of it. Returns None if `cancelled`."""
-        core = self.model
-        with core.step_lock:
-            program = self.training_program(batch)
+        """Compute, reduce, apply. All of it happens, `done` included, or none. Returns None if `cancelled`.
+
+        `whole` has the denominators of all ranks' batches together.
+        """
+        model, whole = self.model, whole or batch.denominators
+        with model.step_lock:
+            program, state, memory = self.training_program(batch), self.state, self.memory
             settings = self._settings(batch, program.spec.learning)
             if not program.gradients:
-                why = "The loss depends on no trainable weight" if core.trainable else "Nothing is trainable"
+                why = "The loss depends on no trainable weight" if model.trainable else "Nothing is trainable"
                 raise NothingToTrainError(f"{why}. Use model.unfreeze(), or see model.diagnose().")
-            loss, parts, norm = self._run(program, batch)
-            state, memory = self.state, self.memory
+            _require_labels(batch, whole)
+            if settings.accumulate == 1 and not state.accumulated:
+                (loss, parts, norm), fresh = self._compute(program, batch, whole), None
+            else:
+                (loss, parts, norm), fresh = self._compute_by_term(program, batch, whole)
             rates = settings.optimizer.rates_at(state.optimizer.updates)
             if cancelled():
                 return None
-            core.preserve(program.changes)
+            model.preserve(program.changes)
             with Uninterrupted():
-                changed = self._learn(program, settings, rates, norm)
+                if fresh is None:
+                    self._updating.update(state, settings, program.tensors, program.gradients, rates, norm)
+                    memory.changed(program.changes)
+                else:
+                    self._accumulate(program, fresh, settings, rates)
+                    memory.changed(list(program.statistics))
                 for tensor, statistic in program.statistics.items():
                     memory.copy(statistic, memory.weight(tensor))
-                memory.changed(changed)
                 self._record(settings, rates, loss)
                 if done is not None:
                     done(parts)
         self.meter.announce()
         return loss
+
+    def apply_leftover(self) -> None:
+        """Updates the weights by the steps since the last update, though they are fewer than `accumulate`."""
+        with self.model.step_lock:
+            if not (state := self.state).accumulated:
+                return
+            self.memory.prepare()
+            settings = self.used._replace(trainable=self.used.trainable & self.trainable())
+            with Uninterrupted():
+                self._apply_joint(
+                    state.pending, [], settings, settings.optimizer.rates_at(state.optimizer.updates)
+                )
+        self.meter.announce()
 
     def announce_step(self, loss: float) -> None:
         """Call after a step, in its thread and without the model's lock."""
@@ -221,6 +262,7 @@ class Trainer:
     def gradients(self, batch: Batch) -> dict[str, Array]:
         with self.model.step_lock:
             program = self.training_program(batch)
+            _require_labels(batch, batch.denominators)
             self._run(program, batch)
             found = {name: self.memory.read(gradient).copy() for name, gradient in program.gradients.items()}
             return {
@@ -258,7 +300,7 @@ class Trainer:
             state = self.state
             self.model.write(best.weights.values)
             state.history.kept = state.history.epochs[best.epoch - 1]
-            state.pending, state.accumulated = {}, 0
+            state.pending, state.accumulated = [], 0
             state.best = {key: each for key, each in state.best.items() if each is not best}
         self.model.events.emit("values")
 
@@ -268,18 +310,20 @@ class Trainer:
         learning = self.trainable()
         if learning is not self.used.trainable and learning != self.used.trainable:
             self._updating.release()
+            self._accumulator = Accumulator(self.memory)
         program = self._programs.training(batch, learning)
         if (
             self.last_batch is None
             or self.last_batch.terms is not batch.terms
             or self._last_forms is not program.spec.forms
         ):
+            self.objective.note_training(batch)
             self._remember(batch, program.spec.forms)
         return program
 
-    def eval_program(self, batch: Batch) -> EvalProgram:
+    def eval_program(self, batch: Batch, by_sample: bool = False) -> EvalProgram:
         self.memory.prepare()
-        program = self._programs.evaluation(batch)
+        program = self._programs.evaluation(batch, by_sample)
         if self.last_batch is None:
             self._remember(batch, program.spec.forms)
         return program
@@ -288,39 +332,81 @@ class Trainer:
         self._last_forms = forms
         self.last_batch = Batch({}, batch.terms, tuple(each._replace(arrays=()) for each in batch.targets))
 
-    def _run(self, program: TrainingProgram, batch: Batch) -> tuple[float, list[float], float]:
-        for target in batch.targets:
-            if not target.weight:
-                raise DataError("Every label in the target is ignored, so the batch has no loss.")
-        seed = self.seed, self.state.steps + self.state.steps_elsewhere
+    def _noise_seed(self) -> Seed:
+        return self.seed, self.state.steps + self.state.steps_elsewhere
+
+    def _run(self, program: TrainingProgram, batch: Batch) -> Computed:
+        seed = self._noise_seed()
         loss, parts = program.run(batch, seed)
         if not math.isfinite(loss + (norm := program.norm())):
             raise divergence.diverged(self, program, batch, loss)
         if program.needs_cross_check:
             program.needs_cross_check = False
             cross_check(self.model, program, loss, batch, seed)
-        return loss, parts, norm
+        return Computed(loss, parts, norm)
 
-    def _learn(
-        self, program: TrainingProgram, settings: StepSettings, rates: Mapping[str, float], norm: float
-    ) -> list[Tensor]:
-        """Update, or gather the gradients for a later update. Returns the tensors that the step changes."""
-        state, updating = self.state, self._updating
-        optimizer, learning = settings.optimizer, settings.trainable
-        if state.accumulated + 1 < settings.accumulate:
-            updating.accumulate(state, program.tensors, program.gradients)
-            return list(program.statistics)
-        if not state.accumulated:
-            updating.update(state, optimizer, learning, program.tensors, program.gradients, rates, norm)
-            return program.changes
-        # Earlier steps may have reached other weights than this one.
-        reached = learning.intersection([*state.pending, *program.gradients])
-        tensors = [tensor for name, tensor in self.tensors().items() if name in reached]
-        if not set(tensors).issubset(program.changes):
+    def _compute(self, program: TrainingProgram, batch: Batch, whole: tuple[float, ...]) -> Computed:
+        """Leaves the gradients of the step's batch in the program's buffers. Ranks add theirs up here."""
+        return self._run(program, batch)
+
+    def _compute_by_term(
+        self, program: TrainingProgram, batch: Batch, whole: tuple[float, ...]
+    ) -> tuple[Computed, list[GradientSum]]:
+        """For accumulation: a run for each group of terms, with the others switched off."""
+        terms, fresh = batch.terms, list[GradientSum]()
+        groups = term_groups(terms)
+        last = [group for group in groups if whole[group[0]]][-1]
+        for group in groups:
+            first, gradients = group[0], dict[str, Buffer]()
+            if whole[first]:
+                shares = tuple(float(at in group) for at in range(len(terms))) if len(groups) > 1 else None
+                computed, gradients = (
+                    self._compute(program, batch._replace(shares=shares), whole),
+                    program.gradients,
+                )
+                if group is not last:
+                    gradients = self._accumulator.set_aside(first, program.tensors, gradients)
+            is_sum = terms[first].is_sum and terms[first].reads_data
+            fresh.append(GradientSum(key_of(terms, first), None if is_sum else whole[first], 1, gradients))
+        if len(groups) > 1:
+            total = sum(term.loss.scale * part for term, part in zip(terms, computed.parts, strict=True))
+            computed = computed._replace(loss=total)
+        return computed, fresh
+
+    def _accumulate(
+        self,
+        program: TrainingProgram,
+        fresh: list[GradientSum],
+        settings: StepSettings,
+        rates: Mapping[str, float],
+    ) -> None:
+        state, pending = self.state, self.state.pending
+        if settings.losses is not self.used.losses:  # Two losses' denominators do not add up.
+            pending = [dataclasses.replace(each, key=None) for each in pending]
+        if state.accumulated + 1 >= settings.accumulate:
+            self._apply_joint(pending, fresh, settings, rates)
+        else:
+            self._accumulator.add(pending, fresh, program.tensors)
+            state.pending, state.accumulated = pending, state.accumulated + 1
+
+    def _apply_joint(
+        self,
+        pending: list[GradientSum],
+        fresh: list[GradientSum],
+        settings: StepSettings,
+        rates: Mapping[str, float],
+    ) -> None:
+        state = self.state
+        # Earlier steps may have reached other weights than the last.
+        reached = settings.trainable.intersection(
+            name for each in (*pending, *fresh) for name in each.gradients
+        )
+        if tensors := [tensor for name, tensor in self.tensors().items() if name in reached]:
             self.model.preserve(tensors)
-        means = updating.mean(state, tensors, program.gradients)
-        updating.update(state, optimizer, learning, tensors, means, rates, None)
-        return [*tensors, *program.statistics]
+            joint = self._accumulator.joint(pending, fresh, state.accumulated + bool(fresh), tensors)
+            self._updating.update(state, settings, tensors, joint, rates, None)
+            self.memory.changed(tensors)
+        state.pending, state.accumulated = [], 0
 
     def _record(self, settings: StepSettings, rates: Mapping[str, float], loss: float) -> None:
         state, earlier = self.state, self.used
@@ -377,6 +463,11 @@ def as_metrics(given: Any) -> dict[str, Metric]:
     return metrics
 
 
+def _require_labels(batch: Batch, denominators: tuple[float, ...]) -> None:
+    if not has_labels(batch, denominators):
+        raise DataError("Every label in the target is ignored, so the batch has no loss.")
+
+
 def _losses_of(terms: tuple[Term, ...]) -> tuple[Loss, ...]:
     """The losses as they were given: a single one may serve several outputs."""
     first = terms[0].loss
@@ -391,9 +482,9 @@ def _same_losses(losses: tuple[Loss, ...], terms: tuple[Term, ...]) -> bool:
     return len(own) == len(losses) and all(map(operator.is_, own, losses))
 
 
-def _tensors_of(objective: Objective) -> dict[str, Tensor]:
+def _own_tensors(objective: Objective) -> dict[str, Tensor]:
     found: dict[str, Tensor] = {}
-    for tensor in (tensor for loss in objective.losses for tensor in loss.tensors()):
+    for tensor in (tensor for loss in objective.losses for tensor in tensors_of(loss)):
         if found.setdefault(tensor.name, tensor) is not tensor:
             raise UsageError(f"Two losses have a parameter '{tensor.name}'. Give each its own `output`.")
     return found

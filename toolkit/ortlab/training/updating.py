@@ -1,4 +1,4 @@
-"""The second half of a step: from gradients to new weights, or to a sum that waits for more."""
+"""The last part of a step: from gradients to new weights."""
 
 import copy
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,7 +10,7 @@ from ortlab.optim.base import Optimizer
 from ortlab.step.memory import Buffer, Memory, Update
 from ortlab.step.state import OptimizerState
 from ortlab.step.updates import Updater
-from ortlab.training.state import TrainState
+from ortlab.training.state import StepSettings, TrainState
 from ortlab.training.update_norms import NormMeter
 
 _MOST = 4  # Updaters, as there are programs.
@@ -36,49 +36,24 @@ class Updating:
         self._memory, self._meter, self._threads = memory, meter, threads
         self.ready: list[_Ready] = []
         self._made_for: tuple[object, ...] = ()
-        self._means: dict[tuple[str, ...], dict[str, Buffer]] = {}
 
     def release(self) -> None:
         """Let go of the gradients of programs that are about to be replaced."""
-        self.ready, self._made_for, self._means = [], (), {}
-
-    def accumulate(
-        self, progress: TrainState, tensors: Sequence[Tensor], gradients: Mapping[str, Buffer]
-    ) -> None:
-        memory, pending = self._memory, progress.pending
-        missing = [tensor for tensor in tensors if tensor.name not in pending]
-        pending.update(zip([tensor.name for tensor in missing], memory.zeros(missing), strict=True))
-        for name, gradient in gradients.items():
-            memory.add([pending[name], gradient], 1, pending[name])
-        progress.accumulated += 1
-
-    def mean(
-        self, progress: TrainState, tensors: Sequence[Tensor], gradients: Mapping[str, Buffer]
-    ) -> dict[str, Buffer]:
-        """Of `gradients` and the pending ones, in buffers of its own, so a failed update loses nothing."""
-        names = tuple(tensor.name for tensor in tensors)
-        if names not in self._means:
-            self._means = dict(list(self._means.items())[1 - _MOST :])
-            self._means[names] = dict(zip(names, self._memory.zeros(tensors), strict=True))
-        for name, mean in self._means[names].items():
-            terms = [source[name] for source in (progress.pending, gradients) if name in source]
-            self._memory.add(terms, 1 / (progress.accumulated + 1), mean)
-        return self._means[names]
+        self.ready, self._made_for = [], ()
 
     def update(
         self,
-        progress: TrainState,
-        optimizer: Optimizer,
-        learning: frozenset[str],
+        train_state: TrainState,
+        step: StepSettings,
         tensors: Sequence[Tensor],
         gradients: Mapping[str, Buffer],
         rates: Mapping[str, float],
         norm: float | None,
     ) -> None:
         """Either the weights and the state change, or nothing does."""
-        state, ready = progress.optimizer, None
+        optimizer, trainable, state, ready = step.optimizer, step.trainable, train_state.optimizer, None
         made_for = self._made_for
-        if made_for and made_for[0] is state and made_for[1] is optimizer and made_for[2] == learning:
+        if made_for and made_for[0] is state and made_for[1] is optimizer and made_for[2] == trainable:
             for each in self.ready:
                 if each.gradients is gradients:
                     ready = each
@@ -89,7 +64,7 @@ class Updating:
             ready = ready if ready.counts == _counts(state, gradients) else None
         if fresh := ready is None:
             settings = optimizer.settings_for(tensors)
-            state = state.fitted(optimizer, settings, tensors, self._current, learning)
+            state = state.fitted(optimizer, settings, tensors, self._current, trainable)
             updater = self._memory.updater(optimizer, settings, tensors, gradients, state, self._threads)
             ready = _Ready(
                 updater,
@@ -106,12 +81,12 @@ class Updating:
             state.missed[name] += 1
         if fresh:
             others = [
-                each for each in self.ready if each.gradients is not gradients and state is progress.optimizer
+                each
+                for each in self.ready
+                if each.gradients is not gradients and state is train_state.optimizer
             ]
             self.ready = [*others[1 - _MOST :], ready]
-            progress.optimizer, self._made_for = state, (state, optimizer, learning)
-        if progress.accumulated:
-            progress.pending, progress.accumulated = {}, 0
+            train_state.optimizer, self._made_for = state, (state, optimizer, trainable)
 
     def trial(
         self,
