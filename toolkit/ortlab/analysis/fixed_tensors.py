@@ -28,6 +28,8 @@ def is_sinusoid_table(array: Array) -> bool:
     first, second, third = table[:3].astype(np.float64)
     if not np.isin(first, (0, 1)).all() or np.isin(second, (0, 1)).all() or np.abs(second).max() > 1:
         return False
+    if not first.any() and np.abs(second).max() < 0.5:  # Small random numbers, after a row for padding.
+        return False
     cosines = np.isclose(third, 2 * second**2 - 1, atol=2e-2)
     sines = np.isclose(third**2, 4 * second**2 * (1 - second**2), atol=2e-2)
     return bool(np.where(first == 1, cosines, sines).all())

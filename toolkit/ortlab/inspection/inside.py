@@ -15,6 +15,7 @@ from ortlab.base import tables
 from ortlab.base.errors import UnknownNameError, UsageError, suggestion, whole_number
 from ortlab.data.encoder import Encoder, Feeds
 from ortlab.graph import editing, modes, walking
+from ortlab.inference.forward import encoder_for
 from ortlab.model import runnable, trials
 from ortlab.runtime.profiling import Timed
 
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 
 
 def _feeds(model: ModelState, inputs: Any) -> Feeds:
-    return Encoder.of(model).clean(inputs)
+    return encoder_for(model).clean(inputs)
 
 
 def intermediates(model: ModelState, inputs: Any, names: tuple[str, ...]) -> dict[str, Any]:
