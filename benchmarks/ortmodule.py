@@ -5,16 +5,17 @@ python benchmarks/ortmodule.py
 
 import statistics
 import time
+from unittest import mock
 
 import workloads
 
 import ortlab
-from ortlab.runtime.bound import BoundGraph
+from ortlab.runtime.executable import Executable
 
 
 def overhead(module, x):
     """A forward call, less the time that it spends in the runtime."""
-    wrapper, run, shares, inside = ortlab.ORTModule(module), BoundGraph._run, [], []
+    wrapper, run, shares, inside = ortlab.ORTModule(module), Executable._run, [], []
 
     def timed(*arguments):
         started = time.perf_counter()
@@ -22,12 +23,11 @@ def overhead(module, x):
         inside.append(time.perf_counter() - started)
         return results
 
-    BoundGraph._run = timed
-    for _ in range(3000):
-        started = time.perf_counter()
-        wrapper(x)
-        shares.append(time.perf_counter() - started - inside[-1])
-    BoundGraph._run = run
+    with mock.patch.object(Executable, "_run", timed):
+        for _ in range(3000):
+            started = time.perf_counter()
+            wrapper(x)
+            shares.append(time.perf_counter() - started - inside[-1])
     return 1000 * statistics.median(shares)
 
 

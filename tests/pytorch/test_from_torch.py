@@ -117,3 +117,29 @@ class Calls(nn.Linear):
 def test_what_cannot_be_kept_is_refused(function, words):
     with pytest.raises(ortlab.ModelError, match=words):
         ortlab.from_torch(Calls(function), torch.randn(3, 2))
+
+
+def test_independent_axes_get_names_of_their_own():
+    class Pair(nn.Linear):
+        def forward(self, src, tgt):
+            return super().forward(src) @ tgt.transpose(1, 2)
+
+    model = ortlab.from_torch(Pair(4, 4), torch.ones(2, 3, 4), torch.ones(2, 5, 4))
+    assert model.inputs == {"src": ("batch", "length", 4), "tgt": ("batch", "tgt_length", 4)}
+    assert model.outputs == {"output": ("batch", "length", "tgt_length")}
+
+
+def test_what_the_graph_cannot_keep_is_named_and_a_pool_is_torchs():
+    class Odd(nn.Conv2d):
+        def forward(self, x):
+            hidden = super().forward(x) * (1 + 0 * np.random.rand())
+            if hidden.requires_grad:
+                hidden.register_hook(torch.neg)
+            pools = [nn.AvgPool2d(3, 2, padding, ceil_mode=True) for padding in (0, 1)]
+            return [pool(hidden) for pool in (*pools, nn.AvgPool2d(2, 2, 1, ceil_mode=True))]
+
+    module, x = Odd(1, 2, 1), torch.randn(2, 1, 6, 5)
+    with pytest.warns(UserWarning, match="random numbers"), pytest.warns(UserWarning, match="hook"):
+        model = ortlab.from_torch(module, x)
+    for ours, theirs in zip(ortlab.Predictor(model)(x).values(), module(x), strict=True):
+        np.testing.assert_allclose(ours, theirs.detach(), atol=1e-6)

@@ -10,6 +10,7 @@ from onnx import ModelProto
 from ortlab.base.errors import UsageError, listing
 from ortlab.finetuning import adapters
 from ortlab.finetuning.dequantizing import dequantized
+from ortlab.finetuning.detectors import DetectorHead
 from ortlab.finetuning.graft import Graft
 from ortlab.finetuning.last_layer import last_layer
 from ortlab.finetuning.new_head import NewHead
@@ -83,10 +84,15 @@ def update_metadata(skeleton: ModelProto, names: list[str]) -> None:
         metadata.write(skeleton, _ULTRALYTICS, repr(dict(enumerate(names))) if names else "")
 
 
-def keep_learned_rows(head: NewHead, before: list[str], names: list[str]) -> None:
+def keep_learned_rows(head: NewHead | DetectorHead, before: list[str], names: list[str]) -> None:
     """Give each class that keeps its name the weights and the bias that the old layer had for it."""
     places = {name: at for at, name in reversed(list(enumerate(before)))}
     kept = {at: places[name] for at, name in enumerate(names) if name in places}
+    if isinstance(head, DetectorHead):
+        for tensor, old_rows in zip(head.added, head.old_rows(), strict=True):
+            if len(old_rows) == len(before):
+                tensor.array[list(kept)] = old_rows[list(kept.values())]
+        return
     if not kept or head.layer is None:
         return
     rows, biases = _old_rows(head.old, head.name)

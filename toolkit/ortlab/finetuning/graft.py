@@ -54,7 +54,7 @@ class Graft:
         editing.replace(editor.graph.output, [each for each in editor.graph.output if each.name in staying])
         self.kept = [tensor for tensor in old.tensors if tensor.initializer not in gone]
         self.unread = {name: each for name, each in old.unread.items() if name not in gone}
-        self._gone = gone
+        self.gone = gone
         editor.taken -= gone - ({self.name} if stale else set())
         editor.taken.update(tensor.name for tensor in self.kept)
 
@@ -66,7 +66,7 @@ class Graft:
     def commit(self) -> Contents:
         """The changed model. It takes the old one's tensors over, so this comes last."""
         for tensor in self.kept:
-            tensor.copies = {name: how for name, how in tensor.copies.items() if name not in self._gone}
+            tensor.copies = {name: how for name, how in tensor.copies.items() if name not in self.gone}
         return Contents(self.editor.finish(), [*self.kept, *self.added], self.unread)
 
     def shape(self, name: str) -> list[int | None]:

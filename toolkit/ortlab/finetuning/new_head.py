@@ -9,8 +9,9 @@ from onnx import NodeProto, TensorProto, helper
 from ortlab.analysis import naming
 from ortlab.base.errors import ModelError, warn
 from ortlab.finetuning.adapters import new_weight
+from ortlab.finetuning.detectors import DetectorHead
 from ortlab.finetuning.graft import Graft
-from ortlab.finetuning.last_layer import REPEATED, RESIZING, Layer
+from ortlab.finetuning.last_layer import REPEATED, RESIZING, Layer, main_output
 from ortlab.finetuning.last_layer import last_layer as last_layer
 from ortlab.graph import editing, modes, reading, walking
 from ortlab.graph.signature import FLOATS, Dim, Port
@@ -19,6 +20,7 @@ from ortlab.model.contents import Contents
 from ortlab.model.traced import Traced
 
 _COLOURS = (1, 3, 4)
+_JOINING = ("Concat", "Transpose", "Reshape", "Gather", "Cast")
 _CONVOLUTIONS = ("Conv", "ConvInteger", "QLinearConv")
 
 
@@ -302,6 +304,22 @@ class NewHead(Graft):
             size if isinstance(size, int) else name if isinstance(name, str) else None
             for size, name in zip(shape, declared, strict=False)
         ]
+
+
+def new_head(
+    old: Contents, classes: int, output: str | None, seed: int, pool: bool
+) -> NewHead | DetectorHead:
+    if old.uses.maker(name := main_output(old, output)) in _JOINING and last_layer(old, name) is None:
+        detector = DetectorHead(old, output)
+        if detector.layers:
+            detector.swap(classes, seed)
+            return detector
+        if detector.is_other_detector():
+            raise ModelError(
+                f"'{name}' holds a detector's decoded boxes, and its classes have no layers of their own, as "
+                "in YOLOv8 or YOLOX. Export it with your number of classes, and train it with preset('head')."
+            )
+    return NewHead(old, classes, output, seed, pool)
 
 
 def _is_picture(port: Port) -> bool:

@@ -14,7 +14,7 @@ from ortlab.base.locking import Uninterrupted
 from ortlab.data.text import TextPreparation
 from ortlab.finetuning import adapters, class_names, peft_files, peft_fitting
 from ortlab.finetuning.graft import Graft, with_pooling
-from ortlab.finetuning.new_head import NewHead
+from ortlab.finetuning.new_head import new_head
 from ortlab.finetuning.peft_files import AdapterFolder
 from ortlab.finetuning.peft_fitting import Fit
 from ortlab.graph import metadata, modes
@@ -35,7 +35,7 @@ def replace_head(
     seed, pool = whole_number("seed", seed, least=0), _flag("pool", pool)
     with operating(model):
         before = adapters.found_in(model.contents)
-        graft = NewHead(model.contents, count, output, seed, pool)
+        graft = new_head(model.contents, count, output, seed, pool)
         class_names.keep_learned_rows(graft, model.preprocessor.classes.get(graft.name, []), names)
         step = {"classes": count, "output": output, "pool": pool}
         call = _call("replace_head", names or count, output=output, seed=seed)
@@ -143,7 +143,7 @@ def _fitted(contents: Contents, stored: AdapterFolder, steps: list[dict[str, Any
             case {"classes": int(count), "output": str() | None as output, "pool": bool(pool)} if (
                 0 < count <= MOST_CLASSES
             ):
-                contents = _commit(NewHead(contents, count, output, 0, pool), step)
+                contents = _commit(new_head(contents, count, output, 0, pool), step)
             case {"mode": str(mode), "normalize": bool(normalize)} if mode in POOLINGS:
                 contents = _commit(with_pooling(contents, mode, normalize), step)
             case _:

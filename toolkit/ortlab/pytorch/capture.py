@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import onnx
@@ -10,7 +10,7 @@ import torch
 from onnx import numpy_helper
 
 from ortlab.base.arrays import as_array
-from ortlab.base.errors import ModelError, UsageError, listing
+from ortlab.base.errors import ModelError, UsageError, listing, warn
 from ortlab.graph import reading, walking
 from ortlab.graph.signature import shape_text
 from ortlab.model.contents import Contents
@@ -51,12 +51,12 @@ def _parameter_names(forward: Any, is_method: bool) -> tuple[list[str], str]:
 
 
 class Flat(torch.nn.Module):
-    """The module as a function from tensors to tensors."""
+    """The module as a function from tensors to tensors. `seen()` gives the paths of its last outputs."""
 
     def __init__(self, module: torch.nn.Module, template: dict[str, Any], positional: list[str]) -> None:
         super().__init__()
         self.wrapped, self.training = module, module.training
-        self._positional = positional
+        self._positional, self.name = positional, type(module).__name__
         # The exporter copies and restores a module's attributes, but leaves closures alone.
         seen: list[Any] = []
         self._template: Callable[[], Any] = lambda: template
@@ -64,65 +64,58 @@ class Flat(torch.nn.Module):
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         arguments = structure.unflatten(self._template(), tensors)
-        outputs, template = structure.flatten(
+        outputs = structure.tensors_of(
             self.wrapped(*[arguments.pop(name) for name in self._positional], **arguments)
         )
-        self.seen()[:] = list(outputs), template
+        self.seen()[:] = outputs
         return tuple(outputs.values())
 
 
-class Captured(NamedTuple):
-    contents: Contents
-    output_template: Any
-    program: torch.export.ExportedProgram
-    counters: list[str]  # The BatchNorm layers that count this call, each as a prefix of names.
-
-
-def capture(
-    flat: Flat, inputs: dict[str, torch.Tensor], tell: Callable[[str], None] | None = None
-) -> Captured:
-    """Leaves as many dimensions free as the exporter can. `tell` hears of those that had to be fixed."""
-    module, ranks = flat.wrapped, [tensor.ndim for tensor in inputs.values()]
-    attempts, refusal = sorted({max(ranks, default=0), min(max(ranks, default=0), 1), 0}, reverse=True), None
-    for free in attempts:
+def capture(flat: Flat, inputs: dict[str, torch.Tensor]) -> Contents:
+    """Leaves as many dimensions free as the exporter can, and warns of those that had to be fixed."""
+    most = max((tensor.ndim for tensor in inputs.values()), default=0)
+    refusal = None
+    for free in sorted({most, min(most, 1), 0}, reverse=True):
         try:
-            program, exported = _export(flat, inputs, free)
+            axes = {name: range(min(x.ndim, free)) for name, x in inputs.items()}
+            _, exported = _programs(flat, inputs, axes)
             break
         except ModelError as error:
             if not free:
                 raise
             refusal = error
-    if refusal and tell:
+    if refusal:
         shapes = (
             f"'{name}' {shape_text(('batch', *x.shape[1:]) if free else x.shape)}"
             for name, x in inputs.items()
             if x.ndim
         )
-        tell(f"The input sizes are fixed, to {', '.join(shapes)}. With free ones, {refusal}")
-    paths, template = flat.seen()
-    _refuse_side_effects(exported.exported_program, module)
-    graph = exported.model.graph
-    wanted = [*inputs, *(_output_name(path, inputs) for path in paths)]
-    running.rename(graph, wanted, _INSIDE)
-    changed = [
-        name.removeprefix(_INSIDE)
-        for name in exported.exported_program.graph_signature.buffers_to_mutate.values()
-    ]
-    counters = [name.removesuffix(_COUNTER) for name in changed if name.endswith(_COUNTER)]
-    return Captured(_contents(exported.model_proto, module), template, program, counters)
+        warn(f"The input sizes are fixed, to {', '.join(shapes)}. With free ones, {refusal}")
+    _refuse_side_effects(exported.exported_program, flat.wrapped)
+    return _contents(exported, flat, inputs)
 
 
-def _export(flat: Flat, inputs: dict[str, torch.Tensor], free: int) -> tuple[Any, Any]:
-    """torch's program and its ONNX form, with the first `free` dimensions of each input left free."""
-    what = type(flat.wrapped).__name__
+def export(
+    flat: Flat, inputs: dict[str, torch.Tensor], axes: Mapping[str, Iterable[int]]
+) -> tuple[Contents, torch.export.ExportedProgram]:
+    """With these axes of each input left free, where the operations allow it."""
+    program, exported = _programs(flat, inputs, axes)
+    return _contents(exported, flat, inputs), program
+
+
+def _programs(
+    flat: Flat, inputs: dict[str, torch.Tensor], axes: Mapping[str, Iterable[int]]
+) -> tuple[Any, Any]:
+    """torch's program, and its ONNX form."""
+    what = flat.name
     examples = tuple(x.detach().clone(memory_format=torch.contiguous_format) for x in inputs.values())
-    sizes = tuple(dict.fromkeys(range(min(x.ndim, free)), torch.export.Dim.AUTO) for x in examples)
+    sizes = tuple(dict.fromkeys(axes[name], torch.export.Dim.AUTO) for name in inputs)
     with running.exporting(what), torch.enable_grad(), torch.random.fork_rng(devices=[]):
         with torch.nn.modules.module.register_module_forward_pre_hook(_refuse_intricate_sizes):
             program = torch.export.export(
                 flat, examples, dynamic_shapes=(sizes,) if sizes else None, strict=False
             )
-        if not flat.seen()[0]:
+        if not flat.seen():
             raise ModelError(f"{what} returns no tensor.")
         return program, running.to_onnx(program)
 
@@ -157,8 +150,11 @@ def _refuse_side_effects(program: torch.export.ExportedProgram, module: torch.nn
             )
 
 
-def _contents(proto: onnx.ModelProto, module: torch.nn.Module) -> Contents:
+def _contents(exported: Any, flat: Flat, inputs: dict[str, torch.Tensor]) -> Contents:
     """torch knows which tensors are parameters and which are tied, so nothing is guessed."""
+    ports = [*inputs, *(_output_name(path, inputs) for path in flat.seen())]
+    running.rename(exported.model.graph, ports, _INSIDE)
+    proto, module = exported.model_proto, flat.wrapped
     for node in (node for graph in walking.graphs(proto.graph) for node in graph.node):
         _tidy(node)
     stored = {tensor.name: tensor for tensor in proto.graph.initializer}

@@ -9,12 +9,12 @@ import torch
 
 from ortlab.api.loading import warn_of_blockers
 from ortlab.api.model import Model
-from ortlab.base.errors import ModelError, UsageError, listing, warn
+from ortlab.base.errors import ModelError, UsageError, listing
 from ortlab.base.resource_errors import guarded
 from ortlab.base.typing import TensorTree
 from ortlab.pytorch import structure
 from ortlab.pytorch.capture import Call, Flat, capture
-from ortlab.pytorch.probing import name_dimensions, refuse_custom_gradients
+from ortlab.pytorch.probing import check_exportable, name_dimensions
 
 
 @guarded
@@ -51,8 +51,8 @@ def from_torch(module: torch.nn.Module, /, *args: TensorTree, **kwargs: TensorTr
             name: torch.cat([tensor, tensor]) if tensor.ndim else tensor for name, tensor in inputs.items()
         }
     flat = Flat(module, template, call.positional)
-    refuse_custom_gradients(flat, inputs)
-    contents = capture(flat, inputs, warn).contents
+    check_exportable(flat, inputs)
+    contents = capture(flat, inputs)
     name_dimensions(contents.without_floats, flat, inputs)
     model = Model(contents)
     warn_of_blockers(model)

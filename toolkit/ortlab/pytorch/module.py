@@ -6,20 +6,16 @@ import contextlib
 import functools
 import inspect
 import warnings
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
-import torch
 from torch import nn
 
 from ortlab.api.model import Model
-from ortlab.base.errors import DataError, ModelError, UsageError, listing
+from ortlab.base.errors import UsageError, listing
 from ortlab.base.typing import Setting, TensorTree
-from ortlab.pytorch import structure, watching
-from ortlab.pytorch.capture import Call
-from ortlab.pytorch.form import Form
+from ortlab.pytorch.exports import Exports
 
-MOST_FORMS = 32
 _OWN = ("module", "input_names", "skip_checks")
 _SHARED = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
 _ROUTED = ("forward", "_call_impl")
@@ -28,14 +24,14 @@ _ROUTED = ("forward", "_call_impl")
 class ORTModule(nn.Module):
     """Wraps a torch module, so that its forward and backward pass run on ONNX Runtime in your own loop.
 
-    It shares the module's parameters, so any torch loss and optimizer work. Its other attributes and methods
-    are the module's. It computes in float32 on the CPU, and has no second derivatives.
+    The module's Python runs on every call, and only its arithmetic goes to the runtime, in float32 on the
+    CPU. So whatever `forward` reads, stores or draws at random is as in torch. The wrapper shares the
+    module's parameters, attributes and methods, and counts as an instance of its class.
 
     Args:
         module: The module to wrap. It stays available as the attribute `module`.
-        skip_checks: Save time by no longer looking for changes to the module, except `train()` and `eval()`.
-            It can also be assigned later.
-        fallback: If a call cannot be exported, run it in torch with a warning, and do not raise.
+        skip_checks: Has no effect, since no change to the module needs looking for.
+        fallback: If a part cannot be exported, run it in torch with a warning, and do not raise.
 
     Example:
         >>> import torch
@@ -56,7 +52,9 @@ class ORTModule(nn.Module):
         vars(self).update(
             {name: vars(module)[name] for name in _SHARED}, module=module, skip_checks=skip_checks
         )
-        vars(self)["_ortlab"] = _Exports(fallback)
+        exports = vars(self)["_ortlab"] = Exports(module, fallback)
+        # With the module's own signature, by which transformers picks a data set's columns.
+        vars(self)["forward"] = functools.wraps(module.forward)(functools.partial(_call, exports))
         del vars(self)["training"]
         if clashes := [name for name in _OWN if hasattr(module, name)]:
             warnings.warn(
@@ -68,13 +66,13 @@ class ORTModule(nn.Module):
     @property
     def input_names(self) -> list[str]:
         """The tensors that the last call got, by their paths, such as `batch.image`."""
-        return list(self._ortlab.last.input_names) if self._ortlab.last else []
+        return list(self._ortlab.input_names)
 
     def forward(self, *args: TensorTree, **kwargs: TensorTree) -> TensorTree:
         """Run the module on ONNX Runtime. As with any torch module, call the wrapper itself instead.
 
-        The first call exports the module, which takes seconds. So does a later one if the module, or the
-        structure of its arguments, has changed.
+        The first call exports the module's operations, which takes seconds. So does a later one that does
+        other operations.
 
         Args:
             args: The module's own arguments.
@@ -89,10 +87,12 @@ class ORTModule(nn.Module):
             >>> tuple(module(torch.ones(4, 2)).shape), module.input_names
             ((4, 3), ['input'])
         """
-        if "_call_impl" not in vars(self.module):
-            return self._ortlab.call(self.module, args, kwargs, self.skip_checks)
-        with _routed(self.module, None):  # Inside one of the module's own methods.
-            return self._ortlab.call(self.module, args, kwargs, self.skip_checks)
+        return _call(self._ortlab, *args, **kwargs)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type[Any]:
+        """Libraries such as transformers read a model's labels and its way of saving from its class."""
+        return type(vars(self).get("module", self))
 
     def __getattr__(self, name: str) -> Any:
         if "module" not in vars(self):
@@ -201,17 +201,17 @@ class ORTModule(nn.Module):
         )
 
     def __repr__(self) -> str:
-        where = ", running in torch" * self._ortlab.fell_back
+        where = ", running in torch" if self._ortlab.in_torch else ""
         return f"ORTModule({self.module!r}, inputs={self.input_names}{where})"
 
     def _as_model(self) -> Model:
-        """The last call's graph, for the views. A tick there sets `requires_grad`."""
-        if self._ortlab.last is None:
-            raise UsageError("An ORTModule has a graph only after its first call.")
-        parameters = dict(self.module.named_parameters())
-        model = Model(
-            self._ortlab.last.contents, [name for name, each in parameters.items() if each.requires_grad]
-        )
+        """The last call's largest graph, for the views. A tick there sets `requires_grad`."""
+        if not self._ortlab.used:
+            raise UsageError("An ORTModule has a graph only after a call that ran on the runtime.")
+        contents = max(self._ortlab.used, key=lambda used: used[0])[1].contents
+        names = {tensor.name for tensor in contents.tensors}
+        parameters = {name: each for name, each in self.module.named_parameters() if name in names}
+        model = Model(contents, [name for name, each in parameters.items() if each.requires_grad])
 
         def follow(kind: str) -> None:
             for name, parameter in parameters.items():
@@ -221,52 +221,11 @@ class ORTModule(nn.Module):
         return model
 
 
-class _Exports:
-    """A wrapper's exported graphs, most recently used first. None marks a call that falls back to torch."""
-
-    def __init__(self, fallback: bool) -> None:
-        self.fallback, self.fell_back = fallback, False
-        self.last: Form | None = None
-        self._forms: list[tuple[Hashable, Form | None]] = []
-        self._inventories: dict[bool, watching.Inventory] = {}
-
-    def call(
-        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], skip_checks: bool
-    ) -> Any:
-        call, order = Call.of(module, args, kwargs), list[Any]()
-        inputs, _ = structure.flatten(call.arguments)
-        if not skip_checks or module.training not in self._inventories:
-            self._inventories[module.training] = watching.inventory(module)
-        found = self._inventories[module.training]
-        key = watching.input_form(call.arguments, order), found.structure
-        layers = None if skip_checks else found.layers
-        for at, (other, form) in enumerate(self._forms):
-            if other == key and (form is None or form.serves(inputs, order, layers)):
-                self._forms.insert(0, self._forms.pop(at))
-                break
-        else:
-            form = self._export(module, call, order, list(inputs))
-            found = self._inventories[module.training] = watching.inventory(module)
-            self._forms = [((key[0], found.structure), form), *self._forms[: MOST_FORMS - 1]]
-        self.last, self.fell_back = form, form is None
-        if form is None:
-            return module(*args, **kwargs)
-        try:
-            return form.run(inputs, found)
-        except DataError as error:
-            sizes = ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in inputs.items())
-            raise DataError(f"{error} The inputs were {sizes}.") from error
-
-    def _export(self, module: nn.Module, call: Call, order: list[Any], names: list[str]) -> Form | None:
-        try:
-            recording = torch.is_grad_enabled()
-            with torch.inference_mode(False), torch.set_grad_enabled(recording):
-                return Form(module, call, order, watching.inventory(module))
-        except ModelError as error:
-            if not self.fallback:
-                raise ModelError(f"{error} (Inputs: {listing(names, 20)}.)") from error
-            warnings.warn(f"This call runs in torch, not on ONNX Runtime. {error}", stacklevel=6)
-            return None
+def _call(exports: Exports, /, *args: Any, **kwargs: Any) -> Any:
+    if "_call_impl" not in vars(exports.module):
+        return exports.call(args, kwargs)
+    with _routed(exports.module, None):  # Inside one of the module's own methods.
+        return exports.call(args, kwargs)
 
 
 def _on_runtime(method: Callable[..., Any], wrapper: ORTModule) -> Callable[..., Any]:

@@ -1,29 +1,46 @@
 """Runs a module in torch, to learn what its export does not tell."""
 
-import copy
-import dataclasses
 import functools
+import pickle
+import random
 import warnings
-from collections.abc import MutableMapping
 from typing import Any
 
+import numpy as np
 import onnx
 import torch
 from torch.autograd.function import BackwardCFunction
+from torch.overrides import TorchFunctionMode
 
-from ortlab.base.errors import ModelError
-from ortlab.pytorch import structure, watching
-from ortlab.pytorch.capture import Call, Flat
+from ortlab.base.errors import ModelError, warn
+from ortlab.pytorch.capture import Flat
 
 
-def refuse_custom_gradients(flat: Flat, inputs: dict[str, torch.Tensor]) -> None:
-    """An export keeps a custom Function's forward, and differentiates that in place of its backward."""
+class _HookWatcher(TorchFunctionMode):
+    found = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.found |= func is torch.Tensor.register_hook
+        return func(*args, **(kwargs or {}))
+
+
+def check_exportable(flat: Flat, inputs: dict[str, torch.Tensor]) -> None:
+    """Refuses or names what an export would drop in silence.
+
+    It keeps a custom Function's forward, and differentiates that in place of its backward.
+    """
+    before = _random_states()
     try:
-        outputs = run_aside(flat, inputs)
+        with _HookWatcher() as hooks:  # type: ignore[no-untyped-call]
+            outputs = run_aside(flat, inputs)
     except Exception as error:
         raise ModelError(
             f"{type(flat.wrapped).__name__} fails on the inputs {', '.join(inputs)}: {error}"
         ) from error
+    if _random_states() != before:
+        warn("forward draws from Python's or NumPy's random numbers, and the graph keeps one draw.")
+    if hooks.found:
+        warn("forward puts a hook on a gradient, which the graph does not have. ortlab.ORTModule obeys it.")
     pending, seen = [output.grad_fn for output in outputs], set()
     while pending:
         if (step := pending.pop()) is None or step in seen:
@@ -37,6 +54,10 @@ def refuse_custom_gradients(flat: Flat, inputs: dict[str, torch.Tensor]) -> None
                 "Write it with ordinary operators and detach()."
             )
         pending += [earlier for earlier, _ in step.next_functions]
+
+
+def _random_states() -> tuple[Any, ...]:
+    return random.getstate(), pickle.dumps(np.random.get_state())
 
 
 def name_dimensions(skeleton: onnx.ModelProto, flat: Flat, inputs: dict[str, torch.Tensor]) -> None:
@@ -72,9 +93,10 @@ def name_dimensions(skeleton: onnx.ModelProto, flat: Flat, inputs: dict[str, tor
                     3: ["", "length", "width"],
                     2: ["", "length"],
                 }.get(tensor.ndim, [""] * 99)[axis]
-                words[dim.dim_param] = (
-                    (word or (f"axis{axis}" if axis else "batch")) if is_free(axis, size) else size
-                )
+                word = word or (f"axis{axis}" if axis else "batch")
+                # The runtime takes two axes with one name for equal.
+                word = f"{entry.name}_{word}" if word in words.values() else word
+                words[dim.dim_param] = word if is_free(axis, size) else size
     for entry in (*graph.input, *graph.output):
         for dim in entry.type.tensor_type.shape.dim:
             if dim.dim_param:
@@ -90,47 +112,3 @@ def run_aside(flat: Flat, inputs: dict[str, torch.Tensor], gradients: bool = Tru
     buffers = {name: buffer.clone() for name, buffer in flat.named_buffers()}
     with torch.set_grad_enabled(gradients), torch.random.fork_rng(devices=[]):
         return torch.func.functional_call(flat, buffers, tuple(tensor.clone() for tensor in inputs.values()))
-
-
-def order_matters(flat: Flat, call: Call) -> bool:
-    """Whether the result changes when every dict among the inputs is turned around."""
-
-    def turned(item: Any) -> Any:
-        if isinstance(item, MutableMapping):
-            rebuilt = copy.copy(item)
-            for key in reversed(list(item)):
-                # Hugging Face's output classes take no `pop`, and have one order anyway.
-                rebuilt[key] = turned(item[key] if dataclasses.is_dataclass(item) else rebuilt.pop(key))
-            return rebuilt
-        parts = list(map(turned, item)) if isinstance(item, tuple | list) else None
-        return (
-            item if parts is None else type(item)(*parts) if hasattr(item, "_fields") else type(item)(parts)
-        )
-
-    def run(arguments: dict[str, Any]) -> dict[str, torch.Tensor]:
-        inputs, template = structure.flatten(arguments)
-        random = torch.Generator().manual_seed(0)  # Equal inputs would hide a swap.
-        inputs = {
-            name: inputs[name] + 0.01 * torch.rand((), generator=random)
-            if inputs[name].is_floating_point()
-            else inputs[name]
-            for name in sorted(inputs)
-        }
-        other = Flat(flat.wrapped, template, call.positional)
-        outputs = run_aside(
-            other, {name: inputs[name] for name in structure.flatten(arguments)[0]}, gradients=False
-        )
-        return dict(zip(other.seen()[0], outputs, strict=True))
-
-    backwards = turned(call.arguments)
-    orders: tuple[list[Any], list[Any]] = [], []
-    watching.input_form(call.arguments, orders[0]), watching.input_form(backwards, orders[1])
-    if [key for key in orders[0] if key not in call.positional] == [
-        key for key in orders[1] if key not in call.positional
-    ]:
-        return False
-    try:
-        torch.testing.assert_close(run(backwards), run(call.arguments), equal_nan=True)
-    except Exception:  # A difference, or a module that fails in the other order.
-        return True
-    return False

@@ -1,5 +1,6 @@
 """A graph as two runs, forward and backward, so that torch can work in between."""
 
+import threading
 from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
@@ -8,6 +9,7 @@ from ortlab.autodiff import emitting, rules
 from ortlab.autodiff.blocked.rewriting import Blocking
 from ortlab.autodiff.shapes import Type
 from ortlab.autodiff.values import Node, Value
+from ortlab.base.locking import Uninterrupted
 from ortlab.graph.signature import Array
 from ortlab.model.contents import Contents
 from ortlab.model.pull_back import pull_back
@@ -55,7 +57,7 @@ class Split:
             for tensor, value in traced.weights.items()
             if value in self._g.updates
         }
-        self.statistics, self.input_count = list(statistics), len(traced.inputs)
+        self.statistics, self._building = list(statistics), threading.Lock()
         self._kept_names = [value.name for value in self._kept]
         self._forward = self._graph([], [*outputs, *statistics.values(), *self._kept], ())
         self.draws = self._forward.draws
@@ -76,10 +78,11 @@ class Split:
         """The gradient of each leaf that the used outputs depend on."""
         used = tuple([gradient is not None for gradient in arriving])
         if used not in self._backwards:
-            gradients = self._differentiate(used)
-            given = [value for value, present in zip(self._arriving, used, strict=True) if present]
-            graph = self._graph([*self._kept, *given], list(gradients.values()), set(self._kept_names))
-            self._backwards[used] = list(gradients), graph
+            with self._building, Uninterrupted():  # The builder and its rewritten nodes must stay in step.
+                gradients = self._differentiate(used)
+                given = [value for value, present in zip(self._arriving, used, strict=True) if present]
+                graph = self._graph([*self._kept, *given], list(gradients.values()), set(self._kept_names))
+                self._backwards[used] = list(gradients), graph
         names, graph = self._backwards[used]
         feeds = (
             self._feeds(leaves)

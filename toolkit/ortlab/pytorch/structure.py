@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from typing import Any
 
 import torch
@@ -57,6 +57,23 @@ def flatten(item: Any) -> tuple[dict[str, torch.Tensor], Any]:
         return Slot(len(tensors) - 1)
 
     return tensors, map_tensors(take, item)
+
+
+def tensors_of(item: Any, path: str = "") -> dict[str, torch.Tensor]:
+    """The tensors by path. Unlike `flatten`, it takes containers that cannot be rebuilt."""
+    if isinstance(item, torch.Tensor):
+        return {path: item}
+    parts: Iterable[tuple[Any, Any]] = ()
+    if isinstance(item, Mapping):
+        parts = item.items()
+    elif isinstance(item, tuple | list):
+        parts = zip(getattr(item, "_fields", range(len(item))), item, strict=True)
+    elif dataclasses.is_dataclass(item) and not isinstance(item, type):
+        parts = ((field.name, getattr(item, field.name, None)) for field in dataclasses.fields(item))
+    found: dict[str, torch.Tensor] = {}
+    for key, part in parts:
+        found |= tensors_of(part, f"{path}.{key}" if path else str(key))
+    return found
 
 
 def unflatten(template: Any, tensors: Any) -> Any:

@@ -1,0 +1,387 @@
+"""Runs a module's Python on every call, and holds back its arithmetic for the runtime.
+
+A torch function that involves a parameter is only noted, and returns a placeholder: a tensor with a shape and
+no values. When the call ends, or when Python asks for a value, the noted operations are computed, and each
+placeholder that is still held turns into the real tensor. So nothing that `forward` reads can go stale.
+"""
+
+import enum
+import functools
+import math
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode, handle_torch_function
+
+from ortlab.base.errors import ModelError
+from ortlab.pytorch import operations
+from ortlab.pytorch.operations import Function, Layout, Operation, Outcome, Slot
+
+
+class _Kind(enum.Enum):
+    QUERY = enum.auto()  # Asks for a size or a type, which a placeholder knows.
+    PLACE = enum.auto()  # Asks for the device, where a placeholder must pretend.
+    LIKE = enum.auto()  # Makes a tensor from only the shape of its first argument.
+    DROPOUT = enum.auto()
+    IN_TORCH = enum.auto()  # Concerns autograd or draws noise, which must come from torch's own stream.
+    ARITHMETIC = enum.auto()
+
+
+_PLACE = {"device": torch.device("cpu"), "is_cpu": True, "is_meta": False}
+_NAMES = {
+    _Kind.QUERY: "shape size dim ndim ndimension numel nelement dtype layout stride is_contiguous __len__ "
+    "requires_grad is_floating_point is_complex is_cuda is_mps is_xpu is_xla is_nested is_sparse "
+    "is_quantized element_size itemsize get_device result_type is_same_size",
+    _Kind.PLACE: " ".join(_PLACE),
+    _Kind.LIKE: "zeros_like ones_like empty_like full_like rand_like randn_like randint_like new_zeros "
+    "new_ones new_empty new_full new_tensor",
+    _Kind.IN_TORCH: "__set__ data grad backward requires_grad_ detach_ tensor as_strided as_strided_ "
+    "bernoulli bernoulli_ multinomial normal normal_ uniform_ exponential_ random_ poisson gumbel_softmax "
+    "rrelu rrelu_ dropout dropout_ alpha_dropout feature_alpha_dropout feature_dropout batch_norm "
+    "native_batch_norm",
+}
+_KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
+_DROPOUTS = (functional.dropout, functional.dropout1d, functional.dropout2d, functional.dropout3d)
+_CURRENT = threading.local()
+
+
+class UnrecordableError(ModelError):
+    """A placeholder reached code that torch does not show to Python."""
+
+
+class Trace:
+    """Operations that wait to be computed. `values` are the real tensors that they read.
+
+    `members` are those among them that the graph holds as weights: parameters, and BatchNorm's statistics.
+    `sources` are the tensors that `forward` had, of which `values` may hold copies.
+    """
+
+    def __init__(self) -> None:
+        self.operations: list[Operation] = []
+        self.layouts: list[Layout] = []
+        self.values: dict[Slot, torch.Tensor] = {}
+        self.members: set[Slot] = set()
+        self.sources: dict[Slot, torch.Tensor] = {}
+        self.roots: list[Slot] = []  # For each slot, the first one with the same memory.
+
+    def add(self, layout: Layout, base: Slot | None = None) -> Slot:
+        slot = Slot(len(self.layouts))
+        self.layouts.append(layout)
+        self.roots.append(slot if base is None else self.roots[base])
+        return slot
+
+
+class Recorder(TorchFunctionMode):
+    """For one call. `compute` fills the placeholders of a trace, and `unfit` hears of refusals.
+
+    `failure` is the last error of a torch function.
+    """
+
+    def __init__(
+        self, compute: Callable[[Trace, dict[Slot, torch.Tensor]], None], unfit: Callable[[str], None]
+    ) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._compute, self._unfit = compute, unfit
+        self.failure: Exception | None = None
+        self.listening = False
+        self._begin()
+
+    def _begin(self) -> None:
+        self._trace = Trace()
+        self._placeholders: dict[int, tuple[weakref.ref[torch.Tensor], Slot]] = {}
+        self._leaves: dict[int, Slot] = {}
+        # The memory that waiting operations read in place, and that which they will write to.
+        self._shared, self._updated = set[int](), set[int]()
+        self._detached = set[Slot]()  # Roots with a view that has no gradient.
+
+    def run(self, call: Callable[[], Any]) -> Any:
+        """If `call` raises, its placeholders are still filled, since it may have stored some."""
+        _intercept_custom_functions()
+        _CURRENT.recorder = weakref.ref(self)
+        try:
+            with self:
+                self.listening = True
+                return call()
+        finally:
+            self.listening = False
+            self.flush()
+
+    def flush(self) -> None:
+        trace = self._trace
+        held = {slot: each for ref, slot in self._placeholders.values() if (each := ref()) is not None}
+        self._begin()  # A tensor with a weak reference cannot be swapped.
+        if trace.operations:
+            self._compute(trace, held)
+
+    def __torch_function__(self, func: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kind = _kind_of(func)
+        if kind is _Kind.QUERY or not self.listening:
+            return func(*args, **(kwargs or {}))
+        if kind is _Kind.PLACE:
+            return func(*args) if self._slot_of(args[0]) is None else _PLACE[operations.name_of(func)]
+        self.listening = False
+        try:
+            return self._handle(func, kind, args, kwargs or {})
+        finally:
+            self.listening = True
+
+    def _handle(self, function: Function, kind: _Kind, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if kind is _Kind.LIKE and args and self._slot_of(args[0]) is not None:
+            args = (torch.empty_like(args[0], device="cpu"), *args[1:])
+        atoms: list[Any] = []
+        tree = operations.flatten((args, kwargs), atoms)
+        tensors = [atom for atom in atoms if isinstance(atom, torch.Tensor)]
+        slots = [self._slot_of(tensor) for tensor in tensors]
+        real = [tensor for tensor, slot in zip(tensors, slots, strict=True) if slot is None]
+        waits = len(real) < len(tensors)
+        if function is _apply_custom_function or (self._updated and _touches(real, self._updated)):
+            self.flush()
+            return self._in_torch(function, args, kwargs, [])
+        if kind is _Kind.LIKE and not waits:
+            return function(*args, **kwargs)
+        learns = waits or any(each.requires_grad or type(each) is nn.Parameter for each in real)
+        if learns and kind is not _Kind.IN_TORCH and kind is not _Kind.LIKE and self._can_wait(atoms, real):
+            if kind is _Kind.DROPOUT:
+                return self._dropout(function, args[0], **kwargs)
+            if function is functional.scaled_dot_product_attention and _attention_dropout(*args, **kwargs):
+                return self._listen_to(lambda: _noisy_attention(*args, **kwargs))
+            known = iter(zip(tensors, slots, strict=True))
+            described = tuple(
+                [self._layout(*next(known)) if isinstance(a, torch.Tensor) else a for a in atoms]
+            )
+            outcome = operations.predict(function, tree, described, torch.is_grad_enabled())
+            if outcome and self._is_safe(outcome, slots) and _runtime_agrees(function, args, kwargs):
+                return self._note(function, tree, atoms, tensors, outcome, args, kwargs)
+        if waits:
+            self.flush()
+        return self._in_torch(function, args, kwargs, real)
+
+    def _in_torch(
+        self, function: Function, args: Sequence[Any], kwargs: dict[str, Any], real: list[torch.Tensor]
+    ) -> Any:
+        if self._shared and _touches(real, self._shared):  # It may change what waiting operations read.
+            self.flush()
+        try:
+            return function(*args, **kwargs)
+        except (RuntimeError, IndexError) as error:
+            self.failure = error
+            raise
+
+    def _listen_to(self, call: Callable[[], Any]) -> Any:
+        with self:
+            self.listening = True
+            return call()
+
+    def _slot_of(self, tensor: torch.Tensor) -> Slot | None:
+        ref, slot = self._placeholders.get(id(tensor), (None, None))
+        return slot if ref is not None and ref() is tensor else None
+
+    def _layout(self, tensor: torch.Tensor, slot: Slot | None) -> Layout:
+        return Layout.of(tensor) if slot is None else self._trace.layouts[slot]
+
+    def _can_wait(self, atoms: list[Any], real: list[torch.Tensor]) -> bool:
+        for tensor in real:
+            if tensor.is_meta and type(tensor) is torch.Tensor:
+                raise UnrecordableError
+            if (
+                type(tensor) not in (torch.Tensor, nn.Parameter)
+                or torch.func.debug_unwrap(tensor) is not tensor
+            ):
+                return False
+            if not tensor.is_cpu or not operations.is_supported(tensor):
+                if type(tensor) is nn.Parameter:
+                    self._unfit(
+                        f"A parameter is {tensor.dtype} on {tensor.device}, but ORTModule computes in "
+                        "float32 on the CPU."
+                    )
+                return False
+        if torch.is_autocast_enabled("cpu"):
+            self._unfit("Autocast is on, but ORTModule computes in float32.")
+            return False
+        return all(isinstance(atom, torch.Tensor) or operations.is_constant(atom) for atom in atoms)
+
+    def _is_safe(self, outcome: Outcome, slots: list[Slot | None]) -> bool:
+        """A graph changes only its own values in place, and only where autograd sees that."""
+        trace = self._trace
+        for at in outcome.changes:
+            if (slot := slots[at]) is None or (root := trace.roots[slot]) in trace.values:
+                return False
+            if root in self._detached or (trace.layouts[root].requires_grad and not torch.is_grad_enabled()):
+                return False
+        return True
+
+    def _dropout(self, function: Function, x: torch.Tensor, p: float, training: bool, inplace: bool) -> Any:
+        """torch draws the mask, so a seed gives the same run with and without the wrapper."""
+        if not training or p == 0:
+            return x
+        mask = function(torch.ones_like(x, device="cpu"), p, training, inplace=True)
+        self._leaves[id(mask)] = self._leaf(mask, mask)
+        return self._handle(torch.Tensor.mul_ if inplace else _masked, _Kind.ARITHMETIC, (x, mask), {})
+
+    def _note(
+        self,
+        function: Function,
+        tree: Any,
+        atoms: list[Any],
+        tensors: list[torch.Tensor],
+        outcome: Outcome,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        trace, parts, outputs = self._trace, list[Any](), list[Slot | None]()
+        slots = list[Slot]()
+        if acts := outcome.changes or Layout in map(type, outcome.parts):
+            statistics = (
+                [each for each in args[1:3] if each is not None] if function is functional.batch_norm else []
+            )
+            slots = [self._read(each, any(each is other for other in statistics)) for each in tensors]
+            if statistics and kwargs["training"]:
+                self._updated.update(map(_address, statistics))
+        base = None if outcome.base is None else slots[outcome.base]
+        for part in outcome.parts:
+            if type(part) is not Layout:
+                parts.append(None if part is None else tensors[part])  # type: ignore[index]
+                outputs.append(None)
+                continue
+            placeholder = torch.empty_strided(
+                part.shape, part.stride, dtype=part.dtype, device="meta", requires_grad=part.requires_grad
+            )
+            slot = trace.add(part, base)
+            self._placeholders[id(placeholder)] = weakref.ref(placeholder), slot
+            if trace.layouts[trace.roots[slot]].requires_grad and not (
+                part.requires_grad and torch.is_grad_enabled()
+            ):
+                self._detached.add(trace.roots[slot])
+            parts.append(placeholder)
+            outputs.append(slot)
+        if acts:
+            ordered, changes = iter(slots), tuple([slots[at] for at in outcome.changes])
+            noted = tuple([next(ordered) if isinstance(atom, torch.Tensor) else atom for atom in atoms])
+            grad_enabled = torch.is_grad_enabled()
+            trace.operations.append(
+                Operation(function, tree, noted, grad_enabled, tuple(outputs), base, changes)
+            )
+        return parts[0] if outcome.container is None else outcome.container(parts)
+
+    def _read(self, tensor: torch.Tensor, is_statistic: bool) -> Slot:
+        """The slot of an argument. A plain tensor is copied, since Python may change it before it is read."""
+        if (slot := self._slot_of(tensor)) is not None:
+            return slot
+        trace, slot = self._trace, self._leaves.get(id(tensor))
+        is_member = is_statistic or type(tensor) is nn.Parameter
+        if slot is not None and (slot in trace.members) == is_member:
+            known = trace.values[slot]
+            if known is tensor or (known.shape == tensor.shape and torch.equal(known, tensor)):
+                return slot
+        if is_member or tensor.requires_grad:
+            slot = self._leaf(tensor, tensor)
+            self._shared.add(_address(tensor))
+            if is_member:
+                trace.members.add(slot)
+        else:
+            slot = self._leaf(tensor, tensor.clone())
+        self._leaves[id(tensor)] = slot
+        return slot
+
+    def _leaf(self, source: torch.Tensor, value: torch.Tensor) -> Slot:
+        slot = self._trace.add(Layout.of(source))
+        self._trace.values[slot], self._trace.sources[slot] = value, source
+        return slot
+
+
+def is_recording() -> bool:
+    """Whether this thread is inside the `forward` of a wrapped module."""
+    recorder = getattr(_CURRENT, "recorder", lambda: None)()
+    return recorder is not None and bool(recorder.listening)
+
+
+@functools.lru_cache(maxsize=4096)
+def _kind_of(function: Function) -> _Kind:
+    if function in _DROPOUTS:
+        return _Kind.DROPOUT
+    if function is functional.batch_norm:
+        return _Kind.ARITHMETIC
+    return _KINDS.get(operations.name_of(function), _Kind.ARITHMETIC)
+
+
+def _runtime_agrees(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """False for the forms of a function that lose an effect in ONNX."""
+    if function is functional.embedding:
+        return not (kwargs["sparse"] or kwargs["scale_grad_by_freq"] or kwargs["max_norm"])
+    if function is functional.instance_norm:
+        return kwargs["running_mean"] is None
+    if function is functional.batch_norm:
+        return not any(each is not None and (each.is_meta or each.requires_grad) for each in args[1:3])
+    return True
+
+
+def _address(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def _touches(tensors: list[torch.Tensor], memory: set[int]) -> bool:
+    plain = (each for each in tensors if type(each) in (torch.Tensor, nn.Parameter))
+    return any(
+        each.layout is torch.strided and _address(torch.func.debug_unwrap(each)) in memory for each in plain
+    )
+
+
+def _masked(x: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    return x * mask.reshape(x.shape)  # So the gradient knows that nothing is broadcast.
+
+
+def _attention_dropout(
+    query: Any, key: Any, value: Any, attn_mask: Any = None, dropout_p: float = 0, *_: Any, **__: Any
+) -> float:
+    return dropout_p
+
+
+def _noisy_attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    dropout_p: float = 0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> torch.Tensor:
+    """`scaled_dot_product_attention` in steps, so that its dropout is an ordinary one."""
+    if enable_gqa:
+        key, value = (each.repeat_interleave(query.size(-3) // each.size(-3), -3) for each in (key, value))
+    scores = (query * (query.size(-1) ** -0.5 if scale is None else scale)) @ key.transpose(-2, -1)
+    if is_causal:
+        attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool).tril()
+    if attn_mask is None:
+        return functional.dropout(scores.softmax(-1), dropout_p) @ value
+    if attn_mask.dtype is torch.bool:
+        attn_mask = torch.where(attn_mask, 0.0, -math.inf)
+    blind = (attn_mask == -math.inf).all(-1, keepdim=True)  # Such a query gets zeros, and not NaN.
+    weights = (scores + attn_mask.masked_fill(blind, 0)).softmax(-1)
+    return (functional.dropout(weights, dropout_p) @ value) * (~blind).float()
+
+
+def _apply_custom_function(apply: Function, *args: Any, **kwargs: Any) -> Any:
+    return apply(*args, **kwargs)
+
+
+@functools.cache
+def _intercept_custom_functions() -> None:
+    """torch tells a mode of every call but that of an `autograd.Function`, which needs real tensors.
+
+    The hook is on the base class, so it also catches an `apply` that was bound to a name earlier.
+    """
+    base: Any = torch.autograd.Function.__base__
+
+    def apply(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+        original = super(base, cls).apply  # type: ignore[attr-defined]
+        if not is_recording():
+            return original(*args, **kwargs)
+        return handle_torch_function(_apply_custom_function, (), original, *args, **kwargs)
+
+    base.apply = classmethod(apply)
