@@ -218,3 +218,43 @@ def test_a_reader_keeps_its_layout(tail, opset, old, rearranged, tmp_path):
     model, x = ortlab.load(source).replace_head(7), normal(2, 6, 1, 9)
     right = rearranged(functional.conv2d(torch.tensor(x), *new_layer(model)))
     np.testing.assert_allclose(run_saved(model, tmp_path, x), right, atol=1e-5)
+
+
+class Detector(nn.Module):
+    """Two scales, each with a layer for the boxes and one for the classes, joined as YOLOv8 joins them."""
+
+    def __init__(self, classes):
+        super().__init__()
+        self.body, self.classes = nn.Conv2d(3, 6, 1), classes
+        self.boxes, self.scores = (nn.ModuleList(nn.Conv2d(6, n, 1) for _ in "ab") for n in (4, classes))
+
+    def forward(self, x):
+        fine = functional.silu(self.body(x))
+        scales = zip(self.boxes, self.scores, (fine, functional.max_pool2d(fine, 2)), strict=True)
+        maps = [torch.cat([boxes(each), scores(each)], 1) for boxes, scores, each in scales]
+        joined = torch.cat([each.view(x.shape[0], 4 + self.classes, -1) for each in maps], 2)
+        boxes, scores = joined.split([4, self.classes], 1)
+        return torch.cat([boxes.exp(), scores.sigmoid()], 1)
+
+
+@pytest.mark.parametrize(("opset", "free"), [(11, ()), (17, (0, 2, 3))])
+def test_a_detector_gets_new_classes_and_keeps_its_boxes(opset, free, tmp_path):
+    old, new, x = Detector(4), Detector(3), torch.randn(2, 3, 4, 4)
+    source = export(old, (x,), free=free, opset_version=opset)
+    onnx.helper.set_model_props(source, {"names": "{0: 'a', 1: 'b', 2: 'c', 3: 'd'}"})
+    model = ortlab.load(source)
+    assert {name.partition(".")[0] for name in model.preset("head").trainable} == {"boxes", "scores"}
+    model.freeze().replace_head(["x", "d", "y"])
+    assert model.trainable == [f"scores.{at}.{role}" for at in "01" for role in ("weight", "bias")]
+    found = run_saved(model, tmp_path, x.numpy())
+    np.testing.assert_allclose(found, ortlab.to_torch(model, new)(x).detach(), atol=1e-5)
+    np.testing.assert_allclose(found[:, [0, 3, 5]], old(x).detach()[:, [0, 3, 7]], atol=1e-5)
+
+
+def test_a_detector_with_joint_layers_is_refused():
+    text = """g (float[n, 3, 2, 2] x) => (float[n, 16, 7] y) {
+        c = Conv(x, w)  r = Reshape(c, shape)  s = Sigmoid(r)
+        both = Concat<axis=2>(s, s)  y = Transpose<perm=[0, 2, 1]>(both) }"""
+    source = graph(text, w=normal(14, 3, 1, 1), shape=[0, 7, -1])
+    with pytest.raises(ortlab.ModelError, match="detector"):
+        ortlab.load(source).replace_head(2)

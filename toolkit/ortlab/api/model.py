@@ -8,7 +8,7 @@ from typing import Any
 from ortlab.base import display, tables
 from ortlab.base.files import PathLike
 from ortlab.base.resource_errors import guarded
-from ortlab.base.typing import Array, Inputs
+from ortlab.base.typing import Array, Data, Inputs
 from ortlab.data.preprocessor import Preprocessor
 from ortlab.finetuning import class_names, peft_files, surgery
 from ortlab.graph import writing
@@ -21,7 +21,7 @@ from ortlab.model.contents import Contents
 from ortlab.model.diagnosis import Diagnosis
 from ortlab.model.parameter import Parameters
 from ortlab.model.state import ModelState
-from ortlab.pretrained import saving
+from ortlab.pretrained import quantizing, saving
 
 
 @guarded
@@ -255,6 +255,26 @@ class Model:
             ['left', 'right']
         """
         saving.save(self.core, folder)
+
+    def quantize(self, data: Inputs | Data | None = None) -> Model:
+        """Make a twin of this model with int8 weights, by ONNX Runtime's own quantizer.
+
+        Adapters are merged, and the `preprocessor` goes along. `ortlab.compare` shows the cost and gain.
+
+        Args:
+            data: Typical inputs, with or without their target. Up to 256 samples fix the range of each
+                layer's input, so that convolutions too run on integers. Without it the ranges are found in
+                each run, which suits transformers, and convolutions are only stored as integers.
+
+        Returns:
+            A new `Model`. This one stays as it is.
+
+        Example:
+            >>> ortlab.toys.mlp([2, 64, 2]).quantize().save("small.onnx")
+            >>> ortlab.Predictor("small.onnx")([[0.5, 1.0]]).shape
+            (1, 2)
+        """
+        return Model(quantizing.quantize(self.core, data))
 
     def replace_head(
         self, classes: int | Iterable[str], *, output: str | None = None, seed: int = 0, pool: bool = True

@@ -1,5 +1,7 @@
 """The names of a model's classes: in its record, in its publisher's metadata, and across a new head."""
 
+import ast
+import contextlib
 from collections import Counter
 from collections.abc import Iterable, Mapping, Set
 from typing import Any, TypeGuard
@@ -84,20 +86,32 @@ def update_metadata(skeleton: ModelProto, names: list[str]) -> None:
         metadata.write(skeleton, _ULTRALYTICS, repr(dict(enumerate(names))) if names else "")
 
 
-def keep_learned_rows(head: NewHead | DetectorHead, before: list[str], names: list[str]) -> None:
+def before(model: ModelState, head: NewHead | DetectorHead) -> list[str]:
+    """The classes that a new head replaces. A detector's are no columns, so only its metadata lists them."""
+    names = model.preprocessor.classes.get(head.name, [])
+    if not names and isinstance(head, DetectorHead):
+        with contextlib.suppress(
+            ValueError, SyntaxError, TypeError, LookupError, RecursionError, MemoryError
+        ):
+            listed = ast.literal_eval(metadata.read(head.old.without_weights, _ULTRALYTICS)[:1_000_000])
+            names = [str(listed[number]) for number in range(len(listed))]
+    return names
+
+
+def keep_learned_rows(head: NewHead | DetectorHead, old_names: list[str], names: list[str]) -> None:
     """Give each class that keeps its name the weights and the bias that the old layer had for it."""
-    places = {name: at for at, name in reversed(list(enumerate(before)))}
+    places = {name: at for at, name in reversed(list(enumerate(old_names)))}
     kept = {at: places[name] for at, name in enumerate(names) if name in places}
     if isinstance(head, DetectorHead):
         for tensor, old_rows in zip(head.added, head.old_rows(), strict=True):
-            if len(old_rows) == len(before):
+            if len(old_rows) == len(old_names):
                 tensor.array[list(kept)] = old_rows[list(kept.values())]
         return
     if not kept or head.layer is None:
         return
     rows, biases = _old_rows(head.old, head.name)
     weight, bias = (tensor.array for tensor in head.added)
-    if len(rows) == 1 and len(before) == 2:  # A single logit speaks for the second class.
+    if len(rows) == 1 and len(old_names) == 2:  # A single logit speaks for the second class.
         rows, biases = np.concatenate([-rows, rows]), np.concatenate([-biases, biases])
     new_rows = weight.swapaxes(0, 1) if head.layer.op == "ConvTranspose" else weight
     for new, old in kept.items():

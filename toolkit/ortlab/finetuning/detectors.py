@@ -86,14 +86,17 @@ class DetectorHead(Graft):
         earlier = [each for each in graph.initializer[:declared] if each.name not in replaced]
         editing.replace(graph.initializer, [*earlier, *graph.initializer[declared:]])
         editing.replace(graph.value_info, [e for e in graph.value_info if e.name not in stale | replaced])
-        gone = replaced.difference(tensor.initializer for tensor in self.added)
-        editing.replace(graph.input, [entry for entry in graph.input if entry.name not in gone])
+        outputs = [entry.name for entry in graph.output]
+        needed = editing.needed_for(self.old.without_weights.graph, outputs)
+        editor.finish()
+        editor.nodes.clear()
+        editing.remove(graph, gone := needed - editing.needed_for(graph, outputs))
         for entry in graph.output:
             sizes = entry.type.tensor_type.shape.dim
             if entry.name == self.name and sizes and sizes[axis := self._ends[0][1].axis].dim_value:
                 sizes[axis].dim_value += change
-        self.output, self.unread, self.gone = self.name, dict(self.old.unread), set[str]()
-        self.kept = [tensor for tensor in self.old.tensors if tensor.initializer not in replaced]
+        self.output, self.unread, self.gone = self.name, dict(self.old.unread), gone
+        self.kept = [tensor for tensor in self.old.tensors if tensor.initializer not in replaced | gone]
 
     def _is_plain(self, node: NodeProto) -> bool:
         """A convolution with weights of its own."""

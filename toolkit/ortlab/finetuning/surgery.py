@@ -36,7 +36,7 @@ def replace_head(
     with operating(model):
         before = adapters.found_in(model.contents)
         graft = new_head(model.contents, count, output, seed, pool)
-        class_names.keep_learned_rows(graft, model.preprocessor.classes.get(graft.name, []), names)
+        class_names.keep_learned_rows(graft, class_names.before(model, graft), names)
         step = {"classes": count, "output": output, "pool": pool}
         call = _call("replace_head", names or count, output=output, seed=seed)
         _take(model, graft, step, call if pool else f"{call[:-1]}, pool=False)")

@@ -60,7 +60,7 @@ def _head(model: ModelState, able: set[str]) -> set[str]:
         if _passes_nothing(model, node):
             continue
         if uses.from_inputs.isdisjoint(node.inputs):
-            made_of.update(dict.fromkeys(node.outputs, own))
+            made_of.update({name: own for name in node.outputs if name not in made_of})
         else:
             weights[at] = own
     layers = {at for at, own in weights.items() if _is_layer(model, nodes[at], own, able)}
