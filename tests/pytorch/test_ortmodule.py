@@ -145,7 +145,7 @@ def test_unused_outputs_stopped_gradients_and_no_grad():
     assert wrapper.b.weight.grad is None
     agree(wrapper, x(), use=lambda outputs: outputs[2:], exports=False)
     with torch.no_grad():
-        agree(wrapper, x(), exports=False)
+        agree(wrapper, x())
         assert not wrapper(x())[0].requires_grad
 
 

@@ -130,6 +130,11 @@ def name_of(function: Function) -> str:
     return str(getattr(function.__self__, "__name__", "")) if name == "__get__" else name  # type: ignore[attr-defined]
 
 
+def is_foreign(function: Function) -> bool:
+    """Whether it is `torch.onnx.ops.symbolic`, which stands for a library's operator and has no torch form."""
+    return name_of(function).startswith("_symbolic")
+
+
 @functools.lru_cache(maxsize=2**14)
 def predict(function: Function, tree: Hashable, atoms: tuple[Any, ...], grad_enabled: bool) -> Outcome | None:
     """Tries a call on tensors without values. `atoms` has a layout for each tensor.
@@ -154,7 +159,7 @@ def predict(function: Function, tree: Hashable, atoms: tuple[Any, ...], grad_ena
     for part in result if isinstance(result, tuple | list) else [result]:
         if part is None or id(part) in places:
             parts.append(places.get(id(part)))
-        elif type(part) is torch.Tensor and part.is_meta and is_supported(part):
+        elif type(part) is torch.Tensor and (part.is_meta or is_foreign(function)) and is_supported(part):
             parts.append(Layout.of(part))
             bases.add(memory.get(id(part.untyped_storage())))
         else:

@@ -41,8 +41,7 @@ class Piece:
         self.members = trace.members.intersection(self.inputs)
         self.layouts: Sequence[Layout] = trace.layouts
         self.statistics = {slot for step in self.graph if _updates(step) for slot in _updates(step)}
-        # A library's operator has no form in torch.
-        self.is_foreign = any("symbolic" in operations.name_of(step.function) for step in self.graph)
+        self.is_foreign = any(operations.is_foreign(step.function) for step in self.graph)
         self.learns = any(self.layouts[slot].requires_grad for slot in self.outputs)
         self._describe()
 

@@ -29,6 +29,7 @@ class _Kind(enum.Enum):
     LIKE = enum.auto()  # Makes a tensor from only the shape of its first argument.
     DROPOUT = enum.auto()
     IN_TORCH = enum.auto()  # Concerns autograd or draws noise, which must come from torch's own stream.
+    FOREIGN = enum.auto()  # Exists only on the runtime.
     ARITHMETIC = enum.auto()
 
 
@@ -145,7 +146,8 @@ class Recorder(TorchFunctionMode):
         if kind is _Kind.LIKE and not waits:
             return function(*args, **kwargs)
         learns = waits or any(each.requires_grad or type(each) is nn.Parameter for each in real)
-        if learns and kind is not _Kind.IN_TORCH and kind is not _Kind.LIKE and self._can_wait(atoms, real):
+        computes = kind is _Kind.FOREIGN or (learns and kind in (_Kind.ARITHMETIC, _Kind.DROPOUT))
+        if computes and self._can_wait(atoms, real):
             if kind is _Kind.DROPOUT:
                 return self._dropout(function, args[0], **kwargs)
             if function is functional.scaled_dot_product_attention and _attention_dropout(*args, **kwargs):
@@ -157,6 +159,8 @@ class Recorder(TorchFunctionMode):
             outcome = operations.predict(function, tree, described, torch.is_grad_enabled())
             if outcome and self._is_safe(outcome, slots) and _runtime_agrees(function, args, kwargs):
                 return self._note(function, tree, atoms, tensors, outcome, args, kwargs)
+        if kind is _Kind.FOREIGN:
+            raise ModelError("torch.onnx.ops.symbolic needs float32 or integer tensors on the CPU here.")
         if waits:
             self.flush()
         return self._in_torch(function, args, kwargs, real)
@@ -185,21 +189,16 @@ class Recorder(TorchFunctionMode):
         return Layout.of(tensor) if slot is None else self._trace.layouts[slot]
 
     def _can_wait(self, atoms: list[Any], real: list[torch.Tensor]) -> bool:
-        for tensor in real:
-            if tensor.is_meta and type(tensor) is torch.Tensor:
-                raise UnrecordableError
-            if (
-                type(tensor) not in (torch.Tensor, nn.Parameter)
-                or torch.func.debug_unwrap(tensor) is not tensor
-            ):
-                return False
-            if not tensor.is_cpu or not operations.is_supported(tensor):
+        if unfit := [each for each in real if not _is_plain(each)]:
+            for tensor in unfit:
+                if tensor.is_meta and type(tensor) is torch.Tensor:
+                    raise UnrecordableError
                 if type(tensor) is nn.Parameter:
                     self._unfit(
                         f"A parameter is {tensor.dtype} on {tensor.device}, but ORTModule computes in "
                         "float32 on the CPU."
                     )
-                return False
+            return False
         if torch.is_autocast_enabled("cpu"):
             self._unfit("Autocast is on, but ORTModule computes in float32.")
             return False
@@ -306,6 +305,10 @@ def _kind_of(function: Function) -> _Kind:
         return _Kind.DROPOUT
     if function is functional.batch_norm:
         return _Kind.ARITHMETIC
+    if operations.is_foreign(function):
+        return _Kind.FOREIGN
+    if type(function).__name__.startswith("OpOverload") and not str(function).startswith("aten."):
+        return _Kind.IN_TORCH  # Another package's operator, with a gradient of its own.
     return _KINDS.get(operations.name_of(function), _Kind.ARITHMETIC)
 
 
@@ -318,6 +321,13 @@ def _runtime_agrees(function: Function, args: Sequence[Any], kwargs: dict[str, A
     if function is functional.batch_norm:
         return not any(each is not None and (each.is_meta or each.requires_grad) for each in args[1:3])
     return True
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    """Of no subclass, in no transform of torch.func, and of a type that the runtime takes."""
+    if type(tensor) not in (torch.Tensor, nn.Parameter) or torch.func.debug_unwrap(tensor) is not tensor:
+        return False
+    return tensor.is_cpu and operations.is_supported(tensor)
 
 
 def _address(tensor: torch.Tensor) -> int:
