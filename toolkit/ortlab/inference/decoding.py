@@ -79,8 +79,9 @@ class Decoding:
                 stacklevel=5,
             )
         chosen = {name: settings[name] for name in _FOLLOWED if settings.get(name) is not None}
-        if isinstance(pad := _plain(chosen.get("pad_token_id")), int) and pad < 0:
-            del chosen["pad_token_id"]  # Some configurations say so that there is none.
+        for name in ("pad_token_id", "bos_token_id", "eos_token_id"):
+            if _plain(chosen.get(name)) == -1 and (name == "pad_token_id" or name not in given):
+                del chosen[name]  # Some configurations say so that there is none.
         chosen["top_k"] = settings.get("top_k", cls.top_k)
         return cls(**chosen)
 

@@ -11,7 +11,7 @@ from ortlab.inference.decoding import SETTINGS
 from ortlab.pretrained.repository import Repository
 
 CONFIG_KEY, GENERATION_KEY = "ortlab.config", "ortlab.generation_config"
-MULTI_LABEL = "multi_label_classification"
+PROBLEM_TYPES = {"labels": "multi_label_classification", "numbers": "regression"}  # By kind of target.
 # These count positions from after the padding token's id.
 _LIKE_ROBERTA = frozenset(
     "camembert data2vec-text esm ibert longformer luke mpnet roberta roberta-prelayernorm xlm-roberta "

@@ -37,16 +37,16 @@ def with_graphs(source: Repository) -> Repository:
     paths = list(map(source.path, names))
     stamps = [(os.path.realpath(path), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
     key = hashlib.sha256(json.dumps([_FORMAT, config, stamps]).encode()).hexdigest()[:24]
-    folder = cached_assets_path("ortlab", "exported", "onnx") / key
-    if not folder.is_dir():
-        repository.announce("Exporting to ONNX")
-        with tempfile.TemporaryDirectory(dir=folder.parent) as temporary:
-            _export(source, config, paths, Path(temporary, key))
-            try:
-                os.rename(Path(temporary, key), folder)
-            except OSError:
-                if not folder.is_dir():  # Otherwise another process was first.
-                    raise
+    try:
+        folder = cached_assets_path("ortlab", "exported", "onnx") / key
+        if not folder.is_dir():
+            repository.announce("Exporting to ONNX")
+            with tempfile.TemporaryDirectory(dir=folder.parent) as temporary:
+                _export(source, config, paths, Path(temporary, key))
+                if not folder.is_dir():  # Another process may have been first.
+                    os.rename(Path(temporary, key), folder)
+    except OSError as error:
+        raise FileError(f"Cannot keep the exported graph: {error}. Set HF_HOME to another folder.") from error
     return Repository(folder)
 
 

@@ -4,7 +4,7 @@ from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from ortlab.base.errors import FileError, listing, warn
-from ortlab.pretrained.repository import Repository
+from ortlab.pretrained.repository import Repository, inform
 
 # The graph for the prompt, and the one for each later token, in order of preference.
 _DECODERS = [
@@ -47,9 +47,9 @@ def main_graph(repository: Repository, name: str) -> str:
             f"in '{repository.name}/{found[0]}'.{hint}"
         )
     others = [file for file in found if file != choices[0]]
-    warn(
-        f"Of '{name}', '{choices[0]}' is used. It also has {listing(others, 20)}. To choose, name the file, "
-        f"as in '{repository.name}/{others[0]}'."
+    is_plain = _split(choices[0])[1] == ""
+    (inform if is_plain else warn)(
+        f"Using '{choices[0]}'. '{name}' also has {listing(others, 20)}; for another, add its path."
     )
     return choices[0]
 

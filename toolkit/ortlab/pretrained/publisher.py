@@ -57,17 +57,14 @@ def find(source: files.PathLike) -> Found:
 
 def describe(skeleton: ModelProto, repository: Repository) -> None:
     """Writes the settings into the graph's metadata. A graph that ortlab saved keeps its own."""
-    record = Preprocessor.of(skeleton)
-    if metadata.read(skeleton, configs.CONFIG_KEY) or metadata.read(skeleton, "ortlab.preparation"):
+    record, own = Preprocessor.of(skeleton), metadata.read(skeleton, configs.CONFIG_KEY)
+    if metadata.read(skeleton, "ortlab.preparation"):
         return
     config = configs.model_config(repository)
     inputs = {port.name: port for port in map(Port.of, inputs_of(skeleton.graph))}
-    outputs = list(map(Port.of, skeleton.graph.output))
     architecture = str(config.get("architectures"))
-    if not record.classes and (names := configs.class_names(config)):
-        record.classes = {port.name: names for port in outputs if _has_classes(port, len(names), outputs)}
-    if record.target is None and config.get("problem_type") == configs.MULTI_LABEL:
-        record.target = TargetInfo("labels")
+    if not own:
+        _name_outputs(record, config, list(map(Port.of, skeleton.graph.output)))
     causal = False
     if "input_ids" in inputs and "pixel_values" not in inputs and "encoder_hidden_states" not in inputs:
         causal = any(name.startswith(PAST) for name in inputs) or any(
@@ -78,10 +75,10 @@ def describe(skeleton: ModelProto, repository: Repository) -> None:
     elif len(inputs) == 1:
         record.preparation = _image_preparation(repository, config, *inputs.values()) or record.preparation
     record.write_into(skeleton)
-    if "model_type" in config:
+    if config and not own:
         kept = {key: value for key, value in config.items() if key not in _NOT_KEPT}
         metadata.write(skeleton, configs.CONFIG_KEY, json.dumps(kept))
-    if causal and (settings := configs.generation(skeleton, repository).settings):
+    if causal and not own and (settings := configs.generation(skeleton, repository).settings):
         metadata.write(skeleton, configs.GENERATION_KEY, json.dumps(settings))
 
 
@@ -93,6 +90,14 @@ def pooled(contents: Contents, pooling: Pooling | None) -> Contents:
     if pooling is None or not lacks_pooling(contents.without_weights):
         return contents
     return graft.with_pooling(contents, *pooling).commit()
+
+
+def _name_outputs(record: Preprocessor, config: dict[str, Any], outputs: list[Port]) -> None:
+    if not record.classes and (names := configs.class_names(config)):
+        record.classes = {port.name: names for port in outputs if _has_classes(port, len(names), outputs)}
+    kinds = {problem: kind for kind, problem in configs.PROBLEM_TYPES.items()}
+    if record.target is None and (kind := kinds.get(str(config.get("problem_type")))):
+        record.target = TargetInfo(kind)
 
 
 def _has_classes(port: Port, count: int, outputs: list[Port]) -> bool:

@@ -38,6 +38,11 @@ def announce(activity: str) -> None:
         listener(activity, 0, None)
 
 
+def inform(text: str) -> None:
+    """For what a user should know, and need not act on."""
+    (announce if _LISTENER.get() else print)(text)
+
+
 class Repository:
     """A folder. Files are named by their path within it, with forward slashes."""
 

@@ -75,8 +75,8 @@ def _settings_files(skeleton: ModelProto, record: Preprocessor) -> dict[str, str
         config["label2id"] = {name: number for number, name in enumerate(names)}
     config.pop("num_labels", None)
     config.pop("problem_type", None)
-    if record.target is not None and record.target.kind != "classes":
-        config["problem_type"] = "regression" if record.target.kind == "numbers" else configs.MULTI_LABEL
+    if record.target is not None and record.target.kind in configs.PROBLEM_TYPES:
+        config["problem_type"] = configs.PROBLEM_TYPES[record.target.kind]
     # In a browser, transformers.js would otherwise look for model_quantized.onnx.
     config["transformers.js_config"] = {"dtype": "fp32"}
     settings: dict[str, Any] = {"config.json": config}

@@ -20,20 +20,25 @@ _DROPPED = frozenset("auto_map tokenizer_file name_or_path max_length max_len st
 def read(
     repository: Repository, config: dict[str, Any], ports: Mapping[str, Port], causal: bool, tags: bool
 ) -> TextPreparation | None:
+    from tokenizers import normalizers
+
     settings = repository.settings("special_tokens_map.json") | repository.settings("tokenizer_config.json")
     if repository.has("chat_template.jinja"):
         settings["chat_template"] = _text(repository, "chat_template.jinja")
+    sentences = repository.settings("sentence_bert_config.json")
     try:
         if (tokenizer := _tokenizer(repository, config, settings)) is None:
             return None
         _apply(settings, tokenizer)
+        if sentences.get("do_lower_case"):
+            steps = [normalizers.Lowercase(), tokenizer.normalizer]
+            tokenizer.normalizer = normalizers.Sequence([step for step in steps if step is not None])
         pad_id = _pad_id(tokenizer, config, settings)
     except (TypeError, ValueError, AttributeError, KeyError) as error:
         raise FileError(f"The tokenizer's settings in '{repository.name}' are damaged: {error}") from error
     fixed = next(iter((ports["input_ids"].shape or ())[1:]), None)
     limits = (
-        repository.settings("sentence_bert_config.json").get("max_seq_length")
-        or settings.get("model_max_length", settings.get("max_len")),
+        sentences.get("max_seq_length") or settings.get("model_max_length", settings.get("max_len")),
         configs.positions(config),
     )
     limit = min((n for n in limits if isinstance(n, int) and 0 < n <= MOST_TOKENS), default=None)

@@ -13,8 +13,15 @@ _SAMPLED = 1000
 _WORDS = 2  # The mean number from which a column's cells count as sentences.
 
 
-def text_columns(table: Any, targets: Collection[str], text: str | int | Sequence[str] | None) -> list[str]:
-    """The column that `text` names, or its two for pairs. By default the only one with sentences."""
+def text_columns(
+    table: Any, targets: Collection[str], text: str | int | Sequence[str] | None, recorded: Sequence[str] = ()
+) -> list[str]:
+    """The column that `text` names, or its two for pairs.
+
+    By default those that were `recorded` at an earlier read, or else the only one with sentences.
+    """
+    if text is None and recorded and all(name in table.columns and name not in targets for name in recorded):
+        return list(recorded)
     if text is None:
         return [_with_sentences(table, targets)]
     names = [table.find(name) for name in (text if isinstance(text, list | tuple) else [text])]

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from ortlab.base import files
-from ortlab.base.errors import DataError, FileError
+from ortlab.base.errors import DataError
+from ortlab.data.table.csv_files import encoding_of
 from ortlab.data.text.samples import Text
 
 SUFFIXES = (".txt", ".text", ".md", ".rst")
@@ -23,7 +24,7 @@ def names_a_file(raw: Any) -> bool:
 
 def read(path: Path, tokenizer: Any, max_length: int | None) -> Iterator[Text]:
     """Passages that join to the whole text."""
-    text = read_text(path).replace("\r\n", "\n")
+    text = _read_text(path).replace("\r\n", "\n")
     if not text.strip():
         raise DataError(f"'{path}' holds no text.")
     # Tokenized alone, a passage may gain a token at its start.
@@ -38,16 +39,10 @@ def read(path: Path, tokenizer: Any, max_length: int | None) -> Iterator[Text]:
         start += cuts[-1]
 
 
-def read_text(path: Path) -> str:
-    from charset_normalizer import from_bytes
-
+def _read_text(path: Path) -> str:
     with files.reading(path) as file:
         content = file.read()
-    # Left to choose among all code pages, it takes Western files for Central European ones.
-    found = from_bytes(content, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=10).best()
-    if found is None:
-        raise FileError(f"'{path}' is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
-    return str(found)
+    return content.decode(encoding_of(content, f"'{path}'"))
 
 
 def _cuts(encoding: Any, size: int) -> list[int]:

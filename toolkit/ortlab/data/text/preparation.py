@@ -37,6 +37,7 @@ class TextPreparation(Preparation):
         settings: The publisher's `tokenizer_config.json`.
         causal: Whether the model predicts the next token.
         tags: Whether the model gives each word a class.
+        columns: The column that `read_data` took the texts from, or its two for pairs.
     """
 
     kind: ClassVar[str] = "text"
@@ -49,9 +50,11 @@ class TextPreparation(Preparation):
     settings: Mapping[str, Any] = field(default_factory=dict)
     causal: bool = False
     tags: bool = False
+    columns: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "inputs", tuple(self.inputs))
+        object.__setattr__(self, "columns", tuple(map(str, self.columns)))
         if not isinstance(self.tokenizer, str) or not isinstance(self.settings, dict):
             raise TypeError("the tokenizer must be a string, and its settings an object")
         if "input_ids" not in self.inputs or not set(self.inputs) <= set(INPUTS):
@@ -67,18 +70,22 @@ class TextPreparation(Preparation):
 
     def get_config(self) -> dict[str, Any]:
         config = {each.name: getattr(self, each.name) for each in dataclasses.fields(self)}
-        return config | {"inputs": list(self.inputs)}
+        return config | {"inputs": list(self.inputs), "columns": list(self.columns)}
 
     def describe(self) -> list[tuple[str, str]]:
         kind = type(self.uncut.model).__name__
         return [
+            *(("column", name) for name in self.columns),
             ("tokenizer", f"{kind}, {self.uncut.get_vocab_size():,} tokens"),
             ("longest text", f"{self.max_length:,} tokens" if self.max_length else "any"),
             ("padding", "to that length" if self.fixed_length else "to the longest text of a batch"),
         ]
 
     def for_new_head(self, tags: bool) -> "TextPreparation":
-        return dataclasses.replace(self, tags=tags, causal=False)
+        return dataclasses.replace(self, tags=tags, causal=False, columns=())
+
+    def with_columns(self, names: Sequence[str]) -> "TextPreparation":
+        return self if tuple(names) == self.columns else dataclasses.replace(self, columns=names)
 
     @functools.cached_property
     def uncut(self) -> Any:
@@ -109,7 +116,7 @@ class TextPreparation(Preparation):
             return raw
         if isinstance(raw, os.PathLike):
             return self.samples(raw)
-        samples = as_samples(raw, self.tags)
+        samples = as_samples(raw, self.tags, self.columns)
         if cut := self._count_cut(samples):
             warn(
                 f"{cut:,} of {len(samples):,} texts {'is' if cut == 1 else 'are'} longer than the model's "

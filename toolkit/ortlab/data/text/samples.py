@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ortlab.base.errors import DataError
+from ortlab.base.errors import DataError, listing
+from ortlab.data import frames
 
 _FIRST_KEYS, _SECOND_KEY = ("text", "tokens", "words"), "text_pair"
 
@@ -37,8 +38,8 @@ def holds_text(raw: Any) -> bool:
         return any(key in raw and holds_text(raw[key]) for key in _FIRST_KEYS)
     if isinstance(raw, np.ndarray):
         return raw.dtype.kind in "UT" or (raw.dtype.kind == "O" and _first_is_text(raw.flat))
-    if hasattr(raw, "columns") and hasattr(raw, "to_numpy"):
-        return len(raw.columns) <= 2 and holds_text(raw[:8].to_numpy())
+    if frames.is_frame(raw):
+        return any(holds_text(column) for _, column in frames.as_pandas(raw)[:8].items())
     if isinstance(raw, Sequence) or hasattr(raw, "to_list") or hasattr(raw, "to_pylist"):
         return _first_is_text(raw if isinstance(raw, Sequence) else _as_list(raw[:8]))
     return False
@@ -56,15 +57,18 @@ def _is_missing(item: Any) -> bool:
 def _as_list(raw: Any) -> list[Any]:
     if hasattr(raw, "to_pylist"):
         return list(raw.to_pylist())
-    if hasattr(raw, "columns"):
-        return [row[0] if len(row) == 1 else tuple(row) for row in raw.to_numpy().tolist()]
     return list(raw.to_list() if hasattr(raw, "to_list") else raw)
 
 
-def as_samples(raw: Any, tags: bool) -> list[Sample]:
-    """A list of two strings is a pair of texts, unless the model `tags` each word."""
+def as_samples(raw: Any, tags: bool, columns: Sequence[str] = ()) -> list[Sample]:
+    """A list of two strings is a pair of texts, unless the model `tags` each word.
+
+    `columns` are those of a frame that the model learned from.
+    """
     if isinstance(raw, str) or (isinstance(raw, np.ndarray) and not raw.ndim):
         items = [str(raw)]
+    elif frames.is_frame(raw):
+        items = _from_frame(frames.as_pandas(raw), columns)
     elif isinstance(raw, Mapping):
         first = next(raw[key] for key in _FIRST_KEYS if key in raw)
         if isinstance(first, str):
@@ -80,6 +84,20 @@ def as_samples(raw: Any, tags: bool) -> list[Sample]:
     if not items:
         raise DataError("There are no texts.")
     return [_sample(item, row, tags) for row, item in enumerate(items)]
+
+
+def _from_frame(frame: Any, columns: Sequence[str]) -> list[Any]:
+    """Two columns are a pair only if the model learned so. One of them may as well hold the labels."""
+    texts = {str(name): column for name, column in frame.items() if holds_text(column)}
+    names = list(columns) if columns and texts.keys() >= set(columns) else list(texts)
+    if len(columns) == 2 and names != list(columns):
+        raise DataError(f"The model reads pairs from {listing(columns)}, but the frame has {listing(texts)}.")
+    if len(names) > 1 and names != list(columns):
+        raise DataError(
+            f"The frame has several columns of text: {listing(names)}. Pass one of them, or a tuple of two "
+            "for pairs."
+        )
+    return _as_list(texts[names[0]]) if len(names) == 1 else _zipped(*(texts[name] for name in names))
 
 
 def _zipped(first: Any, second: Any) -> list[Any]:
