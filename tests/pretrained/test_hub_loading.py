@@ -59,12 +59,12 @@ def hub(tmp_path, monkeypatch):
     huggingface_hub.set_client_factory(default_client_factory)
 
 
-def test_the_float_file_is_taken_and_the_others_are_named(hub):
+def test_the_float_file_is_taken_and_the_others_are_named(hub, capsys):
     for name in ("model_int8.onnx", "model_fp16.onnx"):
         (hub.root / "tiny/onnx" / name).write_bytes(b"not to be fetched")
     (hub.root / "tiny/modeling.py").write_text("raise SystemExit")
-    with pytest.warns(UserWarning, match="'onnx/model.onnx' is used.*model_fp16.onnx.*model_int8.onnx"):
-        model = ortlab.load("hf://org/tiny")
+    model = ortlab.load("hf://org/tiny")
+    assert re.match("Using 'onnx/model.onnx'.*model_fp16.onnx.*model_int8.onnx", capsys.readouterr().out)
     assert sorted(hub.sent) == ["config.json", "onnx/model.onnx", "tokenizer.json", "tokenizer_config.json"]
     assert ortlab.Session(model).predict(["the cat"]).shape == (1, 4, 8)
     assert origin.origin_of(model.core).source == "hf://org/tiny"

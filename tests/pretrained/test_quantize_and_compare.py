@@ -1,0 +1,135 @@
+"""`model.quantize`, and what `ortlab.compare` says of it."""
+
+import logging
+
+import numpy as np
+import onnx
+import pytest
+from onnx import TensorProto
+
+import ortlab
+from support import assert_same, graph, mlp_graph, normal, points, run_plain, weights
+from text_models import encoder_folder, language_folder, reviews
+
+PICTURES = normal(24, 3, 8, 8)
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+
+def convolutions(opset=20, batch="batch"):
+    """Its channels differ in scale, and one is dead, as in a real network after BatchNorm."""
+    text = f"""g (float[{batch}, 3, 8, 8] x) => (float[{batch}, 5] y) {{
+        a = Conv<pads=[1, 1, 1, 1]>(x, w1)  n = BatchNormalization(a, scale, shift, mean, variance)
+        r = Relu(n)  b = Conv(r, w2)  s = Add(b, r)  p = GlobalAveragePool(s)  f = Flatten(p)
+        y = Gemm<transB=1>(f, w3, b3) }}"""
+    norm = {"scale": np.float32([1, 1e-12, 0.1, 2]), "shift": np.float32([0, 1, 0, 0])}
+    norm |= {"mean": normal(4), "variance": np.full(4, 27, np.float32)}
+    return graph(
+        text, opset, w1=normal(4, 3, 3, 3), w2=normal(4, 4, 1, 1), w3=normal(5, 4), b3=normal(5), **norm
+    )
+
+
+def error(found, expected):
+    return np.linalg.norm(found - expected) / np.linalg.norm(expected)
+
+
+def saved(model, tmp_path):
+    model.save(tmp_path / "saved.onnx")
+    return onnx.load(tmp_path / "saved.onnx")
+
+
+@pytest.mark.parametrize(
+    "data", [None, PICTURES, (PICTURES, np.zeros(24)), [(PICTURES, np.zeros(24))]], ids=type
+)
+@pytest.mark.parametrize("form", [{}, {"opset": 9}, {"opset": 23}, {"batch": 1}], ids=str)
+def test_every_layer_is_int8_and_a_plain_session_gives_about_the_same(tmp_path, form, data):
+    twin = saved(ortlab.load(convolutions(**form)).quantize(data), tmp_path)
+    matrices = [tensor for tensor in twin.graph.initializer if len(tensor.dims) > 1]
+    assert len(matrices) == 3 and {tensor.data_type for tensor in matrices} == {TensorProto.INT8}
+    operators = {node.op_type for node in twin.graph.node}
+    assert ("QuantizeLinear" in operators, "DynamicQuantizeLinear" in operators) == (
+        data is not None,
+        data is None,
+    )
+    assert error(*run_plain(twin, x=PICTURES), *run_plain(convolutions(), x=PICTURES)) < 0.03
+
+
+def test_adapters_are_merged_and_the_model_is_left_as_it_is():
+    (x, y), model = points(), ortlab.load(mlp_graph(dropout=True)).add_lora(rank=2)
+    untrained, session = ortlab.Predictor(model)(x), ortlab.Session(model, optimizer=ortlab.optim.AdamW(0.1))
+    session.fit((x, y), epochs=5)
+    before, handlers = weights(model), list(logging.root.handlers)
+    found = ortlab.Predictor(model.quantize())(x)
+    assert error(found, session.predict(x)) < 0.03 < 0.3 < error(found, untrained)
+    assert_same(weights(model), before)
+    assert logging.root.handlers == handlers and not logging.root.manager.disable
+
+
+def test_texts_calibrate_and_the_record_goes_along(tmp_path):
+    model, data = ortlab.load(encoder_folder(tmp_path)).replace_head(["bad", "good"]), reviews()
+    twin = model.quantize(data)
+    assert repr(twin.preprocessor) == repr(model.preprocessor)
+    assert error(ortlab.Predictor(twin)(data[0]), ortlab.Predictor(model)(data[0])) < 0.05
+
+
+def test_calibration_draws_from_all_of_sorted_data():
+    x = np.concatenate([normal(900, 4) / 10, normal(900, 4) * 3])
+    model = ortlab.load(mlp_graph())
+    assert error(ortlab.Predictor(model.quantize(x))(x), ortlab.Predictor(model)(x)) < 0.06
+
+
+def test_what_cannot_be_quantized_is_refused():
+    with pytest.raises(ortlab.ModelError, match="quantized already"):
+        ortlab.load(mlp_graph()).quantize().quantize()
+    with pytest.raises(ortlab.ModelError, match="nothing to quantize"):
+        ortlab.load(graph("g (float[n, 2] x) => (float[n, 2] y) { y = Mul(x, w) }", w=normal(2))).quantize()
+    with pytest.raises(ortlab.DataError, match="shape"):
+        ortlab.load(mlp_graph()).quantize(normal(8, 5))
+
+
+@pytest.fixture
+def quick(monkeypatch):
+    monkeypatch.setattr("ortlab.api.comparison._TIMED_SECONDS", 0)
+
+
+@pytest.mark.parametrize("as_loader", [False, True])
+def test_the_figures_of_a_comparison(tmp_path, quick, as_loader):
+    (x, y), first, other = points(), ortlab.load(mlp_graph()), ortlab.toys.mlp([4, 3])
+    other.save(tmp_path / "other.onnx")
+    data = [(x[:20], y[:20]), (x[20:], y[20:])] if as_loader else (x, y)
+    found = ortlab.compare({"<b>first": first, "other": tmp_path / "other.onnx"}, data)
+    answers = [ortlab.Predictor(model)(x).argmax(1) for model in (first, other)]
+    assert found["other"] == {
+        "loss": pytest.approx(ortlab.Session(other).evaluate((x, y))["loss"]),
+        "accuracy": pytest.approx((answers[1] == y).mean()),
+        "agreement": pytest.approx((answers[1] == answers[0]).mean()),
+        "bytes": (tmp_path / "other.onnx").stat().st_size,
+        "milliseconds": found["other"]["milliseconds"],
+    }
+    assert found["<b>first"]["agreement"] == 1 and found["other"]["milliseconds"] > 0
+    assert "<b>" not in found._repr_html_() and list(found.to_frame().index) == ["<b>first", "other"]
+
+
+def test_classes_agree_by_name_and_not_by_column(quick):
+    (x, y), model = points(), ortlab.load(mlp_graph())
+    model.classes = ["a", "b", "c"]
+    found = ortlab.compare(
+        {"abc": model, "cab": model.copy().replace_head(["c", "a", "b"])}, (x, np.array([*"abc"])[y])
+    )
+    assert found["cab"]["agreement"] == 1 and found["cab"]["accuracy"] == found["abc"]["accuracy"]
+
+
+def test_numbers_agree_by_r_squared(quick):
+    x, w, text = normal(40, 4), normal(4, 2), "g (float[n, 4] x) => (float[n, 2] y) { y = MatMul(x, w) }"
+    found = ortlab.compare({"first": graph(text, w=w), "other": graph(text, w=w + 0.25)}, x)
+    assert list(found["other"]) == ["agreement", "bytes", "milliseconds"]
+    unexplained = np.square(x @ (w + 0.25) - x @ w).mean() / (x @ w).var(0).mean()
+    assert found["other"]["agreement"] == pytest.approx(1 - unexplained, 1e-5)
+
+
+def test_language_models_agree_token_by_token(tmp_path, quick):
+    models = {
+        "mat": language_folder(tmp_path / "a"),
+        "dog": language_folder(tmp_path / "b", "the cat sat on a dog ."),
+    }
+    found = ortlab.compare(models, ["the cat sat on a", "the"])
+    assert found["dog"]["agreement"] == pytest.approx(5 / 6) and found["dog"]["loss"] > 0
