@@ -183,7 +183,7 @@ def test_torchrun_restarts_a_killed_rank_and_the_run_ends_with_the_same_weights(
         text=True,
         timeout=300,
     )
-    assert not done.returncode and "resumed at" in done.stdout, done.stderr[-3000:]
+    assert not done.returncode and "resumed at" in done.stdout, done.stderr
     killed, unbroken = (ortlab.Session.load(tmp_path / name) for name in ("killed", "unbroken"))
     assert_same(weights(killed.model), weights(unbroken.model))
     assert killed.history == unbroken.history and len(killed.history.loss) == 20

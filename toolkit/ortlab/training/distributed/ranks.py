@@ -4,6 +4,7 @@ Ranks meet in `exchange`, and add up or copy arrays only right after one. So a r
 another call than the rest, is always met in an exchange, where the others learn why.
 """
 
+import atexit
 import base64
 import contextlib
 import functools
@@ -47,9 +48,15 @@ def join() -> "Ranks":
             store, rank, size = next(dist.rendezvous("env://"))
             fresh = dist.PrefixStore(_name_of_attempt(store, rank, size), store)
             dist.init_process_group("gloo", store=fresh, rank=rank, world_size=size)
+        atexit.register(_leave, dist)
     with _reporting_loss_of_contact():
         # A group of our own: the script may use another backend, or send messages itself.
         return Ranks(dist.new_group(backend="gloo"))
+
+
+def _leave(dist: Any) -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 def _name_of_attempt(store: Any, rank: int, size: int) -> str:
@@ -90,6 +97,14 @@ class Ranks:
         self._torch, self._dist, self._group = torch, torch.distributed, group
         self.rank: int = self._dist.get_rank(group)
         self.size: int = self._dist.get_world_size(group)
+        atexit.register(self._close)
+
+    def _close(self) -> None:
+        """A thread of Gloo's that lets go of an array while Python exits aborts the process."""
+        if self._dist.is_initialized():
+            with contextlib.suppress(ValueError):  # The script has replaced the groups.
+                self._dist.destroy_process_group(self._group)
+        self._group = None
 
     def exchange(self, doing: str, value: Any = None) -> list[Any]:
         """Every rank's value, of numbers, text, arrays and containers. `doing` completes "rank 1 is ..."."""
