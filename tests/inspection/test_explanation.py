@@ -8,14 +8,9 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 import ortlab
 from ortlab.data.text import TextPreparation
-from ortlab.inspection.explanation import explain as explained
 from support import graph, normal
 
 pytestmark = pytest.mark.filterwarnings("ignore:The values of")
-
-
-def explain(session, sample, label=None):
-    return explained(session.core, sample, label)
 
 
 def chance(session, sample, column):
@@ -34,17 +29,17 @@ def test_a_column_is_left_out_for_its_median_or_for_no_category(flats):
     session = ortlab.Session(ortlab.from_table((flats, labels)), threads=1)
     session.fit((flats, labels), epochs=8)
     row = {"area": 110, "town": "<b>", "noise": 0.5}
-    found, whole = explain(session, row), chance(session, row, 0)
+    found, whole = session.explain(row), chance(session, row, 0)
     changes = {"area": flats.area.median(), "town": "nowhere", "noise": flats.noise.median()}
     expected = {name: whole - chance(session, row | {name: value}, 0) for name, value in changes.items()}
     assert found.scores.to_dict() == pytest.approx(expected, abs=1e-6)
     assert (found.label, found.scores.idxmax(), found.prediction) == ("large", "area", pytest.approx(whole))
-    np.testing.assert_allclose(explain(session, pd.Series(row), "small").scores, -found.scores, atol=1e-6)
+    np.testing.assert_allclose(session.explain(pd.Series(row), "small").scores, -found.scores, atol=1e-6)
     assert "town = &lt;b&gt;" in found._repr_html_() and "<b>" not in found._repr_html_()
     with pytest.raises(ortlab.DataError, match="one sample, not 99"):
-        explain(session, flats)
+        session.explain(flats)
     with pytest.raises(ortlab.UsageError, match="predicts no 'huge'"):
-        explain(session, row, "huge")
+        session.explain(row, "huge")
 
 
 def test_a_number_is_explained_in_its_own_units_against_the_training_mean(flats):
@@ -53,7 +48,7 @@ def test_a_number_is_explained_in_its_own_units_against_the_training_mean(flats)
         flats.assign(rent=flats.area * 12), model, "rent", 0, columns=["area", "noise"]
     )
     session = ortlab.Session(model, threads=1)
-    found = explain(session, {"noise": 1.0, "area": 90})
+    found = session.explain({"noise": 1.0, "area": 90})
     whole, usual = session.predict(np.array([[90, 1], [train[0][:, 0].mean(), 1]]))[:, 0]
     assert found.label == "rent" and found.scores["area"] == pytest.approx(whole - usual, rel=1e-4)
 
@@ -68,7 +63,7 @@ def test_words():
     model = ortlab.load(graph(text, table=table, axes=np.array([1])))
     model.core.preprocessor.preparation = TextPreparation(tokenizer.to_str(), ["input_ids"], 0, 8, True)
     session = ortlab.Session(model, threads=1)
-    found, whole = explain(session, "good, good film bad"), chance(session, ["good, good film bad"], 1)
+    found, whole = session.explain("good, good film bad"), chance(session, ["good, good film bad"], 1)
     assert found.names == ["good", ",", "good", "film", "bad"]
     shorter = [", good film bad", "good good film bad", "good, film bad", "good, good bad", "good, good film"]
     np.testing.assert_allclose(found.scores, [whole - chance(session, [t], 1) for t in shorter], atol=1e-6)
@@ -82,7 +77,7 @@ def test_only_the_patch_that_the_model_reads_matters(layout):
     if layout.startswith("3"):
         weight, image = np.moveaxis(weight, 2, 0), np.moveaxis(image, 2, 0)
     text = f"g (float[n, {layout}] x) => (float[n, 2] y) {{ f = Flatten(x)  y = MatMul(f, w) }}"
-    found = explain(ortlab.Session(ortlab.load(graph(text, w=weight.reshape(-1, 2))), threads=1), image)
+    found = ortlab.Session(ortlab.load(graph(text, w=weight.reshape(-1, 2))), threads=1).explain(image)
     assert found.scores.shape == (8, 8) and np.argwhere(np.abs(found.scores) > 1e-6).tolist() == [[2, 6]]
     assert found.scores[2, 6] > 0.2 and found.names[2 * 8 + 6] == "rows 4:6, columns 18:21"
     assert found._repr_html_().count("data:image/png") == 2

@@ -1,7 +1,7 @@
 """Puts the standardizing of a table's columns into a user's own graph, and tells whether that is safe."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from ortlab.model.tensor import Tensor
 _SCOPE = "scaling"
 _LAYERS = frozenset("Gemm MatMul Conv Einsum RNN GRU LSTM".split())
 _CHANCE = 1e-4  # That freshly drawn weights fail the test for them.
+_TELLING = 256  # Weights.
 
 
 class Units(NamedTuple):
@@ -66,25 +67,23 @@ def ends_in_a_layer(contents: Contents, output: str) -> bool:
     )
 
 
-def looks_untrained(contents: Contents) -> bool:
+def looks_untrained(contents: Contents, new_head: Collection[str]) -> bool:
     """Training moves every bias, and pushes some weights past the bound that they were drawn within."""
-    weights = [each.array for each in contents.tensors if each.kind == "weight"]
-    matrices, vectors = (
-        [each for each in weights if each.ndim > 1],
-        [each for each in weights if each.ndim < 2],
-    )
-    level = all(np.ptp(each) == 0 and (each.size > 1 or not each.any()) for each in vectors)
-    return bool(matrices) and ((bool(vectors) and level) or all(map(_is_uniform_draw, matrices)))
+    weights = [each.array for each in contents.tensors if each.kind == "weight" and each.name not in new_head]
+    matrices = [each for each in weights if each.ndim > 1]
+    vectors = [each for each in weights if each.ndim < 2]
+    if vectors and all(np.ptp(each) == 0 and (each.size > 1 or not each.any()) for each in vectors):
+        return True
+    if new_head and 0 < sum(each.size for each in matrices) < _TELLING:
+        return False  # A new head has no skill that would show the training of so few weights.
+    return bool(np.all([_fits_uniform_draws(each) for each in matrices] or [[True]], axis=0).any())
 
 
-def _is_uniform_draw(matrix: Array) -> bool:
-    """Whether the largest weight lies just under a bound of torch, Keras or scikit-learn."""
-    kernel = math.prod(matrix.shape[2:])
-    fans = [size * kernel for size in matrix.shape[:2]]
-    bounds = [math.sqrt(factor / fan) for fan in fans for factor in (1, 3, 6)]
-    bounds += [math.sqrt(factor / sum(fans)) for factor in (2, 6, 12, 6 * (5 / 3) ** 2)]
-    largest = float(np.abs(matrix).max())
-    return any(bound * _CHANCE ** (1 / matrix.size) <= largest <= bound * (1 + 1e-6) for bound in bounds)
+def _fits_uniform_draws(matrix: Array) -> list[bool]:
+    """Whether the largest weight lies just under Glorot's bound, and under torch's for either layout."""
+    fans = [size * math.prod(matrix.shape[2:]) for size in matrix.shape[:2]]
+    bounds, largest = [math.sqrt(6 / sum(fans)), *(fan**-0.5 for fan in fans)], float(np.abs(matrix).max())
+    return [bound * _CHANCE ** (1 / matrix.size) <= largest <= bound * (1 + 1e-6) for bound in bounds]
 
 
 def rescaled(contents: Contents, inputs: Mapping[str, Units], outputs: Mapping[str, Units]) -> Contents:

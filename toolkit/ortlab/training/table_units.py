@@ -66,7 +66,9 @@ def decide(
     if not (odd or outputs or (scale and inputs)):
         return target
     what = listing([*odd, *(target.columns if target and outputs else ())], 4)
-    if not (scaling.looks_untrained(contents) and not _has_skill(model, matched, kept, labels, output)):
+    if not (
+        scaling.looks_untrained(contents, model.head) and not _has_skill(model, matched, kept, labels, output)
+    ):
         outputs = {}  # What it has learned to predict keeps its units.
         if not scale:
             warn(
@@ -161,4 +163,4 @@ def _has_skill(model: ModelState, matched: Matched, kept: Array, labels: Array, 
     are_probabilities = scores.min() >= 0 and np.allclose(scores.sum(1), 1, atol=1e-3)
     logits = np.log(scores + 1e-12) if are_probabilities else scores
     loss = np.mean(np.logaddexp.reduce(logits, 1) - logits[np.arange(len(rows)), classes])
-    return bool(loss < 0.7 * -np.sum(counts / len(rows) * np.log(counts / len(rows))))
+    return bool(loss < 0.8 * -np.sum(counts / len(rows) * np.log(counts / len(rows))))

@@ -55,7 +55,9 @@ def read_table(
         return _parts(read_texts(table, names), np.fromiter(tags, object, table.rows), names, holdout, seed)
 
     def reader(table: Table, allowed: list[str], kept: Array) -> tuple[list[str], Callable[[Array], Any]]:
-        names = text_columns(table, [name for name in table.columns if name not in allowed], text)
+        others = [name for name in table.columns if name not in allowed]
+        names = text_columns(table, others, text, preparation.columns)
+        model.preprocessor.preparation = preparation.with_columns(names)
         texts = read_texts(table, names)
         return names, lambda rows: texts[rows].tolist()
 

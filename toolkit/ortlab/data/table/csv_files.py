@@ -8,7 +8,7 @@ import unicodedata
 import warnings
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,8 @@ from ortlab.data.table.table import Table, factorized
 _HEAD_CHARACTERS = 2**20
 _PIECE_CELLS, _PIECE_BYTES = 2**21, 2**22
 _SMALL_BYTES = 2**23  # Up to here, importing pandas takes more time and memory than reading the file.
-_NO_WORDS = frozenset(["true", "false", *(each.lower() for each in cells.GAPS)])  # pandas reads these itself.
+# pandas reads these itself.
+_NO_WORDS = frozenset(["true", "false", "inf", "-inf", *(each.lower() for each in cells.GAPS)])
 _Cell = tuple[int, int, list[str]]  # Its column, its row and its lines.
 
 
@@ -44,6 +45,8 @@ class _Text:
 def parse_csv(content: bytes, source: str, decimal: str | None, separator: str | None = None) -> Table:
     """The separator, the header and the decimal mark are told from the content."""
     text = _Text(content, encoding_of(content, source))
+    if separator is None and _has_literal_quotes(text):
+        text = _Text(_rewritten((line.rstrip("\n").split("\t") for line in text.lines()), "\t"), "utf_8")
     try:
         layout = layout_of(text.lines().readlines(_HEAD_CHARACTERS), source, separator)
         if not layout.sample:
@@ -108,8 +111,6 @@ def _checked_columns(
     with contextlib.suppress(ValueError):  # Of which pandas' ParserError is one.
         if len(text.content) <= _SMALL_BYTES and mark == ".":
             return _plain_numbers(text, layout, doubtful)
-    if layout.separator == "\t" and _has_literal_quotes(text, layout):
-        text = replace(text, content=_rewritten(_literal_rows(text), "\t"), encoding="utf_8")
     with contextlib.suppress(ValueError):
         columns = _columns(text, layout, mark, doubtful)
         if _is_rectangular(text, layout, columns):
@@ -147,12 +148,14 @@ def _columns(text: _Text, layout: Layout, mark: str, doubtful: set[int]) -> list
     parts: list[list[Array]] = [[] for _ in range(layout.cells)]
     texts, again = {at for at in range(layout.cells) if _has_words(layout, at)}, set[int]()
     gaps = {at: cells.GAPS for at in range(layout.cells) if at not in texts}
-    for piece in _pieces(text, layout, decimal=mark, na_values=gaps, dtype=dict.fromkeys(texts, object)):
+    types = {at: "category" if _repeats(layout, at) else object for at in texts}
+    for piece in _pieces(text, layout, decimal=mark, na_values=gaps, dtype=types):
         for at, series in piece.items():
-            values = series.to_numpy()
             if at in texts:
-                parts[at].append(_tidied(values))
-            elif at in again or not _continues(parts[at], values, at in doubtful, layout, at):
+                parts[at].append(_tidied(series))
+            elif at in again or not _continues(
+                parts[at], values := series.to_numpy(), at in doubtful, layout, at
+            ):
                 again.add(at)
                 parts[at].clear()
             else:
@@ -160,7 +163,7 @@ def _columns(text: _Text, layout: Layout, mark: str, doubtful: set[int]) -> list
     if again:
         for piece in _pieces(text, layout, usecols=sorted(again), dtype=object, na_filter=False):
             for at, series in piece.items():
-                parts[at].append(_tidied(series.to_numpy()))
+                parts[at].append(_tidied(series))
     return [np.concatenate(parts.pop()) for _ in range(layout.cells)][::-1]
 
 
@@ -169,9 +172,13 @@ def _has_words(layout: Layout, at: int) -> bool:
     return any(not cells.is_number(cell) and cell.lower() not in _NO_WORDS for cell in found)
 
 
-def _tidied(texts: Array) -> Array:
+def _repeats(layout: Layout, at: int) -> bool:
+    return 2 * len({row[at] for row in layout.sample if at < len(row)}) < len(layout.sample)
+
+
+def _tidied(series: Any) -> Array:
     """Equal cells share one string. An accent is one character with its letter, as it is outside macOS."""
-    codes, distinct = factorized(texts)
+    codes, distinct = factorized(series.to_numpy() if series.dtype == object else series.array)
     tidied: Array = np.array(
         [unicodedata.normalize("NFC", cells.text_of(each).strip()) for each in distinct], object
     )[codes]
@@ -252,15 +259,20 @@ def _is_rectangular(text: _Text, layout: Layout, columns: list[Array]) -> bool:
     filled = _filled_rows(columns)
     if layout.separator == SPACES:
         return bool(_filled(columns[-1])[filled].all())
-    content, found, quoted = np.frombuffer(text.content, np.uint8), 0, False
+    content, found, quoted = np.frombuffer(text.content, np.uint8), 0, 0
     has_quotes = b'"' in text.content
     for start in range(0, len(content), _PIECE_BYTES):
         piece = content[start : start + _PIECE_BYTES]
         separators = piece == ord(layout.separator)
-        if has_quotes:
-            inside = np.logical_xor.accumulate(piece == ord('"')) ^ quoted
-            separators, quoted = separators & ~inside, bool(inside[-1])
-        found += np.count_nonzero(separators)
+        if not has_quotes:
+            found += int(np.count_nonzero(separators))
+            continue
+        quotes = np.flatnonzero(piece == ord('"'))
+        before = np.searchsorted(np.flatnonzero(separators), np.append(quotes, len(piece)))
+        found += int(
+            np.diff(before, prepend=0)[quoted::2].sum()
+        )  # Every other stretch is outside the quotes.
+        quoted = (quoted + len(quotes)) % 2
     above = itertools.islice(csv.reader(text.lines(), delimiter=layout.separator), layout.skipped)
     spare = found - sum(max(len(row) - 1, 0) for row in above) - (layout.cells - 1) * int(filled.sum())
     # An empty row has all its separators, or none.
@@ -277,13 +289,10 @@ def _regular_rows(text: _Text, layout: Layout, source: str) -> Iterator[list[str
         if len(row) < width or filled_length(row) > width:
             fault = DataError(f"{source}, line {line}: it has {len(row)} cells, and the table has {width}.")
             if not row[0].startswith("#"):
-                if (
-                    (any(map(cells.is_number, row)) and layout.separator != SPACES)
-                    or line > before + 1
-                    or cells.is_number(row[0])
-                ):
-                    quotes = " Check its quotation marks." if line > before + 1 else ""
-                    raise note or DataError(f"{fault}{quotes}")
+                if line > before + 1:
+                    raise note or DataError(f"{fault} Check its quotation marks.")
+                if cells.is_number(row[0]) or (cells.is_number(row[-1]) and len(row) == width + 1):
+                    raise note or fault
                 note = note or fault
             row = [layout.separator.join(row[: filled_length(row)]), *[""] * width]
         elif note:
@@ -293,18 +302,14 @@ def _regular_rows(text: _Text, layout: Layout, source: str) -> Iterator[list[str
         written = line
 
 
-def _has_literal_quotes(text: _Text, layout: Layout) -> bool:
+def _has_literal_quotes(text: _Text) -> bool:
     """Many programs write tabs and never quote. Each line is then a row, even with an odd quote in it."""
-    odd = False
-    for line in text.lines(layout.skipped) if b'"' in text.content else ():
-        if line.strip() and line.count("\t") != layout.cells - 1:
+    odd, tabs = False, text.lines().readline().count("\t")
+    for line in text.lines() if tabs and b'"' in text.content else ():
+        if line.strip() and line.count("\t") != tabs:
             return False
         odd = odd or line.count('"') % 2 == 1
     return odd
-
-
-def _literal_rows(text: _Text) -> Iterator[list[str]]:
-    return (line.rstrip("\n").split("\t") for line in text.lines())
 
 
 def _rewritten(rows: Iterator[list[str]], separator: str) -> bytes:

@@ -95,6 +95,8 @@ def _separator(lines: list[str]) -> str:
     best = max(",;\t|", key=lambda each: (scores[each][0], scores[each][0] > 0 and each != ","))
     # Sentences have spaces too, so those must also cut out more numbers.
     (even, numeric), (best_even, best_numeric) = scores[SPACES], scores[best]
+    if best_even > 0.6 and numeric < 0.5:
+        return best
     return SPACES if even > 0.6 and even * (1 + numeric) > best_even * (1 + best_numeric) + 0.05 else best
 
 
@@ -140,7 +142,12 @@ def _is_header(first: Row, rest: list[Row]) -> bool:
     ]
     if not numeric:
         repeated = sum(cell in cells for cell, cells in zip(first, columns, strict=True))
-        return (first in rest[1:-1] and len(set(first)) == len(first) > 2) or 2 * repeated <= len(first)
+        is_sentence = any(
+            len(cell.split()) > 6 and 2 * sum(len(each.split()) > 6 for each in cells) > len(cells)
+            for cell, cells in zip(first, columns, strict=True)
+        )
+        recurs = first in rest[1:-1] and len(set(first)) == len(first) > 2  # As when files are joined.
+        return recurs or (2 * repeated < len(first) and not (is_sentence and len(first) < 4))
     if any(not is_gap(first[at]) and not is_number(first[at]) and first[at][0] != "#" for at in numeric):
         return True
     return _counts(first, rest) or (not first[0] and numeric == [0])

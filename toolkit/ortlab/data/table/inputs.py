@@ -119,7 +119,13 @@ def _numbers(table: Table, name: str, model: Interface, kept: Array, new: dict[s
         return table.numbers(name, model.imputes)
     codes, texts = factorized(table.texts(name, model.imputes))
     if known is None:
-        if all(cells.value_in(text, ".") is not None for text in texts):  # Yes and no.
+        values = {text: cells.value_in(text, ".") for text in texts}
+        if None not in values.values():
+            if len(values) == 2 and set(values.values()) == {
+                0,
+                1,
+            }:  # So that a later frame may say "yes" too.
+                new[name] = sorted(texts, key=lambda text: values[text] == 1)
             return table.numbers(name, model.imputes)
         if name not in table.categories:
             if not _holds_categories(table, name) or any(map(cells.is_number, texts)):

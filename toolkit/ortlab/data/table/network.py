@@ -22,6 +22,7 @@ from ortlab.data.table.targets import Target
 SCORES, VALUES = "logits", "prediction"
 
 MOST_CLASSES = 10_000
+_DROPOUT = 0.2  # Without it, a table of a few hundred rows soon does worse than a linear model.
 
 
 def network_for(train: Any, hidden: Sequence[int], seed: int, kinds: Mapping[str, str]) -> ModelProto:
@@ -129,7 +130,7 @@ def _network(
         ]
         value = g.add("Gemm", value, f"{g.scope}.weight", f"{g.scope}.bias", transB=1)
         if not is_head:
-            value = g.add("Relu", value)
+            value = g.add("Dropout", g.add("Relu", value), g.constant(_DROPOUT), g.constant(True))
     if units is not None:
         g.scope = "output"
         g.add("Add", g.add("Mul", value, g.constant(units[1], "std")), g.constant(units[0], "mean"))

@@ -211,7 +211,7 @@ def are_whole(values: Array) -> bool:
     )
 
 
-def factorized(column: Array) -> tuple[Array, list[Any]]:
+def factorized(column: Any) -> tuple[Array, list[Any]]:
     """A number for each cell, and the distinct cells as they appear. Any missing one is a last None."""
     import pandas
 
