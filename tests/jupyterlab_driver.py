@@ -91,15 +91,11 @@ class Lab:
     def offline_page(self):
         return self._browser.new_page(offline=True)
 
-    @contextlib.contextmanager
-    def other_front_end(self, route, code):
-        """A page of the same server, such as "notebooks" or "voila/render", on a notebook with one cell."""
+    def address_of(self, route, code):
+        """That of a page of this server, such as "notebooks", on a new notebook with one cell."""
         name, cells = f"{secrets.token_hex(4)}.ipynb", [nbformat.v4.new_code_cell(code)]
         nbformat.write(nbformat.v4.new_notebook(metadata=KERNEL, cells=cells), self.folder / name)
-        with self._browser.new_page(viewport={"width": 1100, "height": 1300}) as page:
-            page.set_default_timeout(90_000)
-            page.goto(f"{self._url}{route}/{name}?token={self._token}")
-            yield page
+        return f"{self._url}{route}/{name}?token={self._token}"
 
     @contextlib.contextmanager
     def notebook(self, source=None, **view):

@@ -8,21 +8,13 @@ import numpy as np
 import pytest
 
 import ortlab
-from ortlab.widgets import OptimizerPicker, Workbench, lifetime
+from ortlab.widgets import OptimizerPicker, Workbench
 from support import assert_same, mlp, mlp_graph, normal, points, weights
-
-
-def click(view, action, **details):
-    view._received(None, {"action": action, **details}, [])
-    return view.error
-
-
-def part(bench, kind):
-    return next(each for each in lifetime.parts_of(bench) if type(each).__name__ == kind)
+from widgets.clicking import click, part
 
 
 def train(bench, **settings):
-    assert not click(part(bench, "RunControls"), "start", settings=settings)
+    assert not click(part(bench, "controls"), "start", settings=settings)
     bench.session.wait()
 
 
@@ -47,8 +39,8 @@ def test_the_script_repeats_any_course_of_runs_returns_and_surgery(seed):
         bench.reset,
         bench.restore,
         *[lambda: bench.runs and bench.restore(chance.choice(list(bench.runs)))] * 2,
-        lambda: click(part(bench, "FineTuner"), "head", classes=4),
-        lambda: click(part(bench, "FineTuner"), "lora", patterns="w1", rank=2),
+        lambda: click(part(bench, "tuner"), "head", classes=4),
+        lambda: click(part(bench, "tuner"), "lora", patterns="w1", rank=2),
         lambda: click(bench.picker, "schedule", schedule="Cosine"),
         lambda: click(bench.picker, "kind", kind="SGD"),
         lambda: setattr(session, "loss", ortlab.losses.CrossEntropy(label_smoothing=chance.random())),
@@ -87,13 +79,13 @@ def test_the_oldest_weights_give_way_and_the_curves_stay():
     for _ in range(3):
         train(bench)
         bench.reset()
-    assert [row["kept"] for row in part(bench, "RunsView").state["rows"]] == [False, True, True]
+    assert [row["kept"] for row in part(bench, "runs").state["rows"]] == [False, True, True]
     assert [run["faint"] for run in bench.plot.data["runs"]] == [False, True, True, True]
     with pytest.raises(ortlab.UsageError, match="not kept"):
         bench.restore("run 1")
 
 
-def test_the_shelf_keeps_no_model_alive():
+def test_the_run_store_keeps_no_model_alive():
     bench = Workbench(ortlab.Session(mlp()), points(), epochs=1)
     train(bench)
     bench.reset()
@@ -112,23 +104,23 @@ def test_a_closed_tab_measures_nothing(monkeypatch):
     monkeypatch.setattr(
         threading.Thread, "start", lambda thread: (started.append(thread.name), start(thread))
     )
-    text = part(bench, "ScriptView").text
+    text = part(bench, "code").text
     train(bench)
-    assert "ortlab measuring" not in started and part(bench, "ScriptView").text == text
-    for kind in ("Results", "HealthView"):
+    assert "ortlab measuring" not in started and part(bench, "code").text == text
+    for kind in ("results", "health"):
         (view := part(bench, kind)).show(True)
         view.wait()
-    assert [side["title"] for side in part(bench, "Results").state["sides"]] == [
+    assert [side["title"] for side in part(bench, "results").state["sides"]] == [
         "Before training",
         "After 6 steps",
     ]
-    assert part(bench, "HealthView").state["steps"] == [0, 6]
+    assert part(bench, "health").state["steps"] == [0, 6]
 
 
 def test_a_regression_is_offered_its_head_and_loss():
     session = ortlab.Session(mlp())
     bench = Workbench(session, (points()[0], normal(48)), epochs=1)
-    losses = part(bench, "LossPicker")
+    losses = part(bench, "loss")
     assert losses.state["offer"] == "1 number"
     click(losses, "head")
     train(bench)
@@ -140,8 +132,7 @@ def test_a_regression_is_offered_its_head_and_loss():
 
 
 def test_the_picker_lists_a_new_kind_and_edits_by_pattern(monkeypatch):
-    monkeypatch.setattr("ortlab.optim.base.DEFINED", defined := {})
-    monkeypatch.setattr("ortlab.optim.choosing.DEFINED", defined)
+    monkeypatch.setattr("ortlab.base.config.DEFINED", {})
     session = ortlab.Session(mlp())
     picker = OptimizerPicker(session)
 
@@ -174,3 +165,45 @@ def test_the_picker_lists_a_new_kind_and_edits_by_pattern(monkeypatch):
 def test_a_schedule_with_a_start_is_the_same_one_later(kind):
     early, late = (getattr(ortlab.schedules, kind)(0.1, 20, start=start) for start in (0, 7))
     assert [late(step) for step in range(50)] == [early(max(step - 7, 0)) for step in range(50)]
+
+
+def test_another_schedule_keeps_the_steps_that_the_user_gave():
+    session = ortlab.Session(mlp(), optimizer=ortlab.optim.Adam(ortlab.schedules.Cosine(0.01, 430)))
+    picker = OptimizerPicker(session)
+    for kind in ("Linear", "Warmup", "OneCycle"):
+        click(picker, "schedule", schedule=kind)
+        assert session.lr == getattr(ortlab.schedules, kind)(0.01, 43 if kind == "Warmup" else 430)
+
+
+def test_save_asks_about_ruined_weights_and_offers_the_last_good_run(in_empty_folder):
+    bench = Workbench(ortlab.Session(mlp()), points(), points(9), epochs=2)
+    train(bench)
+    good, save = weights(bench.session.model), part(bench, "save")
+    bench.reset()
+    bench.session.lr = 1000
+    with pytest.warns(UserWarning, match="exploding"):
+        bench.session.fit(points(), epochs=3)
+    assert "diverged" in part(bench, "controls").state["warning"]
+    click(save, "save", name="tuned", kinds=["model"])
+    assert save.state["good"] == "run 1" and not (in_empty_folder / "tuned.onnx").exists()
+    click(save, "return", name="run 1"), click(save, "save", name="tuned", kinds=["model"])
+    assert_same(weights(ortlab.load("tuned.onnx")), good)
+
+
+def test_reset_waits_for_consent_if_the_weights_have_no_room():
+    bench = Workbench(ortlab.Session(mlp()), points(), epochs=1, keep_mb=0)
+    train(bench)
+    controls = part(bench, "controls")
+    for answer, steps in (("decline", 2), ("agree", 0)):
+        click(controls, "reset")
+        assert "would be lost" in controls._question
+        click(controls, answer)
+        assert len(bench.session.history.loss) == steps and not controls._question
+
+
+def test_the_model_line_follows_a_new_head():
+    bench = Workbench()
+    setup = part(bench, "setup")
+    click(setup, "example"), click(setup, "use")
+    bench.session.model.replace_head(4)
+    assert "4] · 2.2" in setup.state["model"][1]

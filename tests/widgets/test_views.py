@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ortlab
+from ortlab.apps import optimizer_form as forms
+from ortlab.base.config import code_of
 from ortlab.drawing.curves import Thinned
-from ortlab.training.source_code import code_of
-from ortlab.widgets import optimizer_form as forms
 from support import mlp, normal, points
 
 

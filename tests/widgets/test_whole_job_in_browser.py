@@ -98,8 +98,8 @@ def test_from_a_csv_file(notebook, lab, tmp_path):
     )
 
     bench.button("Change the model").click()
+    bench.button("Use a model file").click()
     bench.button("tuned.ortlab").click()
-    bench.button("trees.csv").click()
     bench.button("Use this data").click()
     bench.tab("Results")
     expect(bench.find(".scores").last).to_contain_text(re.compile(r"accuracy (9|100)"))

@@ -8,10 +8,7 @@ import pytest
 import ortlab
 from ortlab.widgets import Workbench
 from support import assert_same, graph, mlp, normal, points, weights
-
-
-def click(view, action, **details):
-    view._received(None, {"action": action, **details}, [])
+from widgets.clicking import click
 
 
 def clicks_on(bench):

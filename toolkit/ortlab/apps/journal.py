@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 from ortlab.api.model import Model
 from ortlab.api.session import Session
-from ortlab.apps.script import loss_code
-from ortlab.base.errors import Error
-from ortlab.optim.base import DEFINED, Optimizer
-from ortlab.training.loop import Loop
-from ortlab.training.source_code import code_of, is_writable
+from ortlab.apps.data_split import same_objects
+from ortlab.apps.runner import StopEarly, stopped_early
+from ortlab.apps.script import present_settings_code, settings_code
+from ortlab.base.config import code_of, defined, is_writable
+from ortlab.optim.base import Optimizer
+from ortlab.training.state import Run, StepSettings
 
 _MOST_OBJECTS = 12  # That cells gave their runs. The journal keeps them alive.
 
@@ -26,27 +27,40 @@ class Record(NamedTuple):
 class Journal:
     """A change counts from the step that first used it, whenever it was clicked.
 
-    `names` gives the name in the code of each object that a run may get, such as its data.
+    `names` gives the name in the code of each object that a run may get, such as its data. `said` is
+    the code of the loss and of `accumulate` as the script's first lines leave them, by default as they are.
     """
 
-    def __init__(self, session: Session, names: Mapping[str, Any]) -> None:
+    def __init__(self, session: Session, names: Mapping[str, Any], said: list[str] | None = None) -> None:
         self._session, self._names, self._lock = session, dict(names), threading.RLock()
         self._objects: dict[str, Any] = {}
         self._reading: str | None = None  # The line that makes `data` and `validation`, if one does.
-        self._said = self._settings = self._settings_now()
+        self._opening_reads: str | None = None
+        self._said = said or present_settings_code(session)
+        self._last: StepSettings | None = None  # Those of the last step that was noted.
         self._lines: list[str] = []
         self._used: tuple[Optimizer | None, frozenset[str] | None] = (None, None)
         self._choices: dict[frozenset[str], str] = {}
-        self._run: Loop | None = None
+        self._run: Run | None = None
         self._call = ""  # Its arguments.
         self._run_line, self._steps = 0, 0  # Where the run begins, and its steps since the last line.
         self._choice(session.model.core.trainable)
 
-    def name(self, names: Mapping[str, Any], line: str | None) -> None:
-        """Other data from now on. `line` is the code that reads it, if there is any."""
+    def name(self, names: Mapping[str, Any], line: str | None, is_written: bool = False) -> None:
+        """Other data from now on. `line` reads it, and may be written in the script's opening."""
         with self._lock:
             self._names, self._reading = dict(names), line
-            self._lines += [line] * bool(line)  # type: ignore[list-item]
+            self._opening_reads = line if is_written else self._opening_reads
+            if line and not is_written:
+                self._lines.append(line)
+
+    def add(self, *lines: str) -> None:
+        """Calls that change nothing in the session, such as a save. A run must be paused meanwhile."""
+        with self._lock:
+            if self._run:
+                self._lines, self._steps = [*self._lines, *self._advance()], 0
+            if self._lines[-len(lines) :] != list(lines):
+                self._lines += lines
 
     def objects(self) -> dict[str, Any]:
         return dict(self._objects)
@@ -65,20 +79,14 @@ class Journal:
             )
             self._run, self._used, self._choices = None, (None, None), {}
             readings = [line for line in self._lines if line.startswith("data, validation = ")]
-            if self._reading and readings[-1:] != [self._reading]:
+            if self._reading and (readings or [self._opening_reads])[-1] != self._reading:
                 self._lines.append(self._reading)
 
     def note(self, kind: str) -> None:
         """Takes the session's and the model's events."""
-        used, session = self._session.core.engine.used, self._session
-        if (
-            kind == "step"
-            and self._run
-            and used[0] is self._used[0]
-            and used[1] is self._used[1]
-            and self._said is self._settings
-            and session.status == "running"
-        ):
+        session = self._session
+        used = session.core.used
+        if kind == "step" and self._run and used is self._last and session.status == "running":
             self._steps += 1
             return
         with self._lock:
@@ -88,14 +96,15 @@ class Journal:
                 kind == "status" and self._run and not (session.core.control and session.core.control.active)
             ):
                 self._lines, self._run = self._ended(), None
-            elif kind in ("loss", "optimizer"):
-                self._settings = self._settings_now()
             elif kind == "reset":
                 self._lines.append("session.reset()")
             elif kind == "graph":
                 call, before = session.model.core.operations[-1]
-                self._lines += [self._choice(before)] * (before != self._used[1]) + [f"model.{call}"]
-                self._used, self._choices = (self._used[0], session.model.core.trainable), {}
+                if call:  # Without one, `read_data` did it, and has its own line.
+                    choice = [] if before == self._used[1] else [self._choice(before)]
+                    self._lines += [*choice, f"model.{call}"]
+                    self._used = self._used[0], session.model.core.trainable
+                self._choices = {}
             elif kind == "trainable":
                 self._choice(session.model.core.trainable)  # While the model still has these names.
 
@@ -112,40 +121,43 @@ class Journal:
             session = self._session
             return [
                 *(self._ended() if self._run else self._lines),
-                *self._changes(session.optimizer, session.model.core.trainable),
+                *self._changes(
+                    present_settings_code(session), session.optimizer, session.model.core.trainable
+                ),
             ]
 
-    def _step(self, used: tuple[Optimizer, frozenset[str]]) -> None:
+    def _step(self, used: StepSettings) -> None:
+        """The session's own settings are not read here: another thread may have assigned new ones."""
         session = self._session
-        control, changes = session.core.control, self._changes(*used)
+        control, settings = session.core.control, settings_code(used.losses, used.accumulate)
+        changes = self._changes(settings, used.optimizer, used.trainable)
         in_run = control is not None and control.active and control.thread is threading.current_thread()
         if self._run and (changes or not in_run):
-            self._lines += [f"session.advance({self._steps})"] * bool(self._steps)
+            self._lines += self._advance()
             self._steps = 0
         self._lines += changes
-        self._used, self._said = used, self._settings
+        self._last, self._used, self._said = used, (used.optimizer, used.trainable), settings
         if not in_run:
             if self._lines[-1:] != [comment := "# Steps that were taken in Python go here."]:
                 self._lines.append(comment)
             return
         if self._run is None:
-            self._run, self._run_line, self._steps = session.core.loop, len(self._lines), 0
+            self._run, self._run_line, self._steps = session.core.run, len(self._lines), 0
             self._call = self._arguments()
             self._lines.append(f"session.start({self._call}, paused=True)")
         self._steps += 1
 
     def _ended(self) -> list[str]:
-        lines, finished = self._lines, self._session.status == "finished"
+        lines = self._lines
+        finished = self._session.status == "finished" or stopped_early(self._session)
         if finished and self._run_line == len(lines) - 1:
             return [*lines[:-1], f"session.fit({self._call})"]
-        return [
-            *lines,
-            *(
-                ["session.resume()", "session.wait()"]
-                if finished
-                else [f"session.advance({self._steps})"] * bool(self._steps) + ["session.stop()"]
-            ),
-        ]
+        if finished:
+            return [*lines, "session.resume()", "session.wait()"]
+        return [*lines, *self._advance(), "session.stop()"]
+
+    def _advance(self) -> list[str]:
+        return [f"session.advance({self._steps})"] if self._steps else []
 
     def _arguments(self) -> str:
         assert self._run is not None
@@ -158,17 +170,19 @@ class Journal:
                 parts.append(f"{name}={value!r}")
             elif name == "data" or (name == "validation" and value is not None):
                 parts.append(self._name_of(name, value))
+            elif name == "callbacks" and type(value) is StopEarly:
+                parts.append(f"callbacks=ortlab.EarlyStopping(patience={value.patience})")
             elif name == "callbacks" and value and name in self._names:
                 parts.append(f"callbacks={self._name_of(name, value)}")
         return ", ".join(parts)
 
     def _name_of(self, role: str, value: Any) -> str:
         """A cell may pass the same arrays in a new tuple, or other data altogether."""
-        given = next((name for name, each in self._names.items() if _same(each, value)), None)
+        given = next((name for name, each in self._names.items() if same_objects(each, value)), None)
         if given in ("data", "validation") and self._reading:
             return given
         for name, each in self._objects.items():
-            if _same(each, value):
+            if same_objects(each, value):
                 return name
         read = any(line.startswith("data, validation = ") for line in self._lines)
         name, number = given or f"{role}_2", 2
@@ -177,14 +191,6 @@ class Journal:
         self._objects[name] = value if given or len(self._objects) < _MOST_OBJECTS else object()
         return name
 
-    def _settings_now(self) -> list[str]:
-        try:
-            loss = loss_code(self._session.loss)
-        except Error:  # It is on an output that has gone, so another must be set before the next step.
-            loss = None
-        setting = f"session.loss = {loss}" if loss else "# Here the loss was set in Python."
-        return [setting, f"session.accumulate = {self._session.accumulate}"]
-
     def _choice(self, trainable: frozenset[str]) -> str:
         if trainable not in self._choices:
             self._choices = dict(list(self._choices.items())[-3:]) | {
@@ -192,26 +198,20 @@ class Journal:
             }
         return self._choices[trainable]
 
-    def _changes(self, optimizer: Optimizer | None, trainable: frozenset[str]) -> list[str]:
-        lines = [line for line in self._settings if line not in self._said]
+    def _changes(
+        self, settings: list[str], optimizer: Optimizer | None, trainable: frozenset[str]
+    ) -> list[str]:
+        lines = [line for line in settings if line not in self._said]
         if trainable != self._used[1]:
             lines.append(self._choice(trainable))
         if optimizer is not None and optimizer != self._used[0]:
-            written = is_writable(optimizer) or type(optimizer) in DEFINED.values()
+            written = is_writable(optimizer) or type(optimizer) in defined(Optimizer).values()
             lines.append(
                 f"session.optimizer = {code_of(optimizer)}"
                 if written
                 else "# Here the optimizer was set in Python."
             )
         return lines
-
-
-def _same(a: Any, b: Any) -> bool:
-    if isinstance(a, tuple) and isinstance(b, tuple) and len(a) == len(b):
-        return all(map(_same, a, b))
-    if isinstance(a, dict) and isinstance(b, dict) and a.keys() == b.keys():
-        return all(_same(a[key], b[key]) for key in a)
-    return a is b
 
 
 def trainable_code(model: Model, trainable: frozenset[str]) -> str:

@@ -1,83 +1,111 @@
 """A model as it first was, and its finished runs, to compare and to go back to."""
 
+import copy
+import itertools
+import math
 import weakref
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from ortlab.api.model import Model
 from ortlab.api.session import Session
-from ortlab.base.errors import DivergedError, UnknownNameError, UsageError, suggestion
+from ortlab.apps.data_split import DataSplit
 from ortlab.graph.signature import Array
+from ortlab.losses.term import detached
 from ortlab.model.tensor import Tensor
 from ortlab.training.history import History
 
-MOST_RUNS = 20
-_RUINED = 10  # Times the first loss.
+_MOST_SPLITS = 12  # That a model's weights are known to have trained on. Each keeps its data alive.
 
 
-class Form:
+class Structure:
     """All of a model but its weights' values."""
 
     def __init__(self, model: Model) -> None:
         core = model.core
         self.contents, self.trainable, self._head = core.contents, core.trainable, core.head
-        self._schema = core.schema.copy()
+        self._preprocessor = core.preprocessor.copy()
         self._copies = [(tensor, dict(tensor.copies)) for tensor in core.contents.tensors]
 
     def restore(self, session: Session) -> None:
         core = session.model.core
-        core.schema.restore(self._schema)
+        core.preprocessor.restore(self._preprocessor)
         if core.contents is not self.contents:
-            session.core.engine.follow_graph()
+            session.core.follow_graph()
             with core.toggling, core.lock:
                 for tensor, copies in self._copies:
                     tensor.copies = dict(copies)
                 core.head = self._head
                 core.adopt(self.contents, self.trainable, "")
-            session.core.engine.follow_graph()
+            session.core.follow_graph()
             core.events.emit("graph")
             core.events.emit("trainable")
         session.model.train_only(*self.trainable)
 
 
 @dataclass(eq=False)
-class Run:
-    """`weights` are those that had changed by its end, or None if they are not kept."""
+class KeptRun:
+    """A run at its end. `weights` are those that had changed by then, or None if they are not kept.
+
+    `scores` are those of exactly these weights on `split`. `trained_on` is all that they have learned from.
+    """
 
     history: History
+    steps: int
     settings: str
-    form: Form = field(repr=False)
-    record: Any = field(repr=False)  # The journal's, from which its script is written.
+    split: DataSplit = field(repr=False)
+    trained_on: list[DataSplit] = field(repr=False)
+    structure: Structure = field(repr=False)
+    record: Any = field(repr=False)  # The opening and the journal's record, from which its script is written.
+    failed: bool = False  # On a number that is not finite.
+    scores: dict[str, float] | None = None
     weights: dict[Tensor, Array] | None = field(default=None, repr=False)
+    number: int = 0  # Orders the runs of all models.
 
     @property
     def bytes(self) -> int:
         return sum(array.nbytes for array in (self.weights or {}).values())
 
+    @property
+    def diverged(self) -> bool:
+        return self.failed or has_diverged(self.history.loss[: self.steps], (self.scores or {}).get("loss"))
 
-class Shelf:
-    """One for each model, so that it outlasts a Workbench and a session. It keeps neither alive.
+
+def has_diverged(losses: Sequence[float], final: float | None = None) -> bool:
+    """Whether the loss ends far above its start, or has exploded and ends no better than it began."""
+    if not losses:
+        return False
+    first, last = abs(losses[0]), min(losses[-3:]) if final is None else final
+    exploded = max(losses) > 100 * max(first, 0.1)
+    return not math.isfinite(last) or last > 10 * max(first, 1) or (exploded and last > 0.9 * first)
+
+
+class RunStore:
+    """Stores a model's original weights and finished runs. Holds the model and its sessions weakly.
 
     A weight is copied only when it is about to change, and the copy is shared with the session's.
     """
 
     def __init__(self, session: Session) -> None:
-        self.original = Form(session.model)
+        self.original = Structure(session.model)
         self.original_record: Any = None
-        self.runs: dict[str, Run] = {}
-        self.budget = 0
-        self.latest: Run | None = None  # The run that the session is at, as of its last pause or end.
-        self._first = dict(session.core.engine.first_values.values)
-        self._snapshot, self._count = weakref.ref(session.core.engine.first_values), 0
+        self.runs: dict[str, KeptRun] = {}
+        self.latest: KeptRun | None = None  # The session's run as of its last pause or end, until it is kept.
+        self.trained_on: list[DataSplit] = []  # What the model's present weights have learned from.
+        self.first_trained_on: list[DataSplit] = []  # The same for the session's first weights.
+        self._first = dict(session.core.first_values.values)
+        self._snapshot = weakref.ref(session.core.first_values)
+        self._at_latest: dict[Tensor, Array] | None = None  # Its weights that have changed since.
         self._sound: dict[Tensor, Array] | None = None  # The first weights of a session that diverged.
+        self._kept_at: tuple[History | None, int] = None, 0
         session.model.core.watch(self)
 
     @classmethod
-    def of(cls, session: Session) -> "Shelf":
-        if session.model.core not in _SHELVES:
-            _SHELVES[session.model.core] = cls(session)
-        return _SHELVES[session.model.core]
+    def of(cls, session: Session) -> "RunStore":
+        if session.model.core not in _STORES:
+            _STORES[session.model.core] = cls(session)
+        return _STORES[session.model.core]
 
     def before_change(self, tensors: Collection[Tensor]) -> None:
         if snapshot := self._snapshot():
@@ -85,84 +113,108 @@ class Shelf:
         for tensor in tensors:
             if tensor not in self._first:
                 self._first[tensor] = snapshot.values[tensor] if snapshot else tensor.array.copy()
+            if (saved := self._at_latest) is not None and tensor not in saved:
+                saved[tensor] = tensor.array.copy()
+
+    def serves(self, session: Session) -> bool:
+        return self._snapshot() is session.core.first_values
 
     def serve(self, session: Session) -> bool:
-        """Call for each new Workbench. Returns whether the session inherits sound first weights, which
-        it does if it is new and an earlier one left the model ruined."""
-        snapshot = session.core.engine.first_values
-        if self._snapshot() is snapshot:
-            return False
+        """Call for a new session. If the last one diverged, it gets that one's first weights for its own.
+
+        Returns whether it did.
+        """
+        snapshot = session.core.first_values
         self._snapshot, sound, self._sound = weakref.ref(snapshot), self._sound, None
-        self.keep(session.model if not session.history.loss else None)
         if sound is None or session.history.loss or snapshot.values:
+            self.first_trained_on = self.trained_on
             return False
         present = set(session.model.core.contents.tensors)
         snapshot.values.update({tensor: array for tensor, array in sound.items() if tensor in present})
         return True
 
-    def note(self, session: Session, settings: str, record: Any) -> None:
-        """Call when a run pauses or ends."""
-        losses, control = session.history.loss, session.core.control
-        if losses:
-            self.latest = Run(session.history, settings, Form(session.model), record)
-        diverged = control is not None and isinstance(control.error, DivergedError)
-        ruined = diverged or (bool(losses) and abs(losses[-1]) > _RUINED * max(abs(losses[0]), 1))
-        self._sound = dict(session.core.engine.first_values.values) if ruined else None
+    def has_new_steps(self, history: History) -> bool:
+        """Whether it has any that no kept run has."""
+        kept, steps = self._kept_at
+        return len(history.loss) > (steps if kept is history else 0)
 
-    def keep(self, model: Model | None) -> None:
-        """Shelve the latest run, with the weights of `model`. Older runs give up theirs to make room."""
-        run, self.latest, self._sound = self.latest, None, None
-        if run is None:
-            return
-        changed = [tensor for tensor in run.form.contents.tensors if tensor in self._first]
-        if model is not None and (needed := sum(4 * tensor.size for tensor in changed)) <= self.budget:
-            for older in self.runs.values():
-                if self.used + needed > self.budget:
-                    older.weights = None
-            with model.core.lock:
-                run.weights = {tensor: tensor.array.copy() for tensor in changed}
-        while (name := f"run {self._count + 1}") in self.runs:
-            self._count += 1
-        self._count += 1
-        self.runs = dict([*self.runs.items(), (name, run)][-MOST_RUNS:])
+    def learn_from(self, split: DataSplit) -> None:
+        if split not in self.trained_on:
+            self.trained_on = [*self.trained_on, split][-_MOST_SPLITS:]
+
+    def note(self, session: Session, run: KeptRun) -> None:
+        """Makes `run` the latest. Its weights are the model's present ones, whatever changes them later."""
+        with session.model.core.lock:
+            if (last := self.latest) and last.history is run.history and last.steps == run.steps:
+                run.scores = last.scores if self.is_at_latest and last.split is run.split else None
+            self.latest, self._at_latest = run, {}
+            session.model.core.watch(self)
+        self.judge(session)
+
+    def judge(self, session: Session) -> None:
+        diverged = self.latest is not None and self.latest.diverged
+        self._sound = dict(session.core.first_values.values) if diverged else None
 
     @property
-    def used(self) -> int:
-        return sum(run.bytes for run in self.runs.values())
+    def is_at_latest(self) -> bool:
+        """Whether the model still has the weights of the latest run."""
+        return self._at_latest == {}
 
-    def find(self, name: str) -> Run:
-        if name not in self.runs:
-            raise UnknownNameError(f"There is no run {name!r}. {suggestion(str(name), self.runs)}")
-        return self.runs[name]
+    def go_on(self) -> None:
+        """The run takes more steps, so the weights at its last pause need no copy."""
+        self._at_latest = None
 
-    def rename(self, name: str, new: str) -> None:
-        if self.find(name) is not self.runs.get(new, self.runs[name]) or new in ("", "this run"):
-            raise UsageError(f"A run needs a name of its own, not {new!r}.")
-        self.runs = {new if key == name else key: run for key, run in self.runs.items()}
+    def bytes_to_keep(self, tensors: Iterable[Tensor]) -> int:
+        return sum(4 * tensor.size for tensor in tensors if tensor in self._first)
 
-    def bring_back(self, session: Session, form: Form, weights: dict[Tensor, Array] | None) -> None:
-        """Reset the session, with this graph and these weights. With None, they are the original ones."""
-        first_values, before = (
-            session.core.engine.first_values.values,
-            set(session.model.core.contents.tensors),
-        )
-        form.restore(session)
-        own = {tensor: self._first[tensor] for tensor in form.contents.tensors if tensor in self._first}
-        first_values.update({t: array for t, array in own.items() if weights is None or t not in before})
+    def keep(self, model: Model, name: str, with_weights: bool) -> KeptRun:
+        """Moves the latest run to `runs`."""
+        assert self.latest is not None
+        with model.core.lock:
+            run, saved, self.latest, self._at_latest = self.latest, self._at_latest, None, None
+            if with_weights and saved is not None:
+                changed = (tensor for tensor in run.structure.contents.tensors if tensor in self._first)
+                run.weights = {each: saved[each] if each in saved else each.array.copy() for each in changed}
+        self._kept_at = run.history, run.steps
+        run.history, run.number = _first_steps(run.history, run.steps), next(_NUMBERS)
+        self.runs = self.runs | {name: run}
+        return run
+
+    def bring_back(self, session: Session, run: KeptRun | None, weights: dict[Tensor, Array] | None) -> None:
+        """Resets the session, with the graph and the weights of `run`, or else the original ones."""
+        first_values, before = session.core.first_values.values, set(session.model.core.contents.tensors)
+        structure = run.structure if run else self.original
+        structure.restore(session)
+        own = {tensor: self._first[tensor] for tensor in structure.contents.tensors if tensor in self._first}
+        first_values.update({t: array for t, array in own.items() if run is None or t not in before})
+        if run is None:
+            self.first_trained_on = []
         session.reset()
-        if weights is not None:
-            session.model.core.assign(own | weights)
+        if run is not None:
+            session.model.core.assign(own | (weights or {}))
+        self.trained_on, self._sound = run.trained_on if run else [], None
 
 
-_SHELVES = weakref.WeakKeyDictionary[object, Shelf]()
+_STORES = weakref.WeakKeyDictionary[object, RunStore]()
+_NUMBERS = itertools.count(1)
+
+
+def _first_steps(history: History, steps: int) -> History:
+    """A copy, since the session's history goes on after a new head."""
+    cut = copy.copy(history)
+    cut.loss, cut.lr = history.loss[:steps], history.lr[:steps]
+    cut.epochs = [epoch for epoch in history.epochs if epoch["step"] <= steps]
+    cut.marks = [mark for mark in history.marks if mark[0] < steps]
+    cut.rates = {pattern: rates[:steps] for pattern, rates in history.rates.items()}
+    return cut
 
 
 def untrained(session: Session) -> Session:
     """A session with the same loss, on a copy of the model with the first weights."""
-    engine = session.core.engine
+    trainer = session.core
     with session.model.core.lock:
-        twin, first = session.model.copy(), engine.first_values.values
+        twin, first = session.model.copy(), trainer.first_values.values
         pairs = zip(session.model.core.contents.tensors, twin.core.contents.tensors, strict=True)
         twin.core.write({copy: first[tensor] for tensor, copy in pairs if tensor in first})
-    losses = [loss.detached() for loss in engine.objective.losses]
-    return Session(twin, losses, session.optimizer, threads=engine.threads)
+    losses = [detached(loss) for loss in trainer.objective.losses]
+    return Session(twin, losses, session.optimizer, threads=trainer.threads)

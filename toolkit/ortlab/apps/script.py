@@ -1,6 +1,5 @@
 """Turns a journal into a script that runs in a new process."""
 
-import dataclasses
 import os
 import secrets
 import shutil
@@ -12,38 +11,38 @@ from typing import Any
 
 import numpy as np
 
-from ortlab import losses
 from ortlab.api.session import Session
 from ortlab.base import files
+from ortlab.base.config import code_of, is_writable
 from ortlab.base.errors import Error
 from ortlab.graph.signature import Array
+from ortlab.losses.base import Loss
 from ortlab.model import custom_ops
 from ortlab.model.origin import Origin, origin_of
 from ortlab.runtime import python_ops
-from ortlab.training.source_code import is_writable
 
 MOST_BYTES = 256 * 2**20  # Of weights, and of data, that are copied for a script.
 _MOST_ARRAYS = 64
 
 
-def loss_code(loss: Any) -> str | None:
-    """None for a loss that holds code of the user's."""
-    if isinstance(loss, list):
-        parts = [loss_code(each) for each in loss]
-        return None if None in parts else f"[{', '.join(map(str, parts))}]"
-    if getattr(losses, type(loss).__name__, None) is not type(loss):
-        return None
-    given = {
-        f.name: getattr(loss, f.name)
-        for f in dataclasses.fields(loss)
-        if f.init and getattr(loss, f.name) is not f.default
-    }
-    if not all(isinstance(each, str | int | float | tuple | None) for each in given.values()):
-        return None
-    defaults = {f.name: f.default for f in dataclasses.fields(loss)}
-    return call_code(
-        f"ortlab.losses.{type(loss).__name__}", **{k: v for k, v in given.items() if v != defaults[k]}
-    )
+def loss_code(*losses: Loss) -> str | None:
+    """None if they hold code of the user's, or if there are none."""
+    given = losses[0] if len(losses) == 1 else list(losses)
+    return code_of(given) if losses and is_writable(given) else None
+
+
+def settings_code(losses: Sequence[Loss], accumulate: int) -> list[str]:
+    loss = loss_code(*losses)
+    setting = f"session.loss = {loss}" if loss else "# Here the loss was set in Python."
+    return [setting, f"session.accumulate = {accumulate}"]
+
+
+def present_settings_code(session: Session) -> list[str]:
+    try:
+        losses = session.core.objective.losses
+    except Error:  # They are on an output that has gone, so others must be set before the next step.
+        losses = []
+    return settings_code(losses, session.accumulate)
 
 
 def call_code(function: str, *written: str, **options: Any) -> str:
@@ -54,32 +53,46 @@ class Opening:
     """How a script comes by a session as this one is now: from the file that it came from, or from a copy.
 
     `made_by` is the code of a model that needs no file. `session_file` is where the session was just read.
+    `reading` is the line that reads the data, if the model is made from that.
     """
 
     def __init__(
-        self, session: Session, made_by: str | None = None, session_file: Origin | None = None
+        self,
+        session: Session,
+        home: Path,
+        made_by: str | None = None,
+        session_file: Origin | None = None,
+        reading: str | None = None,
     ) -> None:
-        engine, loss = session.core.engine, loss_code(session.loss)
+        trainer, loss = session.core, loss_code(*session.core.objective.losses)
+        self.settings = present_settings_code(session)
         self._copy: Path | None = None
-        self._origin = session_file or (None if session.history.loss else origin_of(session.model.core))
-        self.needs = ["loss"] * (loss is None)
-        self._folder = Path(f"ortlab-script-{secrets.token_hex(3)}").absolute()
-        self._functions = ["loss=loss"] * (loss is None) + ["metrics=None"] * bool(session.core.metrics)
+        self._origin = session_file or (
+            None if made_by or session.history.loss else origin_of(session.model.core)
+        )
+        self.needs = ["loss"] if loss is None else []
+        self._folder = home / f"ortlab-script-{secrets.token_hex(3)}"
+        self.reading = reading
+        self._functions = ["loss=loss"] if loss is None else []
+        if session.core.metrics:
+            self._functions.append("metrics=None")
         self._lines: list[str] = []
         if session_file:
             self._lines = self._loading(session_file.path)
         elif made_by or (self._origin and self._origin.is_intact()):
             if self._origin:
-                made_by = call_code("ortlab.load", repr(str(self._origin.path)), **self._origin.options)
+                made_by = call_code("ortlab.load", repr(self._origin.source), **self._origin.options)
             settings = {
-                "accumulate": (engine.accumulate, 1),
-                "seed": (engine.seed, 0),
-                "threads": (engine.threads, None),
+                "accumulate": (trainer.accumulate, 1),
+                "seed": (trainer.seed, 0),
+                "threads": (trainer.threads, None),
                 "device": (session.device, "cpu"),
             }
             given = {name: value for name, (value, usual) in settings.items() if value != usual}
             making = call_code("ortlab.Session", "model", f"loss={loss or 'loss'}", **given)
             self._lines = [f"model = {made_by}", f"session = {making}"]
+            if reading:
+                self._lines.insert(0, reading)
         else:
             self._origin = None
             self._save_a_copy(session)
@@ -151,8 +164,8 @@ def script_of(opening: Opening, lines: Sequence[str], given: Mapping[str, Any], 
     needs += [f"the Python op {op}" for _, op in python_ops.FORWARDS]
     libraries = [each.name if each.name.isidentifier() else each.path for each in custom_ops.registered()]
     parts = [
-        [f"# Define first: {', '.join(needs)}."] * bool(needs),
-        ["import numpy as np"] * bool(arrays) + ["import ortlab"],
+        [f"# Define first: {', '.join(needs)}."] if needs else [],
+        ["import numpy as np", "import ortlab"] if arrays else ["import ortlab"],
         [f"ortlab.extensions.register({each!r})" for each in libraries],
         reading,
         [*opening.lines(), *lines],

@@ -7,7 +7,7 @@ import traitlets
 
 from ortlab.api.session import Session
 from ortlab.apps.journal import Journal
-from ortlab.apps.script import Opening, script_of
+from ortlab.apps.project import Project
 from ortlab.model import custom_ops
 from ortlab.widgets.throttle import Throttle
 from ortlab.widgets.view import View, script
@@ -58,22 +58,38 @@ class CodeView(View):
         self.text = self.code
 
 
-class ScriptView(CodeView):
-    """Shows a script that needs nothing from the notebook but, at most, its data."""
+class ScriptView(View):
+    """Shows a project's script, which needs nothing from the notebook but, at most, its data."""
 
-    def __init__(self, session: Session, names: Mapping[str, Any], opening: Opening) -> None:
-        self.opening = opening
-        super().__init__(session, names, ["model = session.model"])
-        self.has_copies = True
+    _esm = script("code_view")
+    text = traitlets.Unicode().tag(sync=True)
+    has_copies = traitlets.Bool(True).tag(sync=True)
 
-    def script(self, keep: bool) -> str:
-        return script_of(self.opening, self.journal.code(), self.journal.objects(), keep)
+    def __init__(self, project: Project) -> None:
+        self._project, self._is_open, self._throttle = project, False, Throttle(self._refresh)
+        session = project.session
+        super().__init__(project.events, session.core.events, session.model.core.events, custom_ops.EVENTS)
+        self._attach()
+
+    def show(self, is_open: bool) -> None:
+        self._is_open = is_open
+        self._changed("shown")
+
+    def _attach(self) -> None:
+        super()._attach()
+        self._undo.append(self._throttle.cancel)
+
+    def _follows_a_run(self) -> bool:
+        return self._project.session.status == "running"
+
+    def _changed(self, kind: str) -> None:
+        if self._is_open and kind not in ("epoch", "update_norms", "values"):
+            self._throttle.request()
 
     def _refresh(self) -> None:
-        self.text = self.script(keep=False)
+        self.text = self._project.script()
 
     def _on_export(self, how: str) -> None:
-        text = self.script(keep=True)
-        folder = self.opening.keep()
+        text, folder = self._project.script(keep=True), self._project.opening.keep()
         self._notice = f"The script reads copies in {folder}." if folder.exists() else ""
         self.send({"how": how, "text": text})

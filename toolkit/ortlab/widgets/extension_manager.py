@@ -9,8 +9,10 @@ from typing import Any
 import traitlets
 
 from ortlab.api.model import Model
+from ortlab.base.errors import UsageError
 from ortlab.model import custom_ops
 from ortlab.runtime import op_support, python_ops
+from ortlab.widgets import front_end
 from ortlab.widgets.view import View, expect, script
 
 
@@ -34,6 +36,7 @@ class ExtensionManager(View):
 
     def __init__(self, model: Model | None = None) -> None:
         self._model = None if model is None else expect(model, Model, "ExtensionManager")
+        self._is_locked = front_end.served_folder() is not None
         super().__init__(custom_ops.EVENTS)
         self._attach()
         self._changed("extensions")
@@ -56,6 +59,7 @@ class ExtensionManager(View):
             "python": sorted(op for _, op in python_ops.FORWARDS),
             "missing": [each._asdict() for each in missing],
             "satisfied": self._model is not None and not missing,
+            "is_locked": self._is_locked,
             "offered": [package]
             if importlib.util.find_spec(package) and all(each.name != package for each in libraries)
             else [],
@@ -67,10 +71,21 @@ class ExtensionManager(View):
         finally:
             self.send("answered")  # A trial takes a moment, for which the page disables its buttons.
 
+    def _lock(self) -> None:
+        """A library is code, and a served page's visitor may run none."""
+        self._is_locked = True
+        self._changed("extensions")
+
+    def _refuse_if_locked(self) -> None:
+        if self._is_locked:
+            raise UsageError("On this page, only the notebook's own code can add or remove an op library.")
+
     def _on_register(self, library: str) -> None:
+        self._refuse_if_locked()
         custom_ops.register(library.strip().strip("\"'"))  # File managers copy a path in quotes.
 
     def _on_remove(self, path: str) -> None:
+        self._refuse_if_locked()
         custom_ops.remove(path)
 
     def _still(self) -> dict[str, Any]:

@@ -5,7 +5,8 @@ from typing import Any
 import traitlets
 
 from ortlab.api.model import Model
-from ortlab.api.session import Session
+from ortlab.apps import fitting
+from ortlab.apps.project import Project
 from ortlab.base.tables import shown
 from ortlab.finetuning import adapters, new_head
 from ortlab.widgets.view import ModelView, script
@@ -22,10 +23,11 @@ class FineTuner(ModelView):
     _esm = script("fine_tuner")
     state: Any = traitlets.Dict().tag(sync=True)
 
-    def __init__(self, session: Session, classes: int) -> None:
-        super().__init__(session, "Workbench")
-        self._classes, self._contents = classes, None
-        self._sources.append(session.core.events)
+    def __init__(self, project: Project) -> None:
+        super().__init__(project.session, "Workbench")
+        self._project, self._contents = project, None
+        self._offer = fitting.wanted_by(project.arguments["data"], project.arguments["validation"])
+        self._sources.append(project.session.core.events)
         self._attach()
         self._changed("trainable")
 
@@ -41,18 +43,24 @@ class FineTuner(ModelView):
                 if any(each[1:-1] in name for name in model.parameters)
             ]
             count = len(adapters.thin(model.core.contents)) // 2
-            head = [f"A new head: {shown(', '.join(sorted(model.core.head)), 80)}"] * bool(model.core.head)
+            done = [f"A new head: {shown(', '.join(sorted(model.core.head)), 80)}"] if model.core.head else []
+            if count:
+                done.append(f"{count:,} adapter{'s' if count > 1 else ''}")
             self.state = {
                 "has_head": has_head(model),
-                "classes": self._classes,
+                "classes": self._offer.width if self._offer else 2,
                 "patterns": " ".join(attention) or "*",
-                "done": head + [f"{count:,} adapter{'s' * (count > 1)}"] * bool(count),
+                "done": done,
             }
 
     def _on_head(self, classes: Any) -> None:
+        self._project.ask_before_keeping()
         with self._showing_warnings():
-            self._model.replace_head(classes)
+            self._model.replace_head(
+                self._offer.classes if self._offer and self._offer.width == classes else classes
+            )
 
     def _on_lora(self, patterns: str, rank: Any) -> None:
+        self._project.ask_before_keeping()
         with self._showing_warnings():
             self._model.add_lora(*patterns.split(), rank=rank)

@@ -45,16 +45,16 @@ class HealthView(MeasuringView):
         super()._changed(kind)
 
     def _measure(self) -> None:
-        session, engine = self._session, self._session.core.engine
+        session, trainer = self._session, self._session.core
         if (
             key := (session.model.core.contents, id(session.history), session.loss)
         ) != self._readings_are_for:
             self._batch, self._readings = self._first_batch(session), []
             if session.history.loss:  # The tab was closed then, but the first weights are still there.
                 twin = untrained(session)
-                self._readings = [Examiner(twin.core.engine).examine(self._first_batch(twin))]
+                self._readings = [Examiner(twin.core).examine(self._first_batch(twin))]
             self._readings_are_for = key
-        examiner = self._examiner = self._examiner or Examiner(engine)
+        examiner = self._examiner = self._examiner or Examiner(trainer)
         health = examiner.examine(self._batch)
         readings = [*(each for each in self._readings if each.step < health.step), health]
         self._readings = readings = (
@@ -89,7 +89,7 @@ class HealthView(MeasuringView):
         data, size = self._arguments["data"], self._arguments["batch_size"]
         if isinstance(data, Iterator):
             raise DataError("An iterator gives its batches once, and training needs them. Pass a list.")
-        return next(iter(as_source(session.core.engine, data, size, shuffle=True, learn=True).epoch(0)))
+        return next(iter(as_source(session.core, data, size, shuffle=True, learn=True).epoch(0)))
 
     def _mark(self, notes: dict[str, str]) -> None:
         if notes != self._marked:

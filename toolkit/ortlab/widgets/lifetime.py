@@ -4,12 +4,13 @@ ipywidgets keeps every widget for good, and with it the session and the model. H
 any longer is put to sleep, so that it can be freed. If the user still has it, showing it wakes it.
 """
 
+import functools
 import weakref
 from typing import Any
 
 import ipywidgets
-from IPython.core.getipython import get_ipython
-from ipywidgets.widgets import widget as widget_module
+
+from ortlab.widgets import front_end
 
 _CELLS: weakref.WeakKeyDictionary[Any, set[str | None]] = weakref.WeakKeyDictionary()
 _ASLEEP = weakref.WeakSet[Any]()
@@ -19,18 +20,14 @@ def shown(widget: Any) -> None:
     """Call when `widget`, or a box of the user's that holds some, is about to be displayed."""
     if hasattr(widget, "_wake"):
         widget._wake()
-    shell: Any = get_ipython()
-    if not hasattr(shell, "kernel"):
-        return
-    if _before_cell not in shell.events.callbacks["pre_run_cell"]:
-        shell.events.register("pre_run_cell", _before_cell)
-    _CELLS.setdefault(widget, set()).add(cell_id())
+    if front_end.has_kernel():
+        _follow_cells()
+        _CELLS.setdefault(widget, set()).add(front_end.cell_id())
 
 
-def cell_id() -> str | None:
-    """That of the running cell, if the front end tells it."""
-    shell: Any = get_ipython()
-    return shell.kernel.get_parent().get("metadata", {}).get("cellId")  # type: ignore[no-any-return]
+@functools.cache
+def _follow_cells() -> None:
+    front_end.before_each_cell(_before_cell)
 
 
 def _before_cell(info: Any) -> None:
@@ -65,9 +62,7 @@ def _may_be_seen(widget: Any) -> bool:
 
 
 def _holders(widget: Any) -> list[Any]:
-    opened = getattr(widget_module, "_instances", None)
-    opened = ipywidgets.Widget.widgets if opened is None else opened  # In ipywidgets 7.
-    return [other for other in list(opened.values()) if widget in getattr(other, "children", ())]
+    return [other for other in front_end.open_widgets() if widget in getattr(other, "children", ())]
 
 
 def is_asleep(widget: Any) -> bool:
@@ -85,11 +80,8 @@ def disconnect(widget: Any) -> None:
 
 
 def reconnect(widget: Any) -> bool:
-    """Whether it was asleep."""
+    """Whether it was asleep. It connects when it is next shown."""
     if widget not in _ASLEEP:
         return False
     _ASLEEP.remove(widget)
-    if not hasattr(widget, "_join"):  # A view connects when it is next shown.
-        widget.layout.open()
-        widget.open()
     return True

@@ -214,7 +214,7 @@ class LossPlot(View):
             next(iter(runs.values()), _Run([])).given,
         )
         loop = (
-            first.core.loop if isinstance(first, Session) and first.status in ("running", "paused") else None
+            first.core.run if isinstance(first, Session) and first.status in ("running", "paused") else None
         )
         marks = [mark for mark in self.history.marks if not window or window[0] <= mark[0] <= window[1]]
         self.data = {

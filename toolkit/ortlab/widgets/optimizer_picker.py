@@ -10,11 +10,11 @@ from typing import Any
 import traitlets
 
 from ortlab.api.session import Session
+from ortlab.apps import optimizer_form as forms
+from ortlab.base.config import code_of
 from ortlab.base.errors import Error, UsageError
 from ortlab.optim import base
 from ortlab.schedules import Schedule, rate_at
-from ortlab.training.source_code import SCHEDULES, code_of
-from ortlab.widgets import optimizer_form as forms
 from ortlab.widgets.throttle import Throttle
 from ortlab.widgets.view import View, expect, script
 
@@ -92,11 +92,11 @@ class OptimizerPicker(View):
         return max(rate.span, made) if isinstance(rate, Schedule) else max(2 * made, _USUAL_UPDATES)
 
     def _updates_made(self) -> int:
-        return self._session.core.engine.progress.state.updates
+        return self._session.core.state.optimizer.updates
 
     def _steps_ahead(self) -> int | None:
         """Those left in the run; or, with none, as many as the last one had."""
-        session, loop = self._session, self._session.core.loop
+        session, loop = self._session, self._session.core.run
         if loop is None or not loop.steps:
             return None
         active = session.status in ("running", "paused")
@@ -131,9 +131,11 @@ class OptimizerPicker(View):
         self.faults = {}
 
     def _on_schedule(self, schedule: str) -> None:
-        fitted = schedule in SCHEDULES
-        place = self._place() if fitted else ()
-        self._assign(forms.with_schedule(self._session.optimizer, schedule, *place), fitted)
+        optimizer, fitted = self._session.optimizer, schedule in forms.SCHEDULES
+        place: tuple[int, ...] = self._place() if fitted else ()
+        if fitted and not self._is_fitted() and (own := forms.place_of(optimizer)):
+            place, fitted = own, False  # The user has said where it lies, in Python or by typing.
+        self._assign(forms.with_schedule(optimizer, schedule, *place), fitted)
         self.faults = {}
 
     def _on_field(self, name: str, text: str) -> None:

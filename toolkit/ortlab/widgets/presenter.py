@@ -4,14 +4,13 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from IPython.display import display
-
 from ortlab.api.model import Model
 from ortlab.api.session import Session
 from ortlab.drawing.explorer import Explorer
 from ortlab.drawing.figures import history_figure, png_of, rate_figure, sweep_figure, timing_figure
 from ortlab.drawing.graph_picture import GraphPicture
 from ortlab.drawing.report_figure import report_figure
+from ortlab.widgets import front_end
 from ortlab.widgets.loss_plot import SessionPlot
 
 __all__ = [
@@ -38,7 +37,7 @@ def model_bundle(model: Model) -> dict[str, Any]:
 def live_curve(session: Session) -> Iterator[None]:
     """Shows a plot that follows this run, and then stays as it is, with a picture for the saved notebook."""
     plot = SessionPlot(session)
-    display(plot)  # type: ignore[no-untyped-call]
+    front_end.show(plot)
     try:
         yield
     finally:
@@ -57,7 +56,7 @@ def counter(total: int, noun: str) -> Iterator[Callable[[], None]]:
     def advance() -> None:
         nonlocal done
         done += 1
-        handle.update(bundle(), raw=True)
+        update(bundle())
 
-    handle = display(bundle(), raw=True, display_id=True)  # type: ignore[no-untyped-call]
+    update = front_end.show_bundle(bundle())
     yield advance

@@ -17,6 +17,9 @@ class RateFinder(MeasuringView):
         self._use, self._kind = use, type(session.optimizer)
         super().__init__(session, arguments)
 
+    def _listens_when_closed(self) -> bool:
+        return True
+
     def _changed(self, kind: str) -> None:
         other_kind = kind == "optimizer" and type(self._session.optimizer) is not self._kind
         if other_kind or kind in ("reset", "graph", "loss", "trainable", "extensions"):

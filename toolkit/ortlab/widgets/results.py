@@ -1,7 +1,5 @@
 """`session.report`, before training and now."""
 
-import base64
-import io
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -9,12 +7,12 @@ from typing import Any
 import numpy as np
 import traitlets
 
-from ortlab.api.session import Session
+from ortlab.apps.data_preview import as_page
+from ortlab.apps.project import Project
 from ortlab.apps.run_store import untrained
 from ortlab.base.errors import DataError
 from ortlab.base.tables import shown
-from ortlab.inspection.report import SHOWN, Report, caption
-from ortlab.inspection.samples import Sample
+from ortlab.inspection.report import SHOWN, Report, caption, has_sample_losses
 from ortlab.widgets.view import script, style
 from ortlab.widgets.worker import MeasuringView
 
@@ -26,12 +24,13 @@ class Results(MeasuringView):
     _css = style("workbench")
     cell: Any = traitlets.Dict().tag(sync=True)
 
-    def __init__(self, session: Session, arguments: dict[str, Any]) -> None:
+    def __init__(self, project: Project) -> None:
+        self._project = project
         self._reports: dict[str, Report] = {}
         self._before: Report | None = None
         self._before_is_for: object = None
         self._cell: tuple[str, int, int] | None = None
-        super().__init__(session, arguments)
+        super().__init__(project.session, project.arguments)
 
     def _measure(self) -> None:
         session, held_out = self._session, self._arguments["validation"]
@@ -40,9 +39,9 @@ class Results(MeasuringView):
             raise DataError("An iterator gives its batches once, and training needs them. Pass a list.")
         steps, core = len(session.history.loss), session.model.core
         reports = {"now": session.report(data, size)}
-        if session.core.engine.first_values.values:
+        if session.core.first_values.values:
             # A reset begins a new history, and may have changed which weights are the first.
-            key = core.contents, session.loss, id(session.history), dict(core.schema.classes)
+            key = core.contents, session.loss, id(session.history), dict(core.preprocessor.classes)
             if self._before is None or key != self._before_is_for:
                 self._before, self._before_is_for = untrained(session).report(data, size), key
             if steps or not np.array_equal(self._before.losses, reports["now"].losses):
@@ -52,13 +51,21 @@ class Results(MeasuringView):
         chosen = reports["now"]._tally.busiest(_MOST_CLASSES) if reports["now"].task == "classes" else []
         with self.hold_sync():
             self.state = {
-                "about": f"{len(reports['now'].losses):,} "
-                + ("training samples, since none are held out" if held_out is None else "held-out samples"),
+                "about": f"{len(reports['now'].losses):,} {self._samples_are()}",
                 "sides": [
                     {"key": key, "title": titles[key]} | _side(each, chosen) for key, each in reports.items()
                 ],
             }
             self._show_cell()
+
+    def _samples_are(self) -> str:
+        if self._arguments["validation"] is None:
+            return "training samples, since none are held out"
+        return (
+            "samples, some of which were trained on"
+            if self._project.holds_out_trained_samples
+            else "held-out samples"
+        )
 
     def _on_cell(self, side: str | None, true: int = 0, predicted: int = 0) -> None:
         self._cell = None if side is None else (side, true, predicted)
@@ -91,7 +98,7 @@ def _side(report: Report, chosen: list[int]) -> dict[str, Any]:
         "scores": [
             [name, value if math.isfinite(value) else None] for name, value in report.scores().items()
         ],
-        "worst": _samples(report, report.worst(_WORST)),
+        "worst": _samples(report, report.worst(_WORST)) if has_sample_losses(report) else [],
     }
     if report.task == "values":
         points = report._tally.points(600)
@@ -112,12 +119,3 @@ def _samples(report: Report, indices: Any) -> list[dict[str, Any]]:
         for at in indices.tolist()
         if at in report._samples
     ]
-
-
-def as_page(sample: Sample) -> dict[str, str]:
-    if sample.pixels is None:
-        return {"text": sample.text}
-    from PIL import Image
-
-    Image.fromarray(np.ascontiguousarray(sample.pixels)).save(file := io.BytesIO(), "png")
-    return {"image": f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"}

@@ -1,83 +1,62 @@
 """The buttons that drive a background run."""
 
-import re
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
 from typing import Any
 
 import traitlets
 
 from ortlab.api.session import Session
-from ortlab.base.errors import DivergedError, UsageError, whole_number
+from ortlab.apps.project import Project
+from ortlab.apps.runner import SETTINGS, Runner, stopped_early
+from ortlab.base.errors import DivergedError
+from ortlab.base.events import Events
 from ortlab.data.datasets import is_dataset
 from ortlab.model import custom_ops
 from ortlab.training.control import Control
-from ortlab.training.sources import as_source
 from ortlab.widgets.throttle import Throttle
 from ortlab.widgets.view import View, in_clicks, script
 
+_DIVERGED = "This run diverged, and its weights are of no use. Press Reset, and lower the learning rate."
 _MENDING = ("reset", "optimizer", "loss", "graph", "values", "trainable", "extensions")
 
 
 class RunControls(View):
-    """No handler waits for a step, so that a click is answered at once. `arguments` are those of `start`.
-
-    `before_run` is called before a run starts, with whether it is a new one. `reset` is the Reset button.
-    """
+    """Shows a `Runner`, with the speed of its run. `arguments` are those of `session.start`."""
 
     _esm = script("run_controls")
     state: Any = traitlets.Dict().tag(sync=True)
 
     def __init__(self, session: Session, arguments: dict[str, Any], endless: bool = False) -> None:
         self._endless, self._throttle = endless, Throttle(self._refresh)
-        self.before_run: Callable[[bool], None] = lambda is_new: None
         self._session, self._runs = session, 0
         super().__init__()
         self._go_over_to(session, arguments)
 
     def _go_over_to(self, session: Session, arguments: dict[str, Any]) -> None:
+        self._show(Runner(session, arguments))
+
+    def _show(self, runner: Runner, *sources: Events) -> None:
+        session = runner.session
         with self._switching():
-            self._session, self._arguments = session, arguments
-            self.reset: Callable[[], None] = session.reset
+            self._runner, self._session, self._arguments = runner, session, runner.arguments
             self._recent = deque[tuple[float, int]](maxlen=12)  # When steps ended, and which.
             self._last_step = (0.0, 0)
-            self._begun: Control | None = None
-            self._first_epoch = 0  # Of the run that Start began, which Start goes on with after Stop.
             self._latest = self._reported = session.core.control
-            self._away_from_first = self._is_starting = False
-            self._sources = [session.core.events, session.model.core.events, custom_ops.EVENTS]
+            self._sources = [session.core.events, session.model.core.events, custom_ops.EVENTS, *sources]
             self.error = self._notice = ""
         self._throttle.now()
 
+    @property
+    def _begun(self) -> Control | None:
+        return self._runner.begun
+
     def start(self) -> None:
-        if self._session.status == "paused":
-            self._session.resume()
-        elif self._session.status != "running":
+        if self._runner.is_active:
+            self._runner.start()
+        else:
             self._start(paused=False)
-
-    def allow_reset(self, notice: str) -> None:
-        """The weights are not the first ones, although there are no steps."""
-        self._away_from_first, self._notice = True, notice
-        self._throttle.now()
-
-    def steps_ahead(self) -> int | None:
-        """Those left in the run, or else those that Start would take. None for data of unknown length."""
-        session, loop = self._session, self._session.core.loop
-        if loop and session.status in ("running", "paused"):
-            return loop.steps and loop.first_step + loop.steps - len(session.history.loss)
-        engine, epochs = session.core.engine, self._epochs_left()
-        count = as_source(engine, self._arguments["data"], self._arguments["batch_size"], learn=True).count
-        done = engine.progress.cursor.batches if epochs else 0
-        return count and count * (epochs or self._arguments["epochs"]) - done
-
-    def _epochs_left(self) -> int:
-        """Of a run that was begun here and broken off; or 0."""
-        session = self._session
-        if self._begun is not session.core.control or session.status not in ("stopped", "failed"):
-            return 0
-        return max(self._first_epoch + int(self._arguments["epochs"]) - len(session.history.epochs), 0)
 
     def _attach(self) -> None:
         super()._attach()
@@ -88,13 +67,13 @@ class RunControls(View):
 
     def _changed(self, kind: str) -> None:
         if kind == "step":
-            self._last_step = time.monotonic(), self._session.core.engine.progress.steps
+            self._last_step = time.monotonic(), self._session.core.state.steps
             self._throttle.request()
             return
         if kind in ("status", "reset"):
             self._recent, self._last_step = deque(maxlen=12), (0.0, 0)
         if kind == "reset":
-            self._away_from_first, self._notice = False, ""
+            self._notice = ""
         diverged = self._reported is not None and isinstance(self._reported.error, DivergedError)
         if kind in (_MENDING[:5] if diverged else _MENDING):
             self.error = ""
@@ -110,7 +89,7 @@ class RunControls(View):
         return (recent[-1][1] - recent[0][1]) / seconds if seconds > 0 else None
 
     def _refresh(self) -> None:
-        session, loop, control = self._session, self._session.core.loop, self._session.core.control
+        session, loop, control = self._session, self._session.core.run, self._session.core.control
         steps, status, speed = len(session.history.loss), session.status, self._speed()
         total = loop.steps if loop is not None and not self._endless else None
         done = min(steps - loop.first_step, total) if loop and total else 0
@@ -118,7 +97,7 @@ class RunControls(View):
         with self.hold_sync():
             if control is not None and control is not self._latest:
                 self._latest, self.error = control, ""
-                self._runs += control is not self._begun and not self._is_starting
+                self._runs += control is not self._begun and not self._runner.is_starting
             active = control is not None and control.active
             self.state = {
                 "status": "stopping" if control and active and control.stopping() else status,
@@ -127,35 +106,30 @@ class RunControls(View):
                 "runs": self._runs,
                 "has_data": self._has_data(),
                 "endless": self._endless,
-                "can_reset": active or steps > 0 or status == "failed" or self._away_from_first,
+                "can_reset": active or steps > 0 or status == "failed",
                 "steps": steps,
                 "epochs": len(session.history.epochs),
                 "done": None if self._endless else done / total if total else float(status == "finished"),
                 "speed": speed if status == "running" else None,
                 "left": (total - done) / speed if total and speed and status == "running" else None,
-                "settings": {}
-                if self._endless
-                else {name: self._arguments[name] for name in ("epochs", "batch_size")},
+                "settings": {} if self._endless else {name: self._arguments[name] for name in SETTINGS},
                 "ready_batches": not isinstance(data, tuple | dict) and not is_dataset(data),
-            }
+            } | self._more_state()
             if control is not None and control.error is not None and control is not self._reported:
                 self._reported, self.error = control, self._explained(control.error)
 
     def _has_data(self) -> bool:
         return True
 
+    def _more_state(self) -> dict[str, Any]:
+        return {}
+
     def _start(self, paused: bool) -> None:
-        left, self._is_starting = self._epochs_left(), True
-        try:
-            self.before_run(not left)
-            first = self._first_epoch if left else len(self._session.history.epochs)
-            with self._showing_warnings():
-                self._session.start(
-                    **{**self._arguments, "epochs": left or self._arguments["epochs"]}, paused=paused
-                )
-            self._begun, self._first_epoch = self._session.core.control, first
-        finally:
-            self._is_starting = False
+        with self._showing_warnings():
+            self._runner.begin(paused)
+
+    def _reset(self) -> None:
+        self._session.reset()
 
     def _unseen(self) -> None:
         """A run that was begun here ends with its buttons. Start goes on from where it stopped."""
@@ -164,7 +138,7 @@ class RunControls(View):
 
     def _take(self, settings: dict[str, Any] | None) -> None:
         """A click brings the fields as they are typed, so that none is left behind."""
-        if self._session.status not in ("running", "paused"):
+        if not self._runner.is_active:
             for name, value in (settings or {}).items():
                 self._on_setting(name, value)
 
@@ -177,11 +151,9 @@ class RunControls(View):
 
     def _on_step(self, settings: dict[str, Any] | None = None) -> None:
         self._take(settings)
-        if self._session.status == "running":
-            self._session.pause(wait=False)
-        elif self._session.status != "paused":
+        if not self._runner.is_active:
             self._start(paused=True)
-        self._session.advance(wait=False)
+        self._runner.step()
 
     def _on_stop(self) -> None:
         self._session.stop(wait=False)
@@ -191,15 +163,50 @@ class RunControls(View):
         """`runs` counts those from cells that the page had seen. A click waits while a cell runs."""
         if runs not in (None, self._runs):
             self._notice = "Reset was clicked before a cell trained, so it was left out."
-        elif self._session.status in ("running", "paused"):
+        elif self._runner.is_active:
             self._on_stop()
-            threading.Thread(target=self.reset, name="ortlab reset", daemon=True).start()
+            threading.Thread(target=self._reset, name="ortlab reset", daemon=True).start()
         else:
-            self.reset()
+            self._reset()
 
     def _on_setting(self, name: str, value: Any) -> None:
-        label, text = name.replace("_", " ").capitalize(), str(value).strip()
-        if not re.fullmatch(r"\d{1,12}", text) or not int(text):
-            raise UsageError(f"{label} must be a whole number of at least 1, not {text[:30] or 'nothing'}.")
-        self._arguments[name] = whole_number(name, int(text))
+        self._runner.set(name, value)
+        self._throttle.now()
+
+
+class ProjectControls(RunControls):
+    """Those of a Workbench, whose Reset keeps the run."""
+
+    def __init__(self, project: Project) -> None:
+        self._project = project
+        super().__init__(project.session, project.arguments)
+
+    def _go_over_to(self, session: Session, arguments: dict[str, Any]) -> None:
+        self._show(self._project.runner, self._project.events)
+
+    def _more_state(self) -> dict[str, Any]:
+        project, session, warning = self._project, self._session, ""
+        state: dict[str, Any] = {"stops_early": self._runner.stops_early, "note": project.note}
+        if project.origin or project.note:
+            state["can_reset"] = True
+        if stopped_early(session):
+            best = session.core.run.arguments["callbacks"].best_epoch  # type: ignore[union-attr]
+            state |= {
+                "status": "stopped early",
+                "done": 1,
+                "note": f"The model has the weights of epoch {best}, its best.",
+            }
+        if not self._runner.is_active and session.history.loss and project.has_diverged:
+            warning = "" if session.status == "failed" else _DIVERGED
+        return state | {"warning": warning or project.warning_of_leak()}
+
+    def _reset(self) -> None:
+        self._project.reset()
+
+    def _on_reset(self, runs: int | None = None) -> None:
+        self._project.ask_before_keeping()
+        super()._on_reset(runs)
+
+    def _on_stop_early(self, wanted: bool) -> None:
+        self._runner.stop_early(bool(wanted))
         self._throttle.now()

@@ -6,20 +6,18 @@ the picture is an output of its own, just before the widget, with a style that s
 
 import base64
 import itertools
+import secrets
 import threading
 import time
 import weakref
 from collections.abc import Callable
 from typing import Any
 
-import ipywidgets
-from IPython.core.getipython import get_ipython
-from IPython.display import display
-
-from ortlab.widgets import lifetime, throttle
+from ortlab.widgets import front_end, lifetime, throttle
 from ortlab.widgets.lifetime import parts_of
 
-_SOON, _DURING_A_RUN = 0.3, 30.0  # Seconds. A picture takes a few tenths to draw.
+# Seconds. A picture takes a few tenths to draw, so during a run the gaps grow from the second to the third.
+_SOON, _FIRST_GAP, _LONGEST_GAP = 0.3, 2.0, 30.0
 _ROW = ".jp-OutputArea-child:has(.ortlab-still)"
 _STYLE = (
     f"<style>{_ROW}:has(+ .jp-OutputArea-child .jp-OutputArea-output .lm-Widget), "
@@ -39,7 +37,8 @@ class _Picture:
             f"<Picture of {repr(widget).partition('(')[0]}>",
         )
         self._seen, self._content, self._drawn_at = -1, "", time.monotonic()
-        self._handle = display(self._bundle(), raw=True, display_id=True)  # type: ignore[no-untyped-call]
+        self._gap, self._key = _FIRST_GAP, secrets.token_hex(8)
+        self._update = front_end.show_bundle(self._bundle())
 
     def refresh(self, cell_is_running: bool) -> bool:
         """Whether it is up to date afterwards."""
@@ -51,8 +50,9 @@ class _Picture:
         if latest == self._seen:
             return True
         may_wait = cell_is_running or (busy and self._seen >= 0)
-        if may_wait and time.monotonic() < self._drawn_at + _DURING_A_RUN:
+        if may_wait and time.monotonic() < self._drawn_at + (_LONGEST_GAP if cell_is_running else self._gap):
             return False
+        self._gap = min(1.5 * self._gap, _LONGEST_GAP) if busy else _FIRST_GAP
         self._seen = latest
         content = "".join(
             f"<div>{html}</div>" for each in _pictured(widget) if (html := as_html(each._still()))
@@ -60,12 +60,15 @@ class _Picture:
         self._drawn_at = time.monotonic()
         if content != self._content:
             self._content = content
-            self._handle.update(self._bundle(), raw=True)
+            self._update(bundle := self._bundle())
+            # A page that was reloaded no longer knows which output that is for, so the widget stores it.
+            for view in _pictured(widget)[:1]:
+                view._stored_picture = [self._key, bundle]  # noqa: SLF001
         return True
 
     def _bundle(self) -> dict[str, str]:
         return {
-            "text/html": f'{_STYLE}<div class="ortlab-still">{self._content}</div>',
+            "text/html": f'{_STYLE}<div class="ortlab-still" data-key="{self._key}">{self._content}</div>',
             "text/plain": self._label,
         }
 
@@ -73,16 +76,16 @@ class _Picture:
 class _Album:
     """The pictures of one kernel."""
 
-    def __init__(self, shell: Any) -> None:
-        self._shell, self._pictures, self._cell_is_running = shell, list[_Picture](), True
+    def __init__(self) -> None:
+        self._pictures, self._cell_is_running = list[_Picture](), True
         self._lock, self._timer = threading.RLock(), None
-        shell.events.register("pre_run_cell", self._before_cell)
-        shell.events.register("post_run_cell", self._after_cell)
-        shell.display_formatter.mimebundle_formatter.for_type(ipywidgets.Box, _container_bundle)
+        front_end.before_each_cell(self._before_cell)
+        front_end.after_each_cell(self._after_cell)
+        front_end.show_boxes_with(_container_bundle)
 
     def add(self, widget: Any) -> None:
         """Once for each run of a cell, however often that shows the widget."""
-        cell = lifetime.cell_id(), self._shell.execution_count
+        cell = front_end.cell_id(), front_end.execution_count()
         if not any(each.widget() is widget and each.cell == cell for each in self._pictures):
             self._pictures = [*self._pictures, _Picture(widget, cell)]
             self.refresh_soon()
@@ -125,8 +128,8 @@ _ALBUMS: list[_Album] = []
 
 def watch_containers() -> None:
     """From now on, a box that holds ortlab's widgets gets a picture too."""
-    if not _ALBUMS and hasattr(shell := get_ipython(), "kernel"):
-        _ALBUMS.append(_Album(shell))
+    if not _ALBUMS and front_end.has_kernel():
+        _ALBUMS.append(_Album())
 
 
 def touched(view: Any, follows_a_run: Callable[[], bool]) -> None:

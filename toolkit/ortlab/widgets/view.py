@@ -13,6 +13,7 @@ import traitlets
 
 from ortlab.api.model import Model
 from ortlab.api.session import Session
+from ortlab.apps.project import NeedsConsent
 from ortlab.base.errors import Error, UsageError
 from ortlab.base.events import Events
 from ortlab.widgets import lifetime, static_previews
@@ -58,10 +59,13 @@ class View(anywidget.AnyWidget):
     _css = style()
     error = traitlets.Unicode().tag(sync=True)
     _notice = traitlets.Unicode().tag(sync=True)
+    _question = traitlets.Unicode().tag(sync=True)  # Why the last click waits for the user's consent.
+    _stored_picture: Any = traitlets.List().tag(sync=True)  # The key and the output of its stored picture.
     children: tuple["View", ...] = ()
     _ipython_display_ = None  # ipywidgets 7 has one, which would keep IPython from `_repr_mimebundle_`.
     _host: "tuple[weakref.ref[Any], str] | None" = None
     _is_closed = False
+    _waiting: tuple[Callable[[], None], dict[str, Any], Any] | None = None  # That click.
 
     def __init__(self, *sources: Events) -> None:
         """Make the widget. It shows as a cell's last line, or through `display`."""
@@ -110,6 +114,8 @@ class View(anywidget.AnyWidget):
             host._relay(self._host[1], self, names)  # noqa: SLF001
 
     def _touched(self, change: Any) -> None:
+        if change.name == "_stored_picture":
+            return
         if hasattr(self._held_back, "names"):
             self._held_back.names.add(change.name)
         else:
@@ -121,15 +127,17 @@ class View(anywidget.AnyWidget):
         return False
 
     @contextlib.contextmanager
-    def _showing_warnings(self) -> Iterator[None]:
-        """A warning that a click causes would go to a log that nobody reads."""
+    def _showing_warnings(self, *left_out: str) -> Iterator[None]:
+        """A warning that a click causes would go to a log that nobody reads.
+
+        Those that hold any of `left_out` are not shown.
+        """
         self._notice = ""
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", UserWarning)
             yield
-        self._notice = "\n".join(
-            str(each.message) for each in caught if issubclass(each.category, UserWarning)
-        )
+        said = dict.fromkeys(str(each.message) for each in caught if issubclass(each.category, UserWarning))
+        self._notice = "\n".join(text for text in said if not any(mark in text for mark in left_out))
 
     def _attach(self) -> None:
         self._undo += [source.subscribe(self._changed) for source in self._sources]
@@ -158,9 +166,18 @@ class View(anywidget.AnyWidget):
         return {}
 
     def _received(self, _: Any, message: dict[str, Any], buffers: Any) -> None:
-        self.error = ""
+        self.error = self._question = ""
+        waiting, self._waiting = self._waiting, None
+        if message["action"] in ("agree", "decline"):
+            if message["action"] == "decline" or waiting is None:
+                return
+            grant, message, buffers = waiting
+            grant()
+        details = {name: value for name, value in message.items() if name != "action"}
         try:
-            getattr(self, f"_on_{message.pop('action')}")(*buffers, **message)
+            getattr(self, f"_on_{message['action']}")(*buffers, **details)
+        except NeedsConsent as question:
+            self._question, self._waiting = str(question), (question.grant, message, buffers)
         except Error as error:
             self.error = self._explained(error)
         except Exception as error:

@@ -28,7 +28,8 @@ class MeasuringView(View):
         self._thread: threading.Thread | None = None
         self._starting = threading.Lock()
         super().__init__(session.core.events, session.model.core.events)
-        self._attach()
+        if self._listens_when_closed():
+            self._attach()
 
     def show(self, is_open: bool) -> None:
         self._is_open = is_open

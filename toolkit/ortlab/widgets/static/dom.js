@@ -80,6 +80,17 @@ function focused() {
   return element;
 }
 
+// Puts a widget's latest picture into its output in the notebook, which the kernel cannot reach after a reload.
+function storePicture(model) {
+  const [key, bundle] = model.get("_stored_picture") ?? [];
+  for (const { outputs } of (key && model.widget_manager?.context?.model?.cells) || []) {
+    for (let at = 0; at < (outputs?.length ?? 0); at++) {
+      const html = String(outputs.get(at).data["text/html"]);
+      if (html.includes(`data-key="${key}"`) && html !== bundle["text/html"]) outputs.set(at, { output_type: "display_data", data: bundle, metadata: {} });
+    }
+  }
+}
+
 const PARTS = {}; // A host's views, by name. See host.py.
 
 // What a part takes for a model of its own.
@@ -143,8 +154,15 @@ function widget(className, build) {
       };
       const error = h("div", { class: "error", role: "alert" });
       tools.watch(["error"], () => (error.textContent = model.get("error")));
+      tools.watch(["_stored_picture"], () => storePicture(model));
+      const question = h("div", { class: "callout", role: "alertdialog", "aria-label": "Question" });
+      tools.watch(["_question"], () => {
+        question.hidden = !model.get("_question");
+        question.replaceChildren(...(question.hidden ? [] : [h("span", {}, model.get("_question")),
+          h("button", { onclick: () => tools.send("agree") }, "Go on"), h("button", { onclick: () => tools.send("decline") }, "Cancel")]));
+      });
       // It can hold the focus, so that keys after a click on any part of it do not act on the notebook.
-      const root = h("div", { class: `ortlab ${className}`, tabindex: -1, style: "outline: none" }, build(tools), error);
+      const root = h("div", { class: `ortlab ${className}`, tabindex: -1, style: "outline: none" }, build(tools), question, error);
       root.addEventListener("keydown", (event) => {
         if (event.target.closest(".ortlab") !== root) return; // A part has dealt with it.
         if (event.key === "Enter" && event.target.matches("input")) event.target.dispatchEvent(new Event("change"));

@@ -3,9 +3,10 @@ export default widget("ortlab-extensions", ({ get, send, watch, onMessage }) => 
   const note = h("span", { class: "note end", role: "status" });
   const path = h("input", { type: "text", placeholder: "Path of a shared library", "aria-label": "Library", spellcheck: "false",
     onkeydown: ({ key }) => key === "Enter" && register(path.value) });
+  const adding = h("div", { class: "line" }, path, h("button", { onclick: () => register(path.value) }, "Register"));
   const form = h("fieldset", {},
     needs, libraries, offers,
-    h("div", { class: "line" }, path, h("button", { onclick: () => register(path.value) }, "Register")),
+    adding,
   );
 
   function register(library) {
@@ -28,10 +29,11 @@ export default widget("ortlab-extensions", ({ get, send, watch, onMessage }) => 
     libraries.replaceChildren(...state.libraries.map(({ name, path, domains }) =>
       h("div", { class: "line library" },
         h("div", { title: path }, name, h("div", { class: "reason" }, domains.map(([domain, count]) => `${domain} (${count})`).join(", "))),
-        h("button", { "aria-label": `Remove ${name}`, onclick: () => send("remove", { path }) }, "Remove"),
+        h("button", { hidden: state.is_locked, "aria-label": `Remove ${name}`, onclick: () => send("remove", { path }) }, "Remove"),
       )));
     if (state.python.length) libraries.append(h("div", { class: "line library" }, `Python ops: ${state.python.join(", ")}`));
     offers.replaceChildren(...state.offered.map((name) => h("button", { onclick: () => register(name) }, `Register ${name}`)));
+    adding.hidden = offers.hidden = state.is_locked;
     path.value = "";
   });
 

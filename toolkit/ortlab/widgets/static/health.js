@@ -8,8 +8,9 @@ function sparkline(steps, values) {
     h("polyline", { points: places.join(" ") }), places.slice(-1).map(([cx, cy]) => h("circle", { cx, cy, r: 2 })));
 }
 
-export default widget("ortlab-health", ({ get, send, watch }) => {
-  const [about, busy, problems, layers] = [h("span", { class: "note" }), h("span", { class: "faint" }), h("div"), h("div", { class: "scroll tall" })];
+export default widget("ortlab-health", (tools) => {
+  const { get, send, watch } = tools;
+  const [about, problems, layers] = [h("span", { class: "note" }), h("div"), h("div", { class: "scroll tall" })];
   const columns = [
     ["Activations", "The root mean square of the layer's output"], ["Gradient", "The root mean square of its weights' gradient"],
     ["Update", "The next update, as a share of the weights' size. About 0.001 is usual."], ["Idle", "Units that are always 0, or values where the function is flat"],
@@ -31,6 +32,5 @@ export default widget("ortlab-health", ({ get, send, watch }) => {
         h("td", {}, idle(layer))))),
       state.left_out ? h("p", { class: "faint small" }, `${counted(state.left_out, "sound layer")} between these are left out. session.health has all.`) : "");
   });
-  watch(["measuring"], () => (busy.textContent = get("measuring") && !get("state").layers ? "Measuring…" : ""));
-  return [h("header", {}, about, busy), problems, layers];
+  return [h("header", {}, about, measuring(tools, () => get("state").layers)), problems, layers];
 });

@@ -9,6 +9,14 @@ function notice({ get, watch }) {
   return element;
 }
 
+// Says why a view that measures is still empty. A click on its tab reaches Python only when no cell runs.
+function measuring({ get, watch }, hasResult) {
+  const element = h("span", { class: "faint" });
+  watch(["measuring", "state", "error"], () => (element.textContent = get("measuring") ? "Measuring…"
+    : hasResult() || get("error") ? "" : "Waiting for the kernel. This shows once no cell is running."));
+  return element;
+}
+
 // The second click of a double click is no second order.
 const once = (action) => (event) => event.detail < 2 && action(event);
 

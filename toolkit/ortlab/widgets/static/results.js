@@ -15,8 +15,9 @@ function scatter(points, [low, high]) {
       h("text", { transform: `translate(-42 ${size / 2}) rotate(-90)`, "text-anchor": "middle" }, "predicted")));
 }
 
-export default widget("ortlab-results", ({ get, send, watch }) => {
-  const [about, busy, sides] = [h("span", { class: "note" }), h("span", { class: "faint" }), h("div", { class: "sides" })];
+export default widget("ortlab-results", (tools) => {
+  const { get, send, watch } = tools;
+  const [about, sides] = [h("span", { class: "note" }), h("div", { class: "sides" })];
 
   // A row for each true class: where its samples went, and its precision and recall.
   function byClass({ key, classes, counts, left_out }, open) {
@@ -57,6 +58,5 @@ export default widget("ortlab-results", ({ get, send, watch }) => {
         gallery(open ? cell.samples : side.worst));
     }));
   });
-  watch(["measuring"], () => (busy.textContent = get("measuring") ? "Measuring…" : ""));
-  return [h("header", {}, about, busy), sides];
+  return [h("header", {}, about, measuring(tools, () => get("state").sides)), sides];
 });

@@ -29,10 +29,13 @@ export default widget("ortlab-controls", (tools) => {
   const labels = Object.fromEntries(Object.entries(settings).map(([name, input]) => [name, h("label", {}, name.replace("_", " "), input)]));
   const [text, why] = [h("span", { class: "note end", role: "status" }), h("div", { class: "notice" })];
   const bar = h("progress", { max: 1, "aria-label": "Progress" });
+  const early = h("input", { type: "checkbox", onchange: () => send("stop_early", { wanted: early.checked }) });
+  const stopEarly = h("label", { title: "End the run when the held-out loss has not fallen for 3 epochs, and keep the best weights" }, early, "stop early");
+  const warning = h("div", { class: "callout warning" });
   let gone = false;
 
   function update() {
-    const { status, steps, epochs, done, speed, left, in_a_cell, waiting, can_reset, has_data, ready_batches, settings: values } = get("state");
+    const { status, steps, epochs, done, speed, left, in_a_cell, waiting, can_reset, has_data, ready_batches, stops_early, note, settings: values } = get("state");
     const [running, stopping] = [status === "running", status === "stopping"];
     const active = running || stopping || status === "paused";
     buttons.start.textContent = status === "paused" ? "Resume" : "Start";
@@ -53,7 +56,10 @@ export default widget("ortlab-controls", (tools) => {
     const parts = [gone ? "no kernel" : status, counted(epochs, "epoch"), counted(steps, "step"), !gone && pace, !gone && left !== null && `${duration(left)} left`];
     text.textContent = steps || active || gone ? parts.filter(Boolean).join(" · ") : has_data ? "ready" : "no points yet";
     why.textContent = gone ? "The kernel has restarted or stopped, and this is how things last stood. Run the cell again."
-      : in_a_cell ? "A cell is training, and no click reaches Python until it ends. To stop it, interrupt the kernel." : waiting ?? "";
+      : in_a_cell ? "A cell is training, and no click reaches Python until it ends. To stop it, interrupt the kernel." : waiting ?? note ?? "";
+    [stopEarly.hidden, early.disabled] = [typeof stops_early !== "boolean", gone || active];
+    if (early.dataset.shown !== (early.dataset.shown = String(stops_early)) || active) early.checked = stops_early; // A click on its way stays.
+    warning.hidden = !(warning.textContent = get("state").warning ?? "");
     bar.hidden = done === null;
     bar.value = done ?? 0;
   }
@@ -67,8 +73,8 @@ export default widget("ortlab-controls", (tools) => {
 
   return [
     Object.keys(labels).length
-      ? [h("header", {}, Object.values(buttons), Object.values(labels)), h("div", { class: "status-line" }, bar, text)]
+      ? [h("header", {}, Object.values(buttons), Object.values(labels), stopEarly), h("div", { class: "status-line" }, bar, text)]
       : h("header", {}, Object.values(buttons), text),
-    why, notice(tools),
+    why, warning, notice(tools),
   ];
 });

@@ -6,11 +6,12 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ortlab import schedules
+from ortlab.base.config import built_in
 from ortlab.base.errors import UsageError
 from ortlab.optim.base import Optimizer
 from ortlab.optim.choosing import kinds
-from ortlab.training.source_code import SCHEDULES
 
+SCHEDULES = built_in(schedules.Schedule)
 CONSTANT, CUSTOM = "constant", "from Python"
 BY_PATTERN = ("lr", "weight_decay")
 SPAN = ("start", "steps", "step_size")  # The fields that place a schedule in a run.
@@ -75,6 +76,16 @@ def with_schedule(optimizer: Optimizer, schedule: str, start: int = 0, steps: in
     return spanning(
         optimizer.replace(lr=_each_rate(peaks, lambda peak: SCHEDULES[schedule](peak, 1))), start, steps
     )
+
+
+def place_of(optimizer: Optimizer) -> tuple[int, int] | None:
+    """The start and the steps for which `spanning` gives its schedule, if it has one."""
+    for rate in rates_of(optimizer).values():
+        if isinstance(rate, schedules.Step):
+            return rate.start, 3 * rate.step_size
+        if type(rate) in SCHEDULES.values():
+            return rate.start, rate.steps * (10 if isinstance(rate, schedules.Warmup) else 1)
+    return None
 
 
 def spanning(optimizer: Optimizer, start: int, steps: int) -> Optimizer:

@@ -58,19 +58,29 @@ def test_nbconverts_page_shows_them_with_no_network(lab, tmp_path, monkeypatch):
         expect_the_last_pictures(page, 4)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("package", "route"), [("notebook", "notebooks"), ("voila", "voila/render")])
-def test_other_front_ends(lab, package, route):
-    pytest.importorskip(package)
-    with lab.other_front_end(route, "import ortlab\nortlab.widgets.Workbench()") as page:
-        if package == "notebook":
-            page.get_by_text("Python 3 (ipykernel)").first.wait_for()
-            page.locator(".jp-Notebook-ExecutionIndicator[data-status=idle]").wait_for(state="attached")
-            page.locator(".jp-Cell .cm-content").press("Shift+Enter")
-        bench = Bench(page.locator(".ortlab-workbench"))
-        bench.button("Try the digits example").click()
-        bench.button("Use this data").click()
-        bench.train()
+def test_the_picture_follows_a_run_and_outlasts_a_reload(lab):
+    with lab.notebook() as notebook:
+        bench, page = Bench(notebook.run(SHOWN)), notebook.page
+        picture = page.locator(".ortlab-still").first
+        bench.train("3 epochs")
+        expect(picture).to_contain_text("6 steps")
+        notebook.save()
+        notebook.reopen()
+        bench.field("epochs").fill("10000000")
+        bench.train("running")
+        expect(picture).to_contain_text(re.compile(r"\d\d+ steps"), timeout=12_000)
+        notebook.save()
+        bench.button("Stop").click()
+        path = lab.folder / page.evaluate("jupyterapp.shell.currentWidget.context.path")
+        stored = nbformat.read(path, 4).cells[-1].outputs[0].data["text/html"]
+        assert re.search(r"\d\d+ steps.*<img", stored, re.S)
+
+
+def test_results_say_that_they_wait_while_a_cell_runs(lab):
+    with lab.notebook() as notebook:
+        bench = Bench(notebook.run(SHOWN))
+        notebook.begin("import os, time\nwhile not os.path.exists('go'): time.sleep(0.1)")
         bench.tab("Results")
-        expect(bench.find(".scores").last).to_contain_text("accuracy 9")
-        expect(page.locator(".ortlab-still:visible")).to_have_count(0)
+        expect(bench.find(".ortlab-results")).to_contain_text("once no cell is running")
+        (lab.folder / "go").touch()
+        expect(bench.find(".scores")).to_contain_text("accuracy")
