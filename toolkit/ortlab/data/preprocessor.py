@@ -184,8 +184,8 @@ class Preprocessor:
             rows.append(("target", self.target.kind, listing(self.target.columns or self.target.values)))
         for part in _NAME_TABLES:
             for key, names in getattr(self, part).items():
-                rows.append((f"{part} of '{key}'", f"{len(names):,}", listing(names)))
-        return [(*row, "")[:3] for row in rows]
+                rows.append((f"{part} of '{key}'", listing(names)))
+        return [row if len(row) == 3 else (row[0], "", row[1]) for row in rows]
 
 
 def _parse_names(key: str, text: str) -> dict[str, list[str]]:

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from ortlab.analysis.uses import Uses
 from ortlab.graph import walking
+from ortlab.graph.index import GraphIndex
 from ortlab.graph.walking import FlatNode
 
 # Operators that hand NaN on in its place: those that pick and join columns, and those that scale them.
@@ -23,7 +23,7 @@ class Roles(NamedTuple):
     tokens: frozenset[str] = frozenset()
 
     @classmethod
-    def of(cls, uses: Uses, inputs: Iterable[str]) -> "Roles":
+    def of(cls, uses: GraphIndex, inputs: Iterable[str]) -> "Roles":
         names, imputed = list(inputs), set[str]()
         for node in reversed(uses.nodes):
             if _handles_nan(node) or (node.op in _PASSING and not imputed.isdisjoint(node.outputs)):
@@ -39,7 +39,7 @@ def _handles_nan(node: FlatNode) -> bool:
     return node.op == "IsNaN" or node.op.startswith("TreeEnsemble")
 
 
-def _is_looked_up(uses: Uses, name: str) -> bool:
+def _is_looked_up(uses: GraphIndex, name: str) -> bool:
     return any(
         (use.node.op, use.slot) in _LOOKUPS and (use.slot == 0 or use.node.inputs[0] not in uses.from_inputs)
         for use in uses.of(name)

@@ -17,7 +17,7 @@ from ortlab.graph.signature import FLOATS, Port
 from ortlab.inference.joining import in_pieces, joined
 from ortlab.model.runnable import inference_graph
 from ortlab.model.state import ModelState
-from ortlab.runtime.bound import BoundGraph
+from ortlab.runtime.executable import Executable
 
 _LARGEST = 2**22  # Elements that the largest tensor of one run of `predict` should have at most.
 _UNKNOWN_ROWS = 64  # Of one run, where the size of some tensor shows only when it runs.
@@ -34,7 +34,7 @@ class Forward:
         self.encoder = self.signature = encoder_for(model)
         self.output_axes = model.runnable().output_axes
         self._model, self._threads = model, threads
-        self._built: tuple[int, BoundGraph] | None = None
+        self._built: tuple[int, Executable] | None = None
         ports = map(Port.of, model.contents.without_weights.graph.output)
         self._float_types = {port.name: port.numpy_type for port in ports if port.dtype in FLOATS}
         self._limit: tuple[Any, int] = None, 1  # The shapes of a sample, and the rows of one run for them.

@@ -177,8 +177,8 @@ class ModelState:
     def watch(self, watcher: Watcher) -> None:
         with self.step_lock:
             self.catch_up()
-            self._watchers.add(watcher)
             self._preserved = None
+            self._watchers.add(watcher)
 
     def preserve(self, tensors: Collection[Tensor]) -> None:
         """Call before changing `tensors`. Given the same collection as last time, it costs nothing."""
@@ -215,7 +215,7 @@ class ModelState:
         chosen = [each for pattern in patterns for each in self.able(self.matching(pattern))]
         for tensor in chosen:
             if tensor.embedded:
-                with self.lock:
+                with self.lock, Uninterrupted():
                     tensor.embedded = False
                     self._diagnosis = self._info = None
                     self.revision += 1
@@ -229,7 +229,7 @@ class ModelState:
     def _extensions_changed(self, kind: str) -> None:
         if not custom_ops.concerns(self.contents.without_weights):
             return
-        with self.toggling, self.lock:
+        with self.toggling, self.lock, Uninterrupted():
             self.contents.observed = {}
             self._take(self.contents)
             self.revision += 1

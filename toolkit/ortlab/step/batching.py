@@ -34,7 +34,6 @@ class Targets(NamedTuple):
 class _Template(NamedTuple):
     """What the checks found for a batch of some shapes. For a small model they take as long as the step."""
 
-    terms: tuple[Term, ...]
     target: Target
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
@@ -50,7 +49,8 @@ class BatchEncoder:
         axis = min((forward.output_axes.get(name) or 0 for name in objective.targeted), default=0)
         self.wanted = Wanted(objective.targeted, axis, objective.takes_raw_target, objective.takes_pairs)
         self._templates: dict[Any, _Template] = {}
-        self._numerals = False  # Whether a target's numbers may be the names of classes.
+        # The terms of a target that is one array, if the last one was such, with no names in it.
+        self._plain_terms: tuple[Term, ...] | None = None
 
     def encode(self, inputs: Any, target: Any, learn: bool = False) -> Batch:
         """One batch, as `step` is given it."""
@@ -86,7 +86,7 @@ class BatchEncoder:
         """
         feeds, given, weight = taken
         simple = len(targets.terms) == len(given) == 1 and type(given[0]) is np.ndarray and weight is None
-        if simple and (batch := self._like_earlier(feeds, given[0], checked)):
+        if simple and (batch := self._like_earlier(targets.terms, feeds, given[0], checked)):
             return batch
         batch = self.objective.prepare(feeds, targets.terms, targets.by_term(given), sample_weight=weight)
         if simple and self.objective.follows_shapes:
@@ -112,20 +112,31 @@ class BatchEncoder:
 
     def _encode(self, example: Example, learn: bool) -> Batch:
         with self.encoder.preprocessor.kept_if_valid():
-            return self.finish(*self.read(example, learn))
+            self._plain_terms = None
+            targets, taken = self.read(example, learn)
+            batch = self.finish(targets, taken)
+        if len(taken.target) == 1 and taken.target[0] is example.target:
+            self._plain_terms = targets.terms
+        return batch
 
     def _as_it_is(self, inputs: Any, target: Any) -> Batch | None:
-        if type(target) is not np.ndarray or (feeds := self.encoder.as_they_are(inputs)) is None:
+        terms = self._plain_terms
+        if (
+            terms is None
+            or type(target) is not np.ndarray
+            or (feeds := self.encoder.as_they_are(inputs)) is None
+        ):
             return None
-        batch = self._like_earlier(feeds, target, checked=False)
-        return None if batch is None or self._numerals else batch
+        return self._like_earlier(terms, feeds, target, checked=False)
 
-    def _like_earlier(self, feeds: Feeds, target: Array, checked: bool) -> Batch | None:
+    def _like_earlier(
+        self, terms: tuple[Term, ...], feeds: Feeds, target: Array, checked: bool
+    ) -> Batch | None:
         """None for anything that is not plainly like an earlier batch, and valid."""
-        known = self._templates.get(_layout(feeds, target))
+        known = self._templates.get(_layout(terms, feeds, target))
         if known is None:
             return None
-        terms, prepared, dtype, shape, revision, classes = known
+        prepared, dtype, shape, revision, classes = known
         if revision != self._model.revision or classes is not self.encoder.preprocessor.classes:
             return None
         if target.dtype != dtype or not target.flags.carray:
@@ -147,8 +158,7 @@ class BatchEncoder:
             return
         if len(self._templates) >= _MOST_TEMPLATES:
             self._templates = {}
-        self._templates[_layout(batch.feeds, given)] = _Template(
-            batch.terms,
+        self._templates[_layout(batch.terms, batch.feeds, given)] = _Template(
             target._replace(arrays=()),
             array.dtype,
             array.shape,
@@ -165,7 +175,7 @@ class BatchEncoder:
             if given.shape[1] > 1:
                 float32 = np.dtype(np.float32)
                 return frames.frame_values(given, float32, record, learn=False, finite=True, allow_nan=False)
-        self._numerals |= (numerals := labels.has_numeral_classes(record, head.name))
+        numerals = labels.has_numeral_classes(record, head.name)
         if type(given) is np.ndarray and given.dtype.kind in "fiub" and not numerals:
             return given
         if given is None or isinstance(given, SampleList | Mapping) or head.classes is not None:
@@ -214,5 +224,5 @@ def _with_objects(target: Any, rows: int) -> Any:
     return each_part(column, target, rows)
 
 
-def _layout(feeds: Feeds, target: Array) -> Any:
-    return target.dtype, target.shape, *[getattr(array, "shape", None) for array in feeds.values()]
+def _layout(terms: tuple[Term, ...], feeds: Feeds, target: Array) -> Any:
+    return terms, target.dtype, target.shape, *[getattr(array, "shape", None) for array in feeds.values()]

@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ortlab.autodiff import costs, prefix
+from ortlab.analysis import prefix
+from ortlab.autodiff import costs
 from ortlab.autodiff.values import Value
 from ortlab.base.errors import DataError
 from ortlab.data.encoder import Feeds
 from ortlab.graph.signature import Array
 from ortlab.model.tensor import Tensor
-from ortlab.runtime.bound import BoundGraph, Seed
+from ortlab.runtime.executable import Executable, Seed
 
 if TYPE_CHECKING:
     from ortlab.step.compiling import StepGraph
@@ -38,8 +39,8 @@ class Reuse(NamedTuple):
         return self.shapes, self.budget, self.rows
 
 
-class Reusing:
-    """Stands in for the `BoundGraph` of the whole graph.
+class FeatureCache:
+    """Stands in for the `Executable` of the whole graph.
 
     Samples are known by a hash of their values, so data that is changed in place is seen as new.
 
@@ -48,7 +49,7 @@ class Reusing:
     the batch that they were first wanted for, and a loaded session goes on bit for bit.
     """
 
-    _rest: BoundGraph
+    _rest: Executable
 
     def __init__(self, graph: "StepGraph", part: prefix.Prefix, reuse: Reuse, threads: int | None) -> None:
         self._model, self._budget, self._rows = graph.model, reuse.budget, reuse.rows
@@ -56,7 +57,7 @@ class Reusing:
         first = graph.to_model({f"ortlab~early{at}": value for at, value in enumerate(part.results)})
         read = {name for node in first.graph.node for name in node.input}
         self._frozen = {tensor for tensor in graph.weights if tensor.initializer in read}
-        self._first = BoundGraph(first, graph.arrays(), threads=threads)
+        self._first = Executable(first, graph.arrays(), threads=threads)
         self._inputs = list(graph.inputs)
         self._kept: dict[bytes, list[Array]] = {}
 
@@ -65,10 +66,10 @@ class Reusing:
         cls,
         graph: "StepGraph",
         outputs: list[Value],
-        rest: Callable[[Collection[Value]], BoundGraph],
+        rest: Callable[[Collection[Value]], Executable],
         reuse: Reuse,
         threads: int | None,
-    ) -> "Reusing | None":
+    ) -> "FeatureCache | None":
         """None where no part can be reused, or where that would not pay. `rest` makes the graph that is
         given the first part's results."""
         changing = {*graph.weights.values(), *graph.targets, *filter(None, [graph.g.seed])} - {
@@ -80,11 +81,11 @@ class Reusing:
         handled = sum(costs.elements(value, one) or 0 for value in inputs)
         if work < _LOOKUP + _LOOKUP_EACH * handled:
             return None
-        reusing = cls(graph, part, reuse, threads)
-        if not reusing._passes(reuse.trial):
+        cache = cls(graph, part, reuse, threads)
+        if not cache._passes(reuse.trial):
             return None
-        reusing._rest = rest(part.results)
-        return reusing
+        cache._rest = rest(part.results)
+        return cache
 
     @property
     def draws(self) -> bool:
@@ -122,7 +123,7 @@ class Reusing:
         return entries
 
     def _run_first(self, inputs: Feeds, rows: list[int]) -> list[list[Array]]:
-        results = self._first.run_unowned({name: array[rows] for name, array in inputs.items()})
+        results = self._first.call({name: array[rows] for name, array in inputs.items()})
         shares = [
             np.split(each, len(rows), axis) for each, axis in zip(results, self._axes.values(), strict=True)
         ]
@@ -159,3 +160,6 @@ def _digest(row: tuple[Array, ...]) -> bytes:
     for array in row:
         digest.update(array.data)
     return digest.digest()
+
+
+Reusing = FeatureCache

@@ -1,3 +1,0 @@
-from ortlab.training.sources import StreamSource as Ready
-
-__all__ = ["Ready"]
