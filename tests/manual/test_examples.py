@@ -14,7 +14,7 @@ import pytest
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 PAGES = [ROOT / "README.md", *sorted(set(ROOT.glob("docs/*.md")) - {ROOT / "docs/reference.md"})]
-QUICK = {"README", "training", "losses", "optimizers", "models"}
+QUICK = {"training", "losses", "optimizers", "models"}
 
 
 def examples(page):
