@@ -99,16 +99,19 @@ if hasattr(os, "register_at_fork"):
 class Uninterrupted:
     """Holds back Ctrl-C and Jupyter's interrupt until the block has ended."""
 
+    _previous: Any = None
+    _interrupted = False
+
     def __enter__(self) -> None:
-        self._previous: Any = None
-        self._interrupted = False
-        if threading.current_thread() is threading.main_thread():
+        try:  # noqa: SIM105  # `suppress` would take longer than all the rest.
             self._previous = _signal.signal(_signal.SIGINT, self._note)
+        except ValueError:  # Only the main thread gets interrupts.
+            pass
 
     def _note(self, number: int, frame: FrameType | None) -> None:
         self._interrupted = True
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
         if self._previous is not None:
             _signal.signal(_signal.SIGINT, self._previous)
         if self._interrupted:

@@ -69,9 +69,14 @@ def first_state(rule: Optimizer, weight: Tensor, read: Callable[[Tensor], Array]
         else {}
     )
     return {
-        key: computed[f"state/{key}"] if isinstance(each, Value) else np.full(weight.shape, each, np.float32)
+        key: computed[f"state/{key}"] if isinstance(each, Value) else _filled(weight.shape, each)
         for key, each in state.items()
     }
+
+
+def _filled(shape: Shape, number: Any) -> Array:
+    """The system hands out zeros without writing them."""
+    return np.full(shape, number, np.float32) if number else np.zeros(shape, np.float32)
 
 
 def updated(

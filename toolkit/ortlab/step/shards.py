@@ -84,6 +84,8 @@ class Sharding:
 
     def run(self, batch: Batch) -> tuple[float, list[float]] | None:
         """The loss and its terms; or None, if the batch must run whole."""
+        if self._texts is None and self._last[2] == 1 and _shapes(batch) == self._last[0]:
+            return None  # For a small model, any more than this would show in the step's time.
         try:
             if not (lanes := self._by_length(batch) or self._by_rows(batch)):
                 return None
@@ -113,8 +115,7 @@ class Sharding:
         return [[texts.cut(batch, part) for part in lane] for lane in lanes]
 
     def _by_rows(self, batch: Batch) -> list[list[Batch]]:
-        shapes = [array.shape for array in batch.feeds.values()]
-        if shapes != self._last[0]:
+        if (shapes := _shapes(batch)) != self._last[0]:
             self._last = shapes, *self._samples_and_shards(batch)
         _, samples, count = self._last
         lanes = []
@@ -143,6 +144,10 @@ class Sharding:
     def _counts(self, most: int) -> Iterator[int]:
         """The numbers of shards that keep all threads busy, the largest first."""
         return (count for count in range(min(self._most, most), 1, -1) if self.threads % count == 0)
+
+
+def _shapes(batch: Batch) -> list[tuple[int, ...]]:
+    return [array.shape for array in batch.feeds.values()]
 
 
 def _rows(array: Array, axis: int | None, rows: slice) -> Array:
@@ -247,4 +252,10 @@ def _add_up(pieces: list[list[Array]], factors: list[float]) -> None:
 
 
 def _like(buffers: dict[str, Array]) -> dict[str, Array]:
-    return dict(zip(buffers, packing.packed([np.zeros_like(each) for each in buffers.values()]), strict=True))
+    return dict(
+        zip(
+            buffers,
+            packing.packed([np.zeros(each.shape, np.float32) for each in buffers.values()]),
+            strict=True,
+        )
+    )

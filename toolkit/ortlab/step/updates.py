@@ -17,7 +17,7 @@ from ortlab.optim.base import Optimizer, Setting
 from ortlab.optim.foreign import Block, Torch
 from ortlab.optim.rules import Adam, AdamW
 from ortlab.runtime import api
-from ortlab.runtime.executable import Executable, shared
+from ortlab.runtime.executable import shared
 from ortlab.runtime.optimizer import Recipe, feeds, write_graph
 from ortlab.runtime.threads import Job, cores, run_shares
 from ortlab.step import formulas
@@ -119,7 +119,7 @@ class Updater:
         self._scalars.append((pattern, group.names[0], rate, step))
         rows = {n: [self._weights[n], self._gradients[n], *slots[n].values()] for n in group.names}
         if kernel:
-            graph = Executable(kernel, threads=1)
+            graph = shared(kernel.SerializeToString())
             whole = isinstance(rule, Block)
             shares = (
                 [list(rows.values())]

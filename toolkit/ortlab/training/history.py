@@ -50,14 +50,17 @@ class History:
 
     def add(self, loss: float, rates: Mapping[str, float], by_pattern: bool) -> None:
         """For the session: record a step."""
-        for pattern in {**self.rates, **rates} if by_pattern else self.rates:
-            if pattern not in self.rates:
-                self.rates[pattern] = [math.nan] * len(self.lr)
-            self.rates[pattern].append(rates.get(pattern, math.nan) if by_pattern else math.nan)
-        *_, last = rates.values()
-        self.lr.append(last)
+        if by_pattern or self.rates:
+            self._add_rates(rates if by_pattern else {})
+        self.lr.append(list(rates.values())[-1] if by_pattern else rates["*"])
         self.loss.append(loss)
         self.kept = None
+
+    def _add_rates(self, rates: Mapping[str, float]) -> None:
+        for pattern in {**self.rates, **rates}:
+            if pattern not in self.rates:
+                self.rates[pattern] = [math.nan] * len(self.lr)
+            self.rates[pattern].append(rates.get(pattern, math.nan))
 
     def plot(self) -> Figure:
         """Draw the loss and each validation result.

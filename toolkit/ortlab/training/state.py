@@ -3,12 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any
 
 from ortlab.base.errors import real_number, whole_number
-from ortlab.losses.base import Loss
 from ortlab.model.snapshot import Snapshot
-from ortlab.optim.base import Optimizer
 from ortlab.step.state import OptimizerState
 from ortlab.training.accumulation import GradientSum
 from ortlab.training.history import History
@@ -51,15 +49,6 @@ class TrainState:
     @property
     def state(self) -> OptimizerState:  # Until every user says `optimizer`.
         return self.optimizer
-
-
-class StepSettings(NamedTuple):
-    """What one step used, whatever was assigned while it ran."""
-
-    optimizer: Optimizer
-    trainable: frozenset[str]
-    losses: tuple[Loss, ...]
-    accumulate: int
 
 
 class Run:

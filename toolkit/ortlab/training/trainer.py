@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import operator
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +17,6 @@ from ortlab.base.typing import Metric, Metrics
 from ortlab.data.loader import EVERYTHING
 from ortlab.graph.signature import Array
 from ortlab.inference.forward import Forward
-from ortlab.losses.base import Loss
 from ortlab.losses.targets import Form
 from ortlab.losses.term import Term, tensors_of
 from ortlab.model.snapshot import Snapshot
@@ -39,21 +37,16 @@ from ortlab.step.objective import Batch, Objective
 from ortlab.step.program_cache import ProgramCache
 from ortlab.step.programs import EvalProgram, TrainingProgram
 from ortlab.step.reducing import has_labels
-from ortlab.training import divergence, marks
+from ortlab.training import divergence
 from ortlab.training.accumulation import Accumulator, GradientSum, key_of, term_groups
 from ortlab.training.control import Control
 from ortlab.training.explosion import ExplosionAlarm
-from ortlab.training.state import BestEpoch, Run, StepSettings, TrainState
+from ortlab.training.state import BestEpoch, Run, TrainState
+from ortlab.training.step_settings import StepSettings
 from ortlab.training.update_norms import NormMeter
 from ortlab.training.updating import Updating
 
-
-class Computed(NamedTuple):
-    """A batch's loss, each of its terms, and the norm of its gradients."""
-
-    loss: float
-    parts: list[float]
-    norm: float
+Computed = tuple[float, list[float], float]  # A batch's loss, each of its terms, and its gradients' norm.
 
 
 class Trainer:
@@ -83,8 +76,7 @@ class Trainer:
         )
         self.threads, self.device = thread_count(threads), Device.named(device)
         self.asked_threads = self.threads  # A distributed run chooses another default.
-        self._loss = self._marked_loss = loss
-        self._contents = model.contents
+        self._loss, self._contents = loss, model.contents
         self._forward = Forward(model, self.threads)
         self._objective: Objective | None = Objective(model, self._forward, loss)
         self._loss_tensors = _own_tensors(self._objective)
@@ -96,7 +88,7 @@ class Trainer:
         self._encoder: BatchEncoder | None = None
         self._allocate()
         self.used = StepSettings(
-            self.optimizer, self.trainable(), tuple(self._objective.losses), self.accumulate
+            self.optimizer, self.trainable(), tuple(self._objective.losses), self.accumulate, loss
         )
         self.events, self._alarm = Events(), ExplosionAlarm()
         self.run: Run | None = None
@@ -207,11 +199,15 @@ class Trainer:
         model, whole = self.model, whole or batch.denominators
         with model.step_lock:
             program, state, memory = self.training_program(batch), self.state, self.memory
-            settings = self._settings(batch, program.spec.learning)
+            # Each is read once, since another thread may assign it during the step.
+            settings = self.used.following(
+                self.optimizer, program.spec.learning, batch.terms, self.accumulate, self._loss
+            )
             if not program.gradients:
                 why = "The loss depends on no trainable weight" if model.trainable else "Nothing is trainable"
                 raise NothingToTrainError(f"{why}. Use model.unfreeze(), or see model.diagnose().")
-            _require_labels(batch, whole)
+            if not all(whole):
+                _require_labels(batch, whole)
             if settings.accumulate == 1 and not state.accumulated:
                 (loss, parts, norm), fresh = self._compute(program, batch, whole), None
             else:
@@ -229,7 +225,10 @@ class Trainer:
                     memory.changed(list(program.statistics))
                 for tensor, statistic in program.statistics.items():
                     memory.copy(statistic, memory.weight(tensor))
-                self._record(settings, rates, loss)
+                if settings is not self.used:
+                    self._note_settings(settings)
+                state.steps += 1
+                state.history.add(loss, rates, type(settings.optimizer.lr) is ByPattern)
                 if done is not None:
                     done(parts)
         self.meter.announce()
@@ -343,7 +342,7 @@ class Trainer:
         if program.needs_cross_check:
             program.needs_cross_check = False
             cross_check(self.model, program, loss, batch, seed)
-        return Computed(loss, parts, norm)
+        return loss, parts, norm
 
     def _compute(self, program: TrainingProgram, batch: Batch, whole: tuple[float, ...]) -> Computed:
         """Leaves the gradients of the step's batch in the program's buffers. Ranks add theirs up here."""
@@ -368,10 +367,10 @@ class Trainer:
                     gradients = self._accumulator.set_aside(first, program.tensors, gradients)
             is_sum = terms[first].is_sum and terms[first].reads_data
             fresh.append(GradientSum(key_of(terms, first), None if is_sum else whole[first], 1, gradients))
+        loss, parts, norm = computed
         if len(groups) > 1:
-            total = sum(term.loss.scale * part for term, part in zip(terms, computed.parts, strict=True))
-            computed = computed._replace(loss=total)
-        return computed, fresh
+            loss = sum(term.loss.scale * part for term, part in zip(terms, parts, strict=True))
+        return (loss, parts, norm), fresh
 
     def _accumulate(
         self,
@@ -408,38 +407,14 @@ class Trainer:
             self.memory.changed(tensors)
         state.pending, state.accumulated = [], 0
 
-    def _record(self, settings: StepSettings, rates: Mapping[str, float], loss: float) -> None:
+    def _note_settings(self, settings: StepSettings) -> None:
         state, earlier = self.state, self.used
-        if settings is not earlier:
-            changes = []
-            if earlier.optimizer != settings.optimizer:
-                changes.append(marks.of_optimizer(earlier.optimizer, settings.optimizer))
-            changes += marks.of_trainable(earlier.trainable.intersection(self.tensors()), settings.trainable)
-            # New layers make the losses anew from what was given, and that is no change.
-            if earlier.losses is not settings.losses and self._marked_loss is not self._loss:
-                self._marked_loss = self._loss
-                changes.append(marks.of_losses(settings.losses))
-                state.cursor.sums = []  # The epoch's mean is of the new loss.
-            if state.steps:
-                state.history.marks += [(state.steps, text) for text in changes]
-            self.used = settings
-        state.steps += 1
-        state.history.add(loss, rates, type(settings.optimizer.lr) is ByPattern)
-
-    def _settings(self, batch: Batch, trainable: frozenset[str]) -> StepSettings:
-        """Reads each setting once, since another thread may assign it during the step."""
-        used, optimizer, accumulate = self.used, self.optimizer, self.accumulate
-        losses = used.losses
-        if not _same_losses(losses, batch.terms):
-            losses = _losses_of(batch.terms)
-        if (
-            optimizer is used.optimizer
-            and (trainable is used.trainable or trainable == used.trainable)
-            and losses is used.losses
-            and accumulate == used.accumulate
-        ):
-            return used
-        return StepSettings(optimizer, trainable, losses, accumulate)
+        if earlier.given is not settings.given:
+            state.cursor.sums = []  # The epoch's mean is of the new loss.
+        if state.steps:
+            changes = settings.changes_since(earlier, frozenset(self.tensors()))
+            state.history.marks += [(state.steps, text) for text in changes]
+        self.used = settings
 
 
 def as_metrics(given: Any) -> dict[str, Metric]:
@@ -466,20 +441,6 @@ def as_metrics(given: Any) -> dict[str, Metric]:
 def _require_labels(batch: Batch, denominators: tuple[float, ...]) -> None:
     if not has_labels(batch, denominators):
         raise DataError("Every label in the target is ignored, so the batch has no loss.")
-
-
-def _losses_of(terms: tuple[Term, ...]) -> tuple[Loss, ...]:
-    """The losses as they were given: a single one may serve several outputs."""
-    first = terms[0].loss
-    single = all(term.loss is first for term in terms) and len({t.heads[0].name for t in terms}) == len(terms)
-    return (first,) if single else tuple(term.loss for term in terms)
-
-
-def _same_losses(losses: tuple[Loss, ...], terms: tuple[Term, ...]) -> bool:
-    if len(losses) == len(terms) == 1 and losses[0] is terms[0].loss:
-        return True
-    own = _losses_of(terms)
-    return len(own) == len(losses) and all(map(operator.is_, own, losses))
 
 
 def _own_tensors(objective: Objective) -> dict[str, Tensor]:

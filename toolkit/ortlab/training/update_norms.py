@@ -15,29 +15,29 @@ class NormMeter:
     """`before` and `after` go around an update. Without a view they do nothing."""
 
     def __init__(self, model: ModelState, memory: Memory) -> None:
-        self._core, self._memory, self._next = model, memory, 0.0
+        self._model, self._memory, self._next = model, memory, 0.0
         self._taken: list[tuple[Tensor, float, Buffer]] = []
         self._cost, self._fresh = 0.0, False
 
-    def before(self, tensors: Sequence[Tensor], gradients: Mapping[str, Buffer]) -> None:
+    def before(self, tensors: Sequence[Tensor], gradients: Mapping[str, Buffer]) -> bool:
+        """Whether this update is measured."""
         self._taken = []
-        if self._core.norm_readers and (now := time.monotonic()) >= self._next:
+        if self._model.norm_readers and (now := time.monotonic()) >= self._next:
             memory = self._memory
             slopes = memory.norms([gradients[tensor.name] for tensor in tensors])
             self._taken = list(zip(tensors, slopes, memory.zeros(tensors), strict=True))
             for tensor, _, negated in self._taken:
                 memory.add([memory.weight(tensor)], -1, negated)
             self._cost = time.monotonic() - now
+        return bool(self._taken)
 
     def after(self) -> None:
-        if not self._taken:
-            return
         started, memory, norms, (taken, self._taken) = time.monotonic(), self._memory, {}, (self._taken, [])
         for tensor, slope, negated in taken:
             (size,) = memory.norms([negated])
             memory.add([negated, memory.weight(tensor)], 1, negated)
             norms[tensor.name] = UpdateNorms(slope, memory.norms([negated])[0], size)
-        self._core.update_norms, self._fresh = norms, True
+        self._model.update_norms, self._fresh = norms, True
         # On a whole second, when the views are updated anyway.
         self._next = math.ceil(started + (self._cost + time.monotonic() - started) / _SHARE)
 
@@ -49,7 +49,7 @@ class NormMeter:
         """Call without the model's lock."""
         if self._fresh:
             self._fresh = False
-            self._core.events.emit("update_norms")
+            self._model.events.emit("update_norms")
 
     def clear(self) -> None:
-        self._core.update_norms, self._fresh, self._next = {}, True, 0.0
+        self._model.update_norms, self._fresh, self._next = {}, True, 0.0

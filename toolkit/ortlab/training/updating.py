@@ -10,7 +10,8 @@ from ortlab.optim.base import Optimizer
 from ortlab.step.memory import Buffer, Memory, Update
 from ortlab.step.state import OptimizerState
 from ortlab.step.updates import Updater
-from ortlab.training.state import StepSettings, TrainState
+from ortlab.training.state import TrainState
+from ortlab.training.step_settings import StepSettings
 from ortlab.training.update_norms import NormMeter
 
 _MOST = 4  # Updaters, as there are programs.
@@ -53,7 +54,7 @@ class Updating:
         """Either the weights and the state change, or nothing does."""
         optimizer, trainable, state, ready = step.optimizer, step.trainable, train_state.optimizer, None
         made_for = self._made_for
-        if made_for and made_for[0] is state and made_for[1] is optimizer and made_for[2] == trainable:
+        if made_for and made_for[0] is state and made_for[1] is optimizer and made_for[2] is trainable:
             for each in self.ready:
                 if each.gradients is gradients:
                     ready = each
@@ -73,9 +74,10 @@ class Updating:
                 _counts(state, gradients),
             )
         assert ready is not None
-        self._meter.before(tensors, gradients)
+        measuring = self._meter.before(tensors, gradients)
         ready.updater.apply(rates, norm)
-        self._meter.after()
+        if measuring:
+            self._meter.after()
         state.updates += 1
         for name in ready.absent:
             state.missed[name] += 1

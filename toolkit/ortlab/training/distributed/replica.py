@@ -132,7 +132,7 @@ class Replica(Trainer):
         self.ranks.add_up(self._flat)
         for view, buffer in zip(views, buffers, strict=True):
             memory.copy(view, buffer)
-        return Computed(loss, parts, math.sqrt(sum_of_squares(self._flat[: ends[len(program.tensors) - 1]])))
+        return loss, parts, math.sqrt(sum_of_squares(self._flat[: ends[len(program.tensors) - 1]]))
 
     def _empty_batch(self) -> Batch:
         terms, forms = self.usual_loss()
