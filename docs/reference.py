@@ -51,7 +51,7 @@ RESULTS = {
 INTERNAL = {
     "Block": "as_rule graph",
     "History": "add",
-    "Loss": "samples_meet detached tensors usual_form",
+    "Loss": "samples_meet",
     "Model": "core",
     "Optimizer": "bounds by_pattern cannot_overflow rates_at recipe settings_for state_kind",
     "Session": "core",

@@ -42,8 +42,8 @@ def build_library(tmp_path_factory):
 @pytest.fixture
 def undoing_registrations():
     import ortlab
+    from ortlab.base.config import DEFINED
     from ortlab.model import custom_ops
-    from ortlab.optim.base import DEFINED
 
     rules, libraries = dict(DEFINED), ortlab.extensions.registered()
     operators = {*custom_ops.FORWARDS, *custom_ops.BACKWARDS}

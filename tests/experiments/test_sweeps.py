@@ -80,7 +80,7 @@ def test_a_failed_trial_is_reported_and_loses_no_other(tmp_path):
 
 def test_an_interrupt_keeps_the_finished_trials():
     def interrupt(session):
-        if session.core.engine.seed:
+        if session.core.seed:
             raise KeyboardInterrupt
 
     with pytest.warns(UserWarning, match="7 of 8.*interrupted"):
@@ -117,7 +117,7 @@ def test_dask_gives_the_same_when_workers_are_killed(client, victims, tmp_path):
     workers, flag = list(client.run(os.getpid).values()), str(tmp_path / "killed")
 
     def kill(session):
-        if session.core.engine.seed and not os.path.exists(flag):
+        if session.core.seed and not os.path.exists(flag):
             open(flag, "w").close()
             for pid in [*(set(workers) - {os.getpid()} if victims == "all" else ()), os.getpid()]:
                 os.kill(pid, signal.SIGKILL)

@@ -158,7 +158,7 @@ def test_an_update_in_pieces_and_threads_is_torchs():
         for name, gradient in session.gradients(x, y).items():
             p[name].grad = torch.from_numpy(gradient)
         optimizer.step(), session.step(x, y)
-    assert all(session.core.engine._updating.ready[0].updater.shares[at] for at in (0, 1))
+    assert all(session.core._updating.ready[0].updater.shares[at] for at in (0, 1))
     assert_close(weights(model), detached(p), 2e-5)
 
 

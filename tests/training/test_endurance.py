@@ -124,7 +124,7 @@ def test_a_dropped_session_is_freed_without_the_cycle_collector(use):
         session = ortlab.Session(ortlab.toys.mlp([4, 100, 100, 3]), threads=1)
         use(session)
         large = max(session.model.core.contents.tensors, key=lambda tensor: tensor.size)
-        held = [weakref.ref(each) for each in (session, session.core.engine, session.model, large.array)]
+        held = [weakref.ref(each) for each in (session, session.core, session.model, large.array)]
         del session, large
         assert [each() is None for each in held] == [True] * 4
     finally:

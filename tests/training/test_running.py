@@ -98,7 +98,7 @@ def test_random_operators_follow_the_seed_and_their_distribution():
     np.testing.assert_array_equal(noise(), first)
     assert abs(np.corrcoef(first[1:], first[:-1])[0, 1]) < 0.06
     pooled = []
-    for trainer.core.engine.seed in reversed(range(10)):
+    for trainer.core.seed in reversed(range(10)):
         pooled += noise().tolist()
     assert stats.kstest(np.array(pooled) / 2, "norm").pvalue > 0.01
     trainer.step(x, x)

@@ -6,16 +6,17 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ortlab import toys
+from ortlab.base import config
 from ortlab.base.errors import UsageError, real_number, suggestion, whole_number
 from ortlab.optim.base import Optimizer
-from ortlab.optim.rules import BUILT_IN
 
 CLASSIFICATION, REGRESSION = "classification", "regression"
 MOST_LAYERS, MOST_WIDTH = 6, 16
+OPTIMIZERS = config.built_in(Optimizer)
 CHOICES = {
     "task": [CLASSIFICATION, REGRESSION],
     "activation": list(toys.ACTIVATIONS),
-    "optimizer": list(BUILT_IN),
+    "optimizer": list(OPTIMIZERS),
 }
 LIVE = frozenset({"optimizer", "lr", "l1", "l2", "speed"})  # These change without a new network.
 _COUNTS = {"layers": (0, MOST_LAYERS), "batch_size": (1, 10**6), "seed": (0, 2**53), "speed": (1, 10**6)}
@@ -86,7 +87,7 @@ class Settings:
         return self.width[-1] if isinstance(self.width, tuple) else self.width
 
     def make_optimizer(self) -> Optimizer:
-        return BUILT_IN[self.optimizer](self.lr)
+        return OPTIMIZERS[self.optimizer](self.lr)
 
 
 NAMES = [field.name for field in dataclasses.fields(Settings)]

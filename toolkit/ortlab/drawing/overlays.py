@@ -92,7 +92,7 @@ def _gradients(explorer: Explorer) -> Numbers:
 
 def _moved(explorer: Explorer) -> Numbers:
     core, session = explorer.model.core, explorer.session
-    first = session.core.engine.first_values if session else core.first_values()
+    first = session.core.first_values if session else core.first_values()
     moves, sizes = dict[str, float](), dict[str, float]()
     for tensor, before in list(first.values.items()) if first else ():
         if tensor.kind != "buffer" and core.by_any_name.get(tensor.name) is tensor:  # Not an earlier head's.

@@ -29,7 +29,7 @@ MOST_IN_DETAIL = 4000  # Nodes. Writing the whole backward pass of more would ta
 
 def _with_loss(model: Model, session: Session | None) -> tuple[Traced, Value, dict[Tensor, Value]]:
     if session is not None:
-        graph = StepGraph(model.core, StepSpec.of(model.core, *session.core.engine.usual_loss(), tuned=True))
+        graph = StepGraph(model.core, StepSpec.of(model.core, *session.core.usual_loss(), tuned=True))
         return graph, graph.loss, graph.gradients
     traced = Traced(
         model.core.contents.without_weights, model.core.contents, model.core.trainable, api.cpu_target()
@@ -159,7 +159,7 @@ class TrainingOutline(Outline):
     def _add_in_brief(self, model: Model, session: Session | None) -> None:
         traced = Traced(model.core.contents.without_weights, model.core.contents, model.core.trainable)
         self._names = {value.name: name for name, value in reversed(traced.values.items())}
-        terms = session.core.engine.usual_loss()[0] if session else ()
+        terms = session.core.usual_loss()[0] if session else ()
         heads = [head.name for term in terms for head in term.heads] or list(traced.outputs)
         loss = Item("loss", "loss of the outputs", phase="loss", outputs=["loss"])
         self._loss_nodes.append(loss)

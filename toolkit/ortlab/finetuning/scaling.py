@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from onnx import helper
 
-from ortlab.analysis.uses import Uses
 from ortlab.graph import editing, walking
+from ortlab.graph.index import GraphIndex
 from ortlab.graph.signature import Array, Port
 from ortlab.model.contents import Contents
 from ortlab.model.tensor import Tensor
@@ -40,7 +40,7 @@ def subtracted_from(contents: Contents, name: str) -> Array | None:
     return None
 
 
-def reaches_layers_as_it_is(uses: Uses, name: str) -> bool:
+def reaches_layers_as_it_is(uses: GraphIndex, name: str) -> bool:
     """False for an input that the graph scales, normalizes or looks up for itself."""
     found = uses.of(name)
     return bool(found) and all(

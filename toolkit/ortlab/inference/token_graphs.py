@@ -11,9 +11,10 @@ from ortlab.analysis.padding import hides_tokens
 from ortlab.base.errors import ModelError, listing
 from ortlab.data.language import PAST, PRESENT, empty_cache
 from ortlab.graph import reading
+from ortlab.graph.index import GraphIndex
 from ortlab.graph.signature import Array
 from ortlab.inference.served import Served, serve_file, serve_model
-from ortlab.model.contents import Contents, uses_in
+from ortlab.model.contents import Contents
 from ortlab.model.state import ModelState
 
 
@@ -25,7 +26,10 @@ class Graph:
         self.ports, self.outputs = {port.name: port for port in served.inputs}, served.server.outputs
         self.cached = [name for name in self.ports if name.startswith(PAST)]
         self.one_row = served.only_batch == 1
-        self.metadata, uses = ModelProto(metadata_props=skeleton.metadata_props), uses_in(skeleton)
+        self.metadata, uses = (
+            ModelProto(metadata_props=skeleton.metadata_props),
+            GraphIndex.of_model(skeleton),
+        )
         self.masks = {name for name in self.ports if name.endswith("_mask") and hides_tokens(uses, name)}
         self._resident = frozenset(name for name in self.outputs if name != "logits")
 

@@ -17,7 +17,7 @@ from ortlab.inspection.layers import Site, sites_of
 from ortlab.step.compiling import StepGraph, StepSpec
 from ortlab.step.objective import Batch
 from ortlab.step.programs import numbered
-from ortlab.training.engine import Engine
+from ortlab.training.trainer import Trainer
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -131,19 +131,19 @@ class Health:
         return tables.as_html(table, 2, notes)
 
 
-def examine(engine: Engine, batch: Batch) -> Health:
-    return Examiner(engine).examine(batch)
+def examine(trainer: Trainer, batch: Batch) -> Health:
+    return Examiner(trainer).examine(batch)
 
 
 class Examiner:
     """Runs the graph of a training step with each layer's values as outputs, and keeps it for next time."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
         self._key: object = None
 
     def examine(self, batch: Batch) -> Health:
-        engine, core = self._engine, self._engine.model
+        trainer, core = self._trainer, self._trainer.model
         with core.lock:
             if (key := (core.revision, core.trainable, batch.terms, batch.forms)) != self._key:
                 self._build(batch)
@@ -153,7 +153,7 @@ class Examiner:
             gradients = dict(zip(self._learning, results[len(self._values) :], strict=False))
             weights = {name: core.by_any_name[name].array for name in gradients}
             sound = all(math.isfinite(sum_of_squares(each)) for each in gradients.values())
-            updated = engine.trial_update(gradients) if sound and gradients else {}
+            updated = trainer.trial_update(gradients) if sound and gradients else {}
             norms = {
                 name: _Squares(
                     weight.size,
@@ -163,14 +163,14 @@ class Examiner:
                 )
                 for name, weight in weights.items()
             }
-            step = engine.progress.steps
+            step = trainer.state.steps
         sites = [site for site in self._sites if site.after in values and values[site.after].size]
         with np.errstate(all="ignore"):
             layers = [_measure(site, values[site.after], norms) for site in sites]
             return Health(layers, list(_problems(sites, layers, values, batch)), step)
 
     def _build(self, batch: Batch) -> None:
-        model = self._engine.model
+        model = self._trainer.model
         graph = StepGraph(model, StepSpec.of(model, batch.terms, batch.forms))
         gradients = {
             tensor: each for tensor, each in graph.gradients.items() if tensor.name in model.trainable
@@ -184,7 +184,7 @@ class Examiner:
         ]
         outputs = [*(graph.values[name] for name in self._values), *gradients.values(), graph.loss]
         self._targets = [value.name for value in graph.targets]
-        self._bound = graph.bind(numbered(outputs), {}, self._engine.threads)
+        self._bound = graph.bind(numbered(outputs), {}, self._trainer.threads)
 
 
 class _Squares(NamedTuple):

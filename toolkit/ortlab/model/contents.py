@@ -119,9 +119,6 @@ def _distance(a: Array, b: Array) -> float:
         return float(np.nansum(np.square(a - b.astype(np.float32)), dtype=np.float64))
 
 
-uses_in = GraphIndex.of_model
-
-
 def _in_order_of_use(names: list[str], uses: GraphIndex) -> list[str]:
     """Exporters list renamed weights last. People expect layer order."""
     place = {id(node): at for at, node in enumerate(uses.nodes)}

@@ -68,10 +68,6 @@ class ModelState:
         return self.step_lock
 
     @property
-    def schema(self) -> Preprocessor:
-        return self.preprocessor
-
-    @property
     def inputs(self) -> dict[str, Shape | None]:
         return {
             port.name: port.shape for port in map(Port.of, inputs_of(self.contents.without_weights.graph))

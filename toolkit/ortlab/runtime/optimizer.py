@@ -1,6 +1,6 @@
 """ORT's optimizer graph: writing one, reading one, and feeding it our arrays."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +10,6 @@ from onnx import ModelProto, TensorProto, helper
 from ortlab.base.errors import ModelError, listing
 from ortlab.graph.signature import Array
 from ortlab.graph.writing import RUNTIME_IR, RUNTIME_OPSET
-from ortlab.runtime.executable import Executable
 
 ADAMW, SGD, CLIP = "AdamWOptimizer", "SGDOptimizerV2", "InplaceClipGradNorm"
 MOMENTS = ("first_order_moments", "second_order_moments")
@@ -131,11 +130,3 @@ def feeds(model: ModelProto, rate: Array, step: Array, rows: Sequence[Sequence[A
     everything = dict(zip(_INPUTS[ADAMW], [rate, step, *columns], strict=False))
     # An SGD block declares first moments, which it never reads.
     return {entry.name: everything.get(entry.name, everything["gradients"]) for entry in model.graph.input}
-
-
-class OptimizerKernel:
-    def __init__(self, model: ModelProto, rate: Array, step: Array) -> None:
-        self._given, self._executable = (model, rate, step), Executable(model, threads=1)
-
-    def job(self, rows: Sequence[Sequence[Array]]) -> Callable[[], object]:
-        return self._executable.job(feeds(*self._given, rows))

@@ -1,4 +1,0 @@
-from ortlab.graph.index import GraphIndex as Uses
-from ortlab.graph.index import Use
-
-__all__ = ["Use", "Uses"]

@@ -1,3 +1,0 @@
-from ortlab.analysis.prefix import Prefix, find
-
-__all__ = ["Prefix", "find"]

@@ -1,3 +1,0 @@
-from ortlab.data.preprocessor import Preprocessor as Schema
-
-__all__ = ["Schema"]
