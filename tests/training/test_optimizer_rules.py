@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 import ortlab
 from ortlab import optim, schedules
-from ortlab.optim import base
+from ortlab.base import config
 from support import assert_close, assert_same, detached, graph, mlp, normal, points, torch_twin, weights
 
 X, Y = points(64)
@@ -19,10 +19,10 @@ RATES, DECAYS = {"w1": 0.002, "b*": 0.02, "*": 0.01}, {"b*": 0.0, "*": 0.2}
 
 @pytest.fixture(autouse=True)
 def forget_defined_rules():
-    before = dict(base.DEFINED)
+    before = dict(config.DEFINED)
     yield
-    base.DEFINED.clear()
-    base.DEFINED.update(before)
+    config.DEFINED.clear()
+    config.DEFINED.update(before)
 
 
 def groups(p, names=None):
@@ -147,7 +147,7 @@ def test_a_users_rule_saves_and_resumes(tmp_path):
     session.fit((X, Y))
     session.save(tmp_path / "run")
     resumed = ortlab.Session.load(tmp_path / "run")
-    base.DEFINED.clear()
+    config.DEFINED.clear()
     with pytest.raises(ortlab.UsageError, match="optimizer 'HeavyBall'"):
         ortlab.Session.load(tmp_path / "run")
     passed = ortlab.Session.load(tmp_path / "run", optimizer=rule)

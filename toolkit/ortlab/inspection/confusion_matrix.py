@@ -19,7 +19,7 @@ class Outcomes:
     @cached_property
     def counts(self) -> Array:
         """For each class, how often it is found rightly, is true, and is predicted."""
-        return np.sum([metrics.class_counts(part) for part in self.parts], 0)  # type: ignore[no-any-return]
+        return np.sum([metrics.class_counts(part) for part in self.parts], 0)
 
     def values(self) -> tuple[Array, Array]:
         """For a regression, the true and the predicted values, flat."""

@@ -7,6 +7,7 @@ import numpy as np
 from ortlab.base.errors import DataError, Error
 from ortlab.graph.signature import Array
 from ortlab.losses.targets import Predictions
+from ortlab.losses.term import Term
 from ortlab.step.objective import Batch
 from ortlab.step.programs import EvalProgram, Evaluated
 from ortlab.training.metrics import are_masks
@@ -31,8 +32,7 @@ class SampleResults(NamedTuple):
 
 def by_sample(trainer: Trainer, batch: Batch) -> tuple[SampleResults, list[float]]:
     """Also returns the value of each term for the whole batch."""
-    trainer.memory.prepare()
-    program, count = trainer._programs.evaluation(batch, by_sample=True), batch.samples  # noqa: SLF001
+    program, count = trainer.eval_program(batch, by_sample=True), batch.samples
     whole = program.run(batch)
     losses = (
         _each_alone(trainer, program, batch, whole) if whole.sample_losses is None else whole.sample_losses
@@ -41,24 +41,29 @@ def by_sample(trainer: Trainer, batch: Batch) -> tuple[SampleResults, list[float
         term.predictions(outputs[0], target)
         for term, outputs, target in zip(batch.terms, whole.outputs, batch.targets, strict=True)
     ]
-    at = min(range(len(found)), key=lambda at: (found[at] is None, found[at] and found[at].task == "values"))  # type: ignore[union-attr]
+    at = min(range(len(found)), key=lambda at: _distance(batch.terms[at], found[at]))
     term, predictions = batch.terms[at], found[at]
     if predictions is not None:
         if np.isnan(whole.outputs[at][0]).any():
             raise DataError(
                 f"The output '{term.heads[0].name}' holds NaN, so there are no predictions to report."
             )
-        axis = term.sample_axis(batch.forms[at], predictions.true.ndim)
-        arrays = [_rows(each, axis, count) for each in (predictions.found, predictions.true)]
+        arrays = [_rows(each, count) for each in (predictions.found, predictions.true)]
         if are_masks(predictions):  # A report keeps every pixel.
             arrays = [each.astype(np.min_scalar_type(-predictions.width)) for each in arrays]
         predictions = predictions._replace(found=arrays[0], true=arrays[1])
     return SampleResults(predictions, np.broadcast_to(losses, count).astype(np.float64), at), whole.parts
 
 
-def _rows(array: Array, axis: int, count: int) -> Array:
+def _distance(term: Term, found: Predictions | None) -> tuple[int, bool]:
+    """Of several losses, a report follows the one with the least: a classifier's, and of all its classes."""
+    tasks = ["classes", "labels", "ranks", "values", None]
+    return tasks.index(found and found.task), found is not None and term.ignored_label in range(found.width)
+
+
+def _rows(array: Array, count: int) -> Array:
     """A copy with a row for each sample. A graph may merge samples and positions into one axis."""
-    array = np.moveaxis(np.atleast_1d(array), axis, 0).copy()
+    array = np.array(array, ndmin=1)
     if len(array) % count:
         raise DataError(f"An output or target has {len(array)} rows, which {count} samples cannot share.")
     return array if len(array) == count else array.reshape(count, -1, *array.shape[1:])

@@ -300,7 +300,8 @@ class _Gallery:
             for name, array in batch.feeds.items()
             if axes.get(name) is not None and isinstance(array, np.ndarray)
         }
-        sample, found = depict(own, self._columns) if own else Sample(None, ""), part.predictions
+        preparation, found = self._trainer.model.preprocessor.preparation, part.predictions
+        sample = depict(own, self._columns, preparation) if own else Sample(None, "")
         if found is None or sample.pixels is None or found.true.ndim - (found.task == "labels") != 3:
             return sample
         if found.task == "labels":  # Where masks overlap, the last one shows.

@@ -7,6 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ortlab.base.tables import shown
+from ortlab.data.preprocessor import Preparation
+from ortlab.data.text.preparation import TextPreparation
 from ortlab.graph.signature import Array
 
 _MOST_SIDE, _MOST_VALUES = 96, 16
@@ -34,8 +36,18 @@ class Sample(NamedTuple):
     text: str
 
 
-def depict(inputs: Mapping[str, Array], columns: Sequence[str] | None = None) -> Sample:
+def depict(
+    inputs: Mapping[str, Array], columns: Sequence[str] | None = None, preparation: Preparation | None = None
+) -> Sample:
     """`inputs` have no sample axis. `columns` names the values of a table's row."""
+    if isinstance(preparation, TextPreparation) and "input_ids" in inputs:
+        ids = inputs["input_ids"]
+        ids = (
+            ids[inputs["attention_mask"] != 0]
+            if np.shape(inputs.get("attention_mask", ())) == ids.shape
+            else ids
+        )
+        return Sample(None, shown(preparation.uncut.decode(ids.tolist()), 400))
     for array in inputs.values():
         if len(inputs) == 1 or array.ndim > 1:
             named = columns is not None and len(columns) == array.size and array.size not in _FLAT_IMAGES

@@ -237,6 +237,11 @@ class Loss(Configurable):
 
     def _counted(self, g: Builder, targets: list[Value], form: Form) -> Value | None:
         counted = self.denominator(g, _as_given(targets, form))
+        if counted is not None and not isinstance(counted, Value):
+            raise UsageError(
+                f"The denominator of {type(self).__name__} must return a value that it made from `target`, "
+                f"not {counted!r:.40}."
+            )
         return None if counted is None else g.as_float(counted)
 
     def _fused(self, traced: Traced, heads: list[Head], targets: list[Value], form: Form) -> Value | None:
@@ -271,14 +276,8 @@ class Loss(Configurable):
         """The same loss, with copies of any parameters."""
         return self
 
-    def tensors(self) -> Sequence[Tensor]:
-        return self._tensors()
-
     def detached(self) -> Loss:
         return self._detached()
-
-    def usual_form(self, heads: list[Head]) -> Form:
-        return self._usual_form(heads)
 
 
 def one_of(heads: list[Head], usual: str, scalar: bool = False) -> list[Head]:

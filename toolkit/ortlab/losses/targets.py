@@ -47,10 +47,6 @@ class Target(NamedTuple):
     # A quick check of a later target of this type and shape: True if the rest of this one holds for it too.
     admits: Callable[[Array], bool] | None = None
 
-    @property
-    def weight(self) -> float:
-        return self.denominator
-
     @classmethod
     def of(cls, name: str, array: Array, shape: Sizes, kind: Kind, **form: Any) -> Target:
         """One array, for an output of this `shape`."""

@@ -18,7 +18,7 @@ from ortlab.autodiff import emitting
 from ortlab.autodiff.builder import Builder
 from ortlab.autodiff.shapes import Type
 from ortlab.autodiff.tensors import move_axis, nonzero
-from ortlab.autodiff.values import FLOAT, Unsupported, Value
+from ortlab.autodiff.values import Unsupported, Value
 from ortlab.base.arrays import numbers
 from ortlab.base.errors import DataError, Error, UsageError
 from ortlab.graph.index import GraphIndex
@@ -143,7 +143,9 @@ class Term:
         axis = self.heads[0].sample_axis or 0
         if rank >= form.ranks[0]:
             return axis
-        return 0 if form.class_axis is None else axis - (axis > form.class_axis)
+        if form.class_axis is not None:
+            return axis - (axis > form.class_axis)
+        return 0 if self.call else min(axis, max(rank - 1, 0))
 
     def given(self, target: Target) -> Any:
         """The target as a metric gets it."""
@@ -151,11 +153,17 @@ class Term:
         return unboxed(arrays[0]) if arrays else None
 
     def predictions(self, output: Array, target: Target) -> Predictions | None:
+        """With the samples on the first axis."""
         own = target._replace(arrays=target.arrays[: len(target.arrays) - target.form.weighted])
-        found = self.loss._predictions(output, self.heads[0], own) if self.reads_data else None
-        # A formula that compares each sample's scores with its class is a classifier's.
-        sure = found and found.guessed and self._is_formula and self.separable(target.form)
-        return found._replace(guessed=False) if found and sure else found
+        if not self.reads_data or (found := self.loss._predictions(output, self.heads[0], own)) is None:
+            return None
+        if axis := self.sample_axis(target.form, found.true.ndim):
+            found = found._replace(
+                found=np.moveaxis(found.found, axis, 0), true=np.moveaxis(found.true, axis, 0)
+            )
+        # A formula that compares each sample's scores with its own class is a classifier's.
+        sure = found.guessed and self._is_formula and self.separable(target.form)
+        return found._replace(guessed=False) if sure else found
 
     def count_classes(self, given: Any, shape: Sizes | None) -> Array:
         """For a loss that `is_unsettled`: how many labels of each class an unchecked target has."""
@@ -330,7 +338,7 @@ class Term:
 
 
 def type_of(dtype: np.dtype[Any], shape: Any) -> Type:
-    return Type(FLOAT if dtype.kind == "O" else helper.np_dtype_to_tensor_dtype(dtype), shape)
+    return Type(helper.np_dtype_to_tensor_dtype(dtype), shape)
 
 
 def _known(head: Head, rank: int) -> list[int | None]:

@@ -89,6 +89,8 @@ class Torch(ForeignLoss):
         given = _fitted(unboxed(target.arrays[0]), output.shape)
         if isinstance(self.output, tuple) or not isinstance(given, np.ndarray):
             return None
+        if head.sample_axis and given.shape != output.shape:  # Nothing tells where its samples lie.
+            return None
         return super()._predictions(output, head, target._replace(arrays=(given,)))
 
     def _parameters(self) -> dict[str, Tensor]:
@@ -227,6 +229,8 @@ def _converted(given: Any) -> Any:
         return given
     if isinstance(given, Mapping):
         return {key: _converted(part) for key, part in given.items()}
+    if isinstance(given, tuple) and any(isinstance(part, list | Mapping) for part in given):
+        return tuple(map(_converted, given))
     # A list of arrays stays one even if they are equally long, as a ragged target's may be by chance.
     if isinstance(given, tuple | list) and any(getattr(part, "shape", ()) for part in given):
         return (list if isinstance(given, list) else tuple)(map(_converted, given))

@@ -1,7 +1,7 @@
 """Compiles a step: the model, its losses, and the backward pass."""
 
 from collections.abc import Collection, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from onnx import ModelProto
 
@@ -141,9 +141,8 @@ class StepGraph(Traced):
             *(self.scores(head.name) for head in term.heads),
             *map(self.weights.__getitem__, tensors_of(term.loss)),
         ]
-        handover, part = Handover.add(g, term.call, reads, targets)
-        self.handovers.append(handover)
-        return part
+        self.handovers.append(Handover.add(g, term.call, reads, targets))
+        return self.handovers[-1].differentiable(g)
 
     def unused(self, name: str) -> str:
         while name in self.values or any(name == target.name for target in self.targets):
@@ -169,7 +168,7 @@ class StepGraph(Traced):
                 proto, weights or self.arrays(), buffers if last else {}, threads, profiled, device
             )
 
-        def graph(given: Collection[Value] = ()) -> Executable | Halves:
+        def graph(given: Collection[Value] = ()) -> Any:
             inputs: Sequence[Value] = [*self.inputs.values(), *self.targets, *self.weights.values(), *given]
             names = {value.name for value in given}
             if self.handovers:
@@ -177,9 +176,8 @@ class StepGraph(Traced):
             return opened(emitting.to_model(self.g, inputs, outputs, names))
 
         if self.reuse is None:
-            return graph()
-        wanted = [*outputs.values(), *(value for each in self.handovers for value in each.reads)]
-        if (reusing := Reusing.of(self, wanted, graph, self.reuse, threads)) is None:
+            return cast(Executable | Halves, graph())
+        if (reusing := Reusing.of(self, list(outputs.values()), graph, self.reuse, threads)) is None:
             raise NothingToReuse
         return reusing
 

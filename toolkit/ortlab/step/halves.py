@@ -19,7 +19,7 @@ _LOOKS_AT_SHAPE = ("Shape", "Size")
 
 
 class Handover(NamedTuple):
-    """torch gets `reads` and the `targets`. Its `loss`, and a gradient for each value read, are inputs."""
+    """A node that torch runs. It makes the `loss`, and a gradient for each of `reads`."""
 
     call: TorchCall
     reads: list[Value]
@@ -28,13 +28,15 @@ class Handover(NamedTuple):
     gradients: list[Value]
 
     @classmethod
-    def add(
-        cls, g: Builder, call: TorchCall, reads: list[Value], targets: list[Value]
-    ) -> tuple["Handover", Value]:
-        """Also returns the loss, as a value whose gradient reaches `reads`."""
-        loss, gradients = g.value(Type(FLOAT, ())), [g.value(Type(FLOAT, value.shape)) for value in reads]
-        part = g.as_one(lambda: loss, reads, lambda dy: [each * dy for each in gradients])
-        return cls(call, reads, targets, loss, gradients), part
+    def add(cls, g: Builder, call: TorchCall, reads: list[Value], targets: list[Value]) -> "Handover":
+        types = [Type(FLOAT, ()), *(Type(FLOAT, value.shape) for value in reads)]
+        with g.tracked(False):
+            loss, *gradients = g.emit("ortlab::Torch", [*reads, *targets], {}, len(types), types)
+        return cls(call, reads, targets, loss, gradients)
+
+    def differentiable(self, g: Builder) -> Value:
+        """The loss, as a value whose gradient reaches `reads`."""
+        return g.as_one(lambda: self.loss, self.reads, lambda dy: [each * dy for each in self.gradients])
 
 
 class Halves:
@@ -60,26 +62,24 @@ class Halves:
         for node in nodes:  # These run early too, so that a tensor is not kept only for its shape.
             if node.op in _LOOKS_AT_SHAPE and node.reads[0].name in made:
                 made[node.outputs[0].name] = node.outputs[0]
-        late = emitting.needed(nodes, outputs.values(), {*made, *given})
+        by_torch = {value.name: value for each in handovers for value in (each.loss, *each.gradients)}
+        late = emitting.needed(nodes, outputs.values(), {*made, *by_torch, *given})
         read = {value.name for value in (*outputs.values(), *(v for node in late for v in node.operands))}
-        kept = {name: value for name, value in made.items() if name in read}
-        from_torch = [
-            value for each in handovers for value in (each.loss, *each.gradients) if value.name in read
-        ]
-        self._targets = {value.name for each in handovers for value in each.targets}
-        inputs = [value for value in inputs if value.name not in self._targets]
+        kept, from_torch = ({name: own[name] for name in own if name in read} for own in (made, by_torch))
+        self._raw = {each.targets[0].name for each in handovers}  # The runtime could not take these.
+        inputs = [value for value in inputs if value.name not in self._raw]
         passed = {f"ortlab~half{at}": value for at, value in enumerate((handed | kept).values())}
         self._first = opened(emitting.to_model(g, inputs, passed, given, nodes), False)
-        later = [*inputs, *kept.values(), *from_torch]
-        self._second = opened(emitting.to_model(g, later, outputs, {*kept, *given}, nodes), True)
+        later = [*inputs, *kept.values(), *from_torch.values()]
+        self._second = opened(emitting.to_model(g, later, outputs, {*kept, *by_torch, *given}, nodes), True)
         self._handovers, self._passed = handovers, list(handed | kept)
-        self._wanted = {value.name for value in (*kept.values(), *from_torch)}
+        self._wanted = {*kept, *from_torch}
         # On a GPU, what torch does not read stays there.
         self._resident = [name for name, value in passed.items() if g.target.gpu and value.name not in handed]
         self.draws = self._first.draws or self._second.draws
 
     def run(self, feeds: Mapping[str, Any], seed: Seed = (0, 0)) -> dict[str, Any]:
-        own = {name: array for name, array in feeds.items() if name not in self._targets}
+        own = {name: array for name, array in feeds.items() if name not in self._raw}
         results = self._first.call(own, resident=self._resident, seed=seed)
         found = dict(zip(self._passed, results, strict=True))
         for call, reads, targets, loss, gradients in self._handovers:

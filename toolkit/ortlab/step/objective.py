@@ -11,18 +11,16 @@ from ortlab.autodiff.values import FLOAT
 from ortlab.base import config
 from ortlab.base.arrays import Array, as_array
 from ortlab.base.errors import DataError, ModelError, UsageError, listing
-from ortlab.data import frames, labels
 from ortlab.data.encoder import Feeds
-from ortlab.data.items import split_labels
 from ortlab.data.language import PAST
 from ortlab.data.preprocessor import TargetInfo
 from ortlab.graph import modes
 from ortlab.inference.forward import Forward
 from ortlab.losses.base import Loss
-from ortlab.losses.choosing import as_losses, losses_for  # noqa: F401
+from ortlab.losses.choosing import losses_for
 from ortlab.losses.heads import Head, head_of
 from ortlab.losses.probability_check import ProbabilityCheck
-from ortlab.losses.targets import FLOAT32, Form, Sizes, Target
+from ortlab.losses.targets import Form, Sizes, Target
 from ortlab.losses.term import Term, is_unsettled, needs_of, outputs_for
 from ortlab.model.state import ModelState
 from ortlab.model.traced import Traced
@@ -209,47 +207,6 @@ class Objective:
         ):
             record.target = learned if any(form.kind == "yes_no" for form in forms) else None
 
-    def checked(self, inputs: Any, target: Any, learn: bool = False) -> Batch:
-        """One batch as a user gives it. With `learn`, the model keeps its names of columns and classes."""
-        encoder = self._forward.encoder
-        with encoder.preprocessor.kept_if_valid():
-            inputs, target = self.separate(inputs, target)
-            feeds = encoder.clean(inputs, learn=learn)
-            return self.prepare(feeds, *self.split(feeds, target, learn))
-
-    def separate(self, inputs: Any, target: Any) -> tuple[Any, Any]:
-        """Takes the target out of a dict that holds its own labels."""
-        if target is not None or not isinstance(inputs, Mapping):
-            return inputs, target
-        return split_labels(inputs, self._forward.encoder, self.targeted)
-
-    def split(self, feeds: Feeds, target: Any, learn: bool) -> tuple[tuple[Term, ...], list[Any]]:
-        """The terms, and each one's target with numbers in place of names. `feeds` is any batch of it."""
-        terms = self.terms_for(target)
-        parts = zip(terms, self.targets_by_term(terms, target), strict=True)
-        return terms, [self._without_names(feeds, term, given, learn) for term, given in parts]
-
-    def _without_names(self, feeds: Feeds, term: Term, given: Any, learn: bool) -> Any:
-        (head, *_), schema = term.heads, self._forward.encoder.preprocessor
-        if type(given) is np.ndarray and given.dtype.kind in "fiub":
-            return given
-        if frames.is_frame(given):
-            given = frames.aligned(given, head.name, schema, learn)
-            if given.shape[1] > 1:
-                return frames.frame_values(given, FLOAT32, schema, learn=False, finite=True, allow_nan=False)
-        if (
-            head.classes is not None
-            or isinstance(given, Mapping | tuple)
-            or self.class_count(term, feeds, 1) is None
-        ):
-            return given
-        if (term.call and isinstance(given, list) and not isinstance(given[0], str)) or (
-            text := labels.as_text(given)
-        ) is None:
-            return given
-        count = self.class_count(term, feeds, text.ndim) or 0
-        return labels.class_numbers(text, labels.categories_of(given), head.name, count, schema, learn)
-
     def prepare(
         self,
         feeds: Feeds,
@@ -302,8 +259,10 @@ class Objective:
             found: dict[str, Any] = {}
             for term in terms:
                 for head in term.heads:
-                    proved = head.shape and tuple(dims.evaluate(size, given) for size in head.shape)
-                    found[head.name] = term.output_shape(head, feeds) or proved
+                    sizes = [dims.evaluate(size, given) for size in head.shape or ()]
+                    found[head.name] = term.output_shape(head, feeds) or (
+                        None if head.shape is None else tuple(sizes)
+                    )
             if any(shape is None or None in shape for shape in found.values()):
                 outputs, self.follows_shapes = self._forward.run(feeds), False
                 seen = {name: _shape_of(outputs[name]) for name in found if name in self.heads}

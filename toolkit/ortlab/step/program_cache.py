@@ -116,7 +116,7 @@ def _size_of(graph: StepGraph, feeds: Feeds) -> int:
     known = [math.prod(shape) for shape in shapes if shape is not None and None not in shape]  # type: ignore[arg-type]
     activations = len(shapes) * statistics.fmean(known or [0])
     gradients = sum(tensor.size for tensor in graph.gradients)
-    return int(4 * (activations + 2 * gradients)) + graph.model.contents.without_floats.ByteSize()
+    return int(4 * (activations + 2 * gradients) + graph.model.contents.without_floats.ByteSize())
 
 
 def _check_places(batch: Batch) -> None:

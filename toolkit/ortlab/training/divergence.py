@@ -73,9 +73,8 @@ class _Search:
 
         It walks back from `end`, since masks and imputers hold infinity and NaN that do no harm.
         """
-        handed = [value for each in self._graph.handovers for value in each.reads]
-        nodes = emitting.needed(self._graph.g.nodes, [end, *handed])
-        states = self._states(nodes, [end, *handed])
+        nodes = emitting.needed(self._graph.g.nodes, [end])
+        states = self._states(nodes, end)
         place = {id(node): at for at, node in enumerate(nodes)}
         makers: dict[int, Value] = {}  # By state, the earliest value so far.
         value: Value | None = end
@@ -88,11 +87,11 @@ class _Search:
             found = found[:1]
         return [self._fault(each) for each in found]
 
-    def _states(self, nodes: Sequence[Node], ends: list[Value]) -> dict[Value, int]:
+    def _states(self, nodes: Sequence[Node], end: Value) -> dict[Value, int]:
         """Two numbers come back for each value, so that this takes little more memory than the step."""
         g = self._graph.g
         # Only the outputs that are read exist in the runtime's graph.
-        read = {value for node in nodes for value in node.reads} | set(ends)
+        read = {value for node in nodes for value in node.reads} | {end}
         values = [each for node in nodes for each in node.outputs if each.dtype == FLOAT and each in read]
         values = [each for each in values if each.container is None and each.constant is None]
         with g.tracked(False):

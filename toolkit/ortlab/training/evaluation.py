@@ -75,7 +75,7 @@ class Totals:
             else {
                 name: known[name] + each
                 for name, each in counts.items()
-                if np.shape(known.get(name)) == each.shape
+                if name in known and known[name].shape == each.shape
             }
         )
 
