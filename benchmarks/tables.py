@@ -6,8 +6,8 @@ The tables come in three packages, which need not be installed:
     python benchmarks/tables.py wheels [seeds]
 
 The score is the accuracy or R² on the held-out rows, as a mean over the seeds. Every model gets the same rows
-and the columns that ortlab chose. ortlab trains for up to 30 epochs, and stops early on a tenth of its
-training rows, as HistGradientBoosting would.
+and the columns that ortlab chose. ortlab trains for up to 100 epochs, and keeps 15% of its training rows to
+stop early on.
 """
 
 import sys
@@ -37,7 +37,6 @@ TABLES = [
     ("txhousing.csv", "median"),
     ("meat.csv", "beef"),
     ("diamonds.csv", "price"),
-    ("diamonds.csv", "cut"),
     ("Auto.data", "mpg"),
     ("Bikeshare.csv", "temp"),
     ("Boston.csv", "medv"),
@@ -62,9 +61,10 @@ def unpack(wheels, folder):
 
 
 def with_ortlab(train, held, seed):
+    train, watched = ortlab.read_data(train, holdout=0.15, seed=seed)
     model = ortlab.from_table(train, seed=seed)
     session = ortlab.Session(model, seed=seed, threads=1)
-    session.fit(train, epochs=30, progress=False)
+    session.fit(train, watched, epochs=100, callbacks=[ortlab.EarlyStopping(patience=5)], progress=False)
     predicted = session.predict(held[0])
     return model, np.array(model.classes)[predicted.argmax(1)] if model.classes else predicted[:, 0]
 

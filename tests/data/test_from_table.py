@@ -133,6 +133,17 @@ def test_the_record_shows_each_column(tuned):
     assert "flat_id unused an id" in shown and "lift yes/no one-hot over no and yes" in shown
 
 
+@pytest.mark.parametrize("form", ["%m/%d/%y", "%Y/%m/%d", "%d-%m-%Y %H:%M:%S", "%Y-%m-%dT%H:%MZ", "%Y-%m"])
+def test_the_graph_reads_dates_as_the_training_file_wrote_them(form, tmp_path):
+    days = pd.Series(pd.date_range("1996-01-17", periods=24, freq="4801h")).dt.strftime(form)
+    model = ortlab.from_table((days.to_frame("day"), np.arange(24.0) / 7), hidden=[])
+    model.save(tmp_path / "m.onnx")
+    expected = ortlab.Predictor(model)({"day": pd.to_datetime(days, format=form)})
+    np.testing.assert_allclose(
+        run_plain(tmp_path / "m.onnx", day=days.to_numpy(object)[:, None])[0], expected, 1e-5
+    )
+
+
 def test_kinds_correct_the_decisions():
     frame = pd.DataFrame({"zip": [10, 20] * 9, "day": ["01/02/2024", "03/02/2024"] * 9, "a": range(18)})
     grades = pd.Series([3, 5, 8] * 6, name="grade")

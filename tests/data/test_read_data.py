@@ -16,6 +16,7 @@ CLEAN = """length,width,weight,species
 X = np.float32([[5.1, 3.5, 1400.5], [4.9, -3, 1250], [7, 3.2, 4700.25], [6.4, 0.2, 45]])
 Y = ["setosa", "setosa", "versicolor", "virginica"]
 LINES = CLEAN.splitlines()
+pytestmark = pytest.mark.filterwarnings("ignore:The values of", "ignore:.* is left out")
 
 
 def by_line(change):
@@ -89,6 +90,14 @@ def test_a_second_file_keeps_the_order_of_columns_and_classes(tmp_path):
     second = "weight,length,width,species\n45,6.4,0.2,virginica"
     alone = session.evaluate(read(tmp_path, second, session.model)[0])["loss"]
     assert alone == pytest.approx(session.report(first).losses[3], rel=1e-5)
+
+
+@pytest.mark.parametrize("classes", [["1", "2", "3"], ["1", "2", "other"]])
+def test_a_file_that_lacks_a_class_does_not_shift_the_others(classes, tmp_path):
+    model = ortlab.toys.mlp([1, 3])
+    read(tmp_path, "a,y\n" + "".join(f"1,{name}\n" for name in classes), model)
+    (_, y), _ = read(tmp_path, "a,y\n1,2\n1,1\n", model)
+    assert model.classes == classes and y.tolist() == ["2", "1"]
 
 
 @pytest.mark.parametrize(

@@ -106,13 +106,14 @@ def test_a_fault_is_given_with_its_line(text, message, tmp_path):
     [
         ("2021,2022,2023\n5,6,7\n8,9,3\n", ["2021", "2022", "2023"], 2),
         ("2021,2022,2023\n1999,2005,2010\n", ["column 1", "column 2", "column 3"], 2),
+        ("5.1,,,oak\n1,2,3,elm\n4,5,6,oak\n", ["column 1", "column 2", "column 3", "column 4"], 3),
         ("# of rooms,y\n1,2\n3,4\n", ["# of rooms", "y"], 2),
         ("tag,y\n# 1,2\n#2,4\n3rd,5\n", ["tag", "y"], 3),
         ("low,red,no\nlow,blue,yes\nhigh,red,no\n", ["column 1", "column 2", "column 3"], 3),
         ('ham\t"Hi there\nspam\tWin 5" now\nham\tSee you\nspam\tFree\n', ["column 1", "column 2"], 4),
         ('text,y\n"Good, really\nfine",a\n"Bad",b\n', ["text", "y"], 2),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_the_header_and_the_rows_are_told_apart(text, names, rows, tmp_path):
     frame, _ = read(tmp_path, text)

@@ -6,9 +6,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
-
-import numpy as np
+from typing import TYPE_CHECKING, Any
 
 from ortlab.api.model import Model
 from ortlab.base import files
@@ -16,12 +14,10 @@ from ortlab.base.errors import DataError, FileError, UsageError, listing, real_n
 from ortlab.base.files import PathLike
 from ortlab.base.resource_errors import guarded
 from ortlab.base.typing import ArrayLike
-from ortlab.data import array_files, frames, image_files
-from ortlab.data.matching import as_labels
-from ortlab.data.splitting import HELD_OUT_NAMES, Split, split_rows
+from ortlab.data import array_files, frames
+from ortlab.data.splitting import Split
 from ortlab.data.table import Table, open_table, sources
 from ortlab.data.text import TextPreparation, passages
-from ortlab.graph.signature import Array
 from ortlab.training import photo_data, table_data, text_data
 from ortlab.training.table_data import interface_of
 
@@ -163,34 +159,3 @@ def _joined(frame: Any, target: Any) -> tuple[Any, list[str]]:
     columns = table.columns | {names[name]: column for name, column in given.columns.items()}
     categories = table.categories | {names[name]: each for name, each in given.categories.items()}
     return replace(table, columns=columns, categories=categories), list(names.values())
-
-
-class Images(NamedTuple):
-    """A folder's images, unread. `kept` and `held` index those to train on and those held out."""
-
-    paths: list[Path]
-    labels: Array
-    layout: image_files.Layout
-    kept: Array
-    held: Array
-
-
-def images_in(folder: Path, model: Model, holdout: float, seed: int, size: int | None) -> Images:
-    ports, parts = (
-        interface_of(model.core).inputs,
-        {e.name.lower(): e for e in image_files.subfolders(folder)},
-    )
-    if len(ports) != 1:
-        raise DataError(f"Images fill one input, but the model takes {listing(model.inputs)}.")
-    has_split = "train" in parts and bool(image_files.subfolders(parts["train"]))
-    paths, names = image_files.by_class(parts["train"] if has_split else folder)
-    own_rows, held = None, [parts[name] for name in HELD_OUT_NAMES if has_split and name in parts]
-    if held and image_files.subfolders(held[0]):  # A competition's test images have no classes.
-        more, own_rows = image_files.by_class(held[0], least=1), len(paths)
-        paths, names = paths + more[0], names + more[1]
-    numbered = all(name.isdecimal() and len(name) < 10 for name in names)
-    labels = as_labels(
-        np.array([int(name) for name in names] if numbered else names), interface_of(model.core)
-    )
-    layout = image_files.layout_of(ports[0], paths[0], size)
-    return Images(paths, labels, layout, *split_rows(labels, holdout, seed, own_rows))

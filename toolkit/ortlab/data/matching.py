@@ -109,8 +109,7 @@ def as_labels(target: Array, model: Interface) -> Array:
     if not are_whole(target):
         return target.astype(np.float32)
     labels = target.astype(np.int64)
-    numerals = bool(known) and all(name.lstrip("-").isdecimal() for name in known)
-    if numerals and known != [str(at) for at in range(len(known))]:
+    if any(name.lstrip("-").isdecimal() for name in known) and known != [str(at) for at in range(len(known))]:
         return labels.astype(str).astype(object)
     if width == 1:
         return target.astype(np.float32)

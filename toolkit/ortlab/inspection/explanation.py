@@ -13,7 +13,6 @@ from ortlab.base.errors import DivergedError, ModelError, UnknownNameError, sugg
 from ortlab.inference.classification import Scores, probabilities_of
 from ortlab.inspection import explanation_html
 from ortlab.inspection.ablation import Parts, parts_of
-from ortlab.losses import regression
 from ortlab.training.trainer import Trainer
 
 _BATCH, _LISTED = 16, 12
@@ -90,10 +89,9 @@ def explain(trainer: Trainer, sample: Any, label: str | int | None) -> Explanati
     if not np.isfinite(values).all():
         raise DivergedError("The model's output holds NaN or infinity, so there is nothing to explain.")
     kind = record.target.kind if record.target else None
-    if kind is None and isinstance(
-        trainer.objective.losses[0], regression.MSE | regression.L1 | regression.Huber
-    ):
-        kind = "numbers"
+    if kind is None and scores.form == "logits" and not record.classes:  # Then only the loss can tell.
+        term = trainer.objective.terms((scores.output,))[0]
+        kind = "numbers" if term.class_count((1, values.shape[1]), 1) in (None, 1) else "classes"
     known: Any = record.columns.get(scores.output) or (record.target.columns if record.target else ())
     if kind != "numbers":
         known = record.classes.get(scores.output) or scores.classes or ()

@@ -151,7 +151,7 @@ def _by_record(table: Table, preparation: TablePreparation) -> tuple[list[str], 
     names = preparation.names_in(table)
     pairs = list(zip(preparation.columns, names, strict=True))
     for column, name in pairs:  # Here a message can still give the line.
-        if not isinstance(column, Number) or not column.has_words:
+        if not isinstance(column, Number) or not table.is_numeric(name):
             column.read(table, name)
     frame = table.to_frame(names, as_text=[name for column, name in pairs if not isinstance(column, Number)])
     return names, lambda rows: _frame_rows(frame, rows)

@@ -207,6 +207,14 @@ class Date(Column):
                     f"{table.source}: the dates in '{name}' fit both {form} and {others[0]}, and are read as "
                     f"{form}. To choose, give kinds={{{name!r}: 'day-first date'}} or 'month-first date'."
                 )
+            odd = (
+                text for text in column[:100] if not cells.is_gap(text) and not dates.graph_reads(text, form)
+            )
+            if example := next(odd, None):
+                warn(
+                    f"{table.source}: ortlab reads dates such as {example[:40]!r} in '{name}'. Outside it, "
+                    "the saved file needs them as 2024-03-14 or 2024-03-14 15:30."
+                )
         moments = cls._moments(table, name, form)
         known = moments[~np.isnat(moments)] if not np.isnat(moments).all() else np.zeros(1, moments.dtype)
         days = known.astype("datetime64[D]")

@@ -126,6 +126,8 @@ def _is_above_table(row: Row, following: Row, usual: int, cells: int) -> bool:
         return True  # A title that has the separator in it.
     if filled >= usual or numbers == filled or (filled == usual - 1 and not row[0]):
         return False
+    if numbers and len(row) == cells and sum(map(bool, following)) >= usual and not _are_names(following):
+        return False  # A row with gaps, in a table with no header.
     return filled == 1 or 2 * filled <= usual or (len(following) > len(row) and _are_names(following))
 
 

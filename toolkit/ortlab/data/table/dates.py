@@ -1,5 +1,6 @@
 """Reads dates that are written as text, and takes them apart inside a graph."""
 
+import functools
 import re
 from typing import NamedTuple
 
@@ -12,14 +13,16 @@ from ortlab.data.table.table import factorized
 
 ISO = "y-m-d"
 _FORMS = (ISO, "y/m/d", "y.m.d", "d.m.y", "m/d/y", "d/m/y", "d-m-y", "m-d-y")
-_PARTS = {"y": r"\d{4}", "m": "(?:0?[1-9]|1[0-2])", "d": r"(?:0?[1-9]|[12]\d|3[01])"}
+_PARTS = {"m": "0?[1-9]|1[0-2]", "d": r"0?[1-9]|[12]\d|3[01]"}
 _TIME = r"(?:[T ](?:[01]?\d|2[0-3]):\d\d(?::\d\d(?:\.\d+)?)?(?:Z| ?UTC|[-+]\d\d:?\d\d)?)?"
 _ZONE = re.compile(r"(?<=:\d\d)(\.\d+)?(Z| ?UTC|[-+]\d\d:?\d\d)$")
 _NUMERIC = re.compile(r"\d{1,4}([-/.])\d\d?\1\d{1,4}([T ,]+\d\d?:\d\d.*)?|\d{4}-\d\d")
 _MONTH = re.compile(
     r"(?=.*\d\d)(?=.*\b(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\b).{6,40}", re.I
 )
+_MONTH_ONLY = r"\d{4}-\d\d"
 _DAYS_TO_1970 = 719_469
+_FIRST_OF_1900S = 69  # Of years in two digits, as POSIX has it.
 
 
 class Parts(NamedTuple):
@@ -37,26 +40,33 @@ def fitting_forms(texts: list[str]) -> list[str]:
     if not sample or not all(_NUMERIC.fullmatch(text) or _MONTH.fullmatch(text) for text in sample[:5]):
         return []
     numeric = [text for text in sample if _NUMERIC.fullmatch(text)]
-    forms = [form for form in _FORMS if all(_in_form(text, form) for text in numeric)]
+    forms = [form for form in _FORMS if all(_as_iso(text, form) for text in numeric)]
     forms = forms[:1] if forms[:1] == [ISO] else forms
     return forms if forms and not np.isnat(parsed(np.array(sample, object), forms[0])).any() else []
 
 
-def _in_form(text: str, form: str) -> bool:
-    return _as_iso(text, form) is not None
+def graph_reads(text: str, form: str) -> bool:
+    """Whether `taken_apart` knows this spelling of a date."""
+    return any(
+        re.fullmatch(each, text) for each in (_pattern(form) + _TIME, _pattern(ISO) + _TIME, _MONTH_ONLY)
+    )
+
+
+@functools.cache
+def _pattern(form: str) -> str:
+    """For Python and for the runtime's RE2. A year that comes last may have two digits."""
+    parts = _PARTS | {"y": r"\d{4}" if form[0] == "y" else r"\d\d(?:\d\d)?"}
+    return re.escape(form[1]).join(f"(?P<{part}>{parts[part]})" for part in form.split(form[1]))
 
 
 def _as_iso(text: str, form: str) -> str | None:
     """A date in `form` with its year first. One that has four digits first is taken as it is."""
     if re.match(r"\d{4}-\d\d?(-\d\d?\b|-\d\dT|$)", text):
         return text
-    parts = form.split(form[1])
-    loose = _PARTS | {"y": r"\d{4}" if parts[0] == "y" else r"\d\d(?:\d\d)?"}
-    pattern = re.escape(form[1]).join(f"(?P<{part}>{loose[part]})" for part in parts)
-    if not (match := re.fullmatch(rf"{pattern}(?P<time>[T ,].*)?", text)):
+    if not (match := re.fullmatch(rf"{_pattern(form)}(?P<time>[T ,].*)?", text)):
         return None
     year = int(match["y"])
-    year += 0 if len(match["y"]) == 4 else 2000 if year < 69 else 1900  # As POSIX has it.
+    year += 0 if len(match["y"]) == 4 else 2000 if year < _FIRST_OF_1900S else 1900
     return (
         f"{year:04}-{int(match['m']):02}-{int(match['d']):02} {(match['time'] or '').lstrip('T ,')}".strip()
     )
@@ -89,10 +99,11 @@ def taken_apart(g: Nodes, text: str, form: str, usual: str) -> Parts:
     """`text` is [N, 1], in ISO 8601 or in `form`. Anything else is missing, and becomes `usual`."""
     forms = list(dict.fromkeys([ISO, form]))
     found: list[tuple[str, str]] = []
+    is_month = g.add("RegexFullMatch", text, pattern=_MONTH_ONLY)
+    text = g.add("Where", is_month, g.add("StringConcat", text, g.constant("-01")), text)
     for each in forms:
         separator, order = each[1], each.split(each[1])
-        pattern = re.escape(separator).join(_PARTS[part] for part in order) + _TIME
-        valid = g.add("RegexFullMatch", text, pattern=pattern)
+        valid = g.add("RegexFullMatch", text, pattern=_pattern(each) + _TIME)
         filler = separator.join(dict(zip("ymd", usual.split("-"), strict=True))[part] for part in order)
         date, time = _pieces(g, g.add("Where", valid, text, g.constant(filler)), "T", "0:0", 2)
         date, time = _pieces(
@@ -106,6 +117,11 @@ def taken_apart(g: Nodes, text: str, form: str, usual: str) -> Parts:
     for valid, others in found[1:]:
         present, numbers = g.add("Or", present, valid), g.add("Where", valid, others, numbers)
     year, month, day, hour = (g.add("Gather", numbers, g.constant([at]), axis=1) for at in range(4))
+    if form[0] != "y":
+        century = g.add(
+            "Where", g.add("Less", year, g.constant(_FIRST_OF_1900S)), g.constant(2000), g.constant(1900)
+        )
+        year = g.add("Where", g.add("Less", year, g.constant(100)), g.add("Add", year, century), year)
     return Parts(_days(g, year, month, day), hour, present)
 
 

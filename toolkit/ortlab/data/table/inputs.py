@@ -31,7 +31,7 @@ class Matched(NamedTuple):
 
 
 def match_columns(table: Table, names: list[str], model: Interface, chosen: bool, kept: Array) -> Matched:
-    """`chosen` columns must all be used. Categories come from the `kept` rows alone."""
+    """`chosen` columns must all be used. A category that no `kept` row has is numbered last."""
     ports, by_name = model.inputs, {folded(name): name for name in names}
     if len(ports) > 1 or (
         not chosen and width_of(ports[0]) in (1, None) and folded(ports[0].name) in by_name
@@ -131,9 +131,9 @@ def _numbers(table: Table, name: str, model: Interface, kept: Array, new: dict[s
             if not _holds_categories(table, name) or any(map(cells.is_number, texts)):
                 return table.numbers(name)  # Which names the first cell that is no number.
             warn(f"{table.source}: the categories of '{name}' are numbered from 0, in sorted order.")
-        known = new[name] = table.categories.get(name) or sorted(
-            {texts[code] for code in set(codes[kept])} - {""}
-        )
+        trained = {texts[code] for code in set(codes[kept])}
+        ordered = sorted(filter(None, texts), key=lambda text: (text not in trained, text))
+        known = new[name] = table.categories.get(name) or ordered
     places = {"": np.nan} | {category: at for at, category in enumerate(known)}
     if unknown := [at for at, text in enumerate(texts) if text not in places]:
         how = f"holds {texts[unknown[0]]!r}, but its categories in training were {listing(known, 12)}"

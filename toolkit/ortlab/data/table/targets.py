@@ -87,7 +87,7 @@ def _is_free_text(table: Table, name: str) -> bool:
     cells = table.columns[name][:1000]
     if cells.dtype != object or table.holds_vectors(name) or table.is_numeric(name):
         return False
-    return len(set(cells)) > max(0.8 * len(cells), 1 if roles.holds_sentences(table, name) else 20)
+    return len(set(cells)) > max(0.7 * len(cells), 1 if roles.holds_sentences(table, name) else 20)
 
 
 def _is_constant(table: Table, name: str) -> bool:
