@@ -235,4 +235,4 @@ def _rows_of_frame(frame: Any) -> list[dict[str, Any]]:
     """A Hugging Face data set in the format of a frame library gives its samples as a frame."""
     import narwhals
 
-    return narwhals.from_native(frame, eager_only=True).rows(named=True)
+    return list(narwhals.from_native(frame, eager_only=True).rows(named=True))

@@ -41,7 +41,7 @@ class Encoder:
         roles: Roles | None = None,
     ) -> None:
         self.only_batch, self._for_training = only_batch, for_training
-        self.preprocessor = self.schema = Preprocessor() if preprocessor is None else preprocessor
+        self.preprocessor = Preprocessor() if preprocessor is None else preprocessor
         self.roles = roles or Roles()
         self.causal = False  # Whether the loss says that this is a language model.
         self.ports = {
@@ -62,7 +62,6 @@ class Encoder:
                 or port.shape[:1] == (only_batch,)
             }
         self.axes = {name: axis for name in self._types if (axis := axes.get(name)) is not None}
-        self.batched = list(self.axes)
         plain = [
             (at, name, self._types[name], len(port.shape))
             for at, (name, port) in enumerate(self.ports.items())

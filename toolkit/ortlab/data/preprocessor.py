@@ -129,7 +129,9 @@ class Preprocessor:
     @classmethod
     def parse(cls, stored: Mapping[str, str]) -> "Preprocessor":
         """Reads what `as_json` gave."""
-        record = cls(*(_parse_names(name, stored.get(name, "{}")) for name in _NAME_TABLES))
+        record = cls()
+        for name in _NAME_TABLES:
+            setattr(record, name, _parse_names(name, stored.get(name, "{}")))
         if "preparation" in stored:
             record.preparation = _parse_preparation(stored["preparation"])
         if "target" in stored:

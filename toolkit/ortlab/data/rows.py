@@ -111,7 +111,7 @@ def listed_rows(given: Any) -> list[Any] | None:
         nested = str(getattr(given, "dtype", "")).lower().startswith(("object", "list", "large_list"))
         if not (nested and len(given.shape) == 1) and not hasattr(given, "column_name"):
             return None
-    first = next(iter(given), None)
+    first = next(iter(given), 0)
     return list(given) if isinstance(first, list | tuple | Set | Mapping) or np.ndim(first) else None
 
 

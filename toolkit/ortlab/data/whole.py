@@ -60,7 +60,8 @@ class ArrayInputs(Inputs):
     cacheable = True
 
     def __init__(self, encoder: Encoder, inputs: Any, learn: bool = False) -> None:
-        self._encoder, self._convert = encoder, encoder.converted
+        self._encoder = encoder
+        self._convert: Callable[[str, Array], Array] = encoder.converted
         self._cut: dict[str, Rows] = {}
         self._shared: Feeds = {}  # The inputs without samples.
         for name, given in encoder.by_name(inputs).items():
@@ -212,6 +213,3 @@ def each_part(function: Callable[[Any], Any], target: Any, rows: int | None = No
 def _check_lengths(lengths: Sequence[int]) -> None:
     if len(set(lengths)) > 1:
         raise DataError(f"Each query needs its passage, but the data's parts have {list(lengths)} rows.")
-
-
-WholeInputs = ArrayInputs

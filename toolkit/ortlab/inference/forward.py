@@ -31,7 +31,7 @@ def encoder_for(model: ModelState) -> Encoder:
 
 class Forward:
     def __init__(self, model: ModelState, threads: int | None) -> None:
-        self.encoder = self.signature = encoder_for(model)
+        self.encoder = encoder_for(model)
         self.output_axes = model.runnable().output_axes
         self._model, self._threads = model, threads
         self._built: tuple[int, Executable] | None = None

@@ -13,8 +13,9 @@ from ortlab.data.rows import SampleList, as_objects, is_ragged, listed_rows
 from ortlab.data.whole import each_part, open_inputs
 from ortlab.inference.forward import Forward
 from ortlab.losses.targets import Target
+from ortlab.losses.term import Term
 from ortlab.model.state import ModelState
-from ortlab.step.objective import Batch, Objective, Term
+from ortlab.step.objective import Batch, Objective
 
 _MOST_TEMPLATES = 256
 

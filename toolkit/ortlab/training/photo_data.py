@@ -196,7 +196,7 @@ def _preparation(
 
 def _header(path: str) -> _Header:
     with decoding.opened(path) as image:
-        return _Header(*image.size, decoding.is_deep(image))
+        return _Header(image.width, image.height, decoding.is_deep(image))
 
 
 def _output_of(model: ModelState, preparation: ImagePreparation) -> tuple[int, tuple[int, int]]:

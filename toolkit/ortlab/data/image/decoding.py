@@ -69,7 +69,7 @@ def in_threads(function: Callable[[Any], _T], items: Sequence[Any]) -> list[_T]:
 @contextlib.contextmanager
 def opened(source: Any) -> Iterator[Any]:
     """A Pillow image, of which only the header is read so far."""
-    from PIL import Image
+    from PIL import Image, UnidentifiedImageError
 
     try:
         if isinstance(source, Image.Image):
@@ -81,7 +81,7 @@ def opened(source: Any) -> Iterator[Any]:
     except (DataError, FileError):
         raise
     except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
-        unknown = isinstance(error, Image.UnidentifiedImageError)
+        unknown = isinstance(error, UnidentifiedImageError)
         why = "it is in no format that Pillow knows" if unknown else getattr(error, "strerror", None) or error
         raise FileError(f"Cannot read the image {name_of(source)}: {why}. Mend or remove it.") from error
 
@@ -144,7 +144,10 @@ def mask_values(image: Any) -> Array:
     if image.mode in ("L", "P") or is_deep(image):
         return np.asarray(image)
     red, green, blue = np.moveaxis(np.asarray(image.convert("RGB"), np.int32), -1, 0)
-    return np.where((red == green) & (green == blue), red, COLOUR + (red << 16) + (green << 8) + blue)
+    values: Array = np.where(
+        (red == green) & (green == blue), red, COLOUR + (red << 16) + (green << 8) + blue
+    )
+    return values
 
 
 def name_of(source: Any) -> str:

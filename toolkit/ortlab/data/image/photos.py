@@ -1,6 +1,7 @@
 """Pictures and masks that stay in their files. To a reader they look like arrays."""
 
 import functools
+import math
 import os
 import zlib
 from abc import abstractmethod
@@ -105,6 +106,8 @@ class _Unread(SampleList, NDArrayOperatorsMixin):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(np.ndarray, name):
             raise AttributeError(f"'{type(self).__name__}' has no attribute '{name}'.")
+        if callable(getattr(np.ndarray, name)):  # Asking whether there is a method must decode nothing.
+            return lambda *given, **named: getattr(self[:], name)(*given, **named)
         return getattr(self[:], name)
 
     def __getitem__(self, index: Any) -> Any:
@@ -125,6 +128,10 @@ class _Unread(SampleList, NDArrayOperatorsMixin):
     @property
     def ndim(self) -> int:
         return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
 
 class Photos(_Unread):

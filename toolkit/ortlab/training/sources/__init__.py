@@ -11,7 +11,7 @@ from ortlab.training.sources.base import Consumer, Source
 from ortlab.training.sources.streams import StreamSource
 from ortlab.training.sources.whole import WholeSource
 
-__all__ = ["Arrays", "Source", "StreamSource", "WholeSource", "as_source"]
+__all__ = ["Source", "StreamSource", "WholeSource", "as_source"]
 
 
 def as_source(
@@ -48,6 +48,3 @@ def _is_list_of_pairs(data: Any, forward: Forward) -> bool:
         return False
     texts = all(isinstance(part, str) for part in data[0]) and forward.encoder.is_raw(list(data[0]))
     return texts and len(set(map(len, data))) == 1
-
-
-Arrays = WholeSource

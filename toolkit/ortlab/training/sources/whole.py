@@ -13,8 +13,9 @@ from ortlab.data.items import split_item, split_pair
 from ortlab.data.loader import Loader, RawBatch, Share, row_numbers
 from ortlab.data.rows import EpochSeed, Rows, SampleList
 from ortlab.data.whole import RawInputs, WholeData, each_part, open_inputs
+from ortlab.losses.term import Term
 from ortlab.step.feature_cache import Reuse
-from ortlab.step.objective import Batch, Term
+from ortlab.step.objective import Batch
 from ortlab.training.sources.base import Consumer, Source
 
 _CACHED_TOGETHER = 16
@@ -29,6 +30,7 @@ class WholeSource(Source):
 
     rows: int
     example: Feeds
+    _reuse: Reuse | None
 
     def __init__(
         self,
@@ -93,8 +95,11 @@ class WholeSource(Source):
         return [self.rows, self._size, self.loader.shuffle, *self._checksums]
 
     def resumes(self, identity: list[Any], epoch: int, batches: int) -> bool:
-        layout = [self.rows, self._size, self.loader.shuffle]  # Older session files have no checksums.
-        return identity == layout or (identity[:3] == layout and identity == self.identity(batches))
+        if identity[:3] != [self.rows, self._size, self.loader.shuffle]:
+            return False
+        # Older session files have no checksums, or that of the target again for each loss.
+        stored, own = (list(dict.fromkeys(each[3:])) for each in (identity, self.identity(batches)))
+        return not stored or stored == own
 
     def allow_reuse(self, budget: int) -> None:
         """Cache the frozen backbone's features for each sample, in up to `budget` bytes."""
@@ -134,7 +139,7 @@ class WholeSource(Source):
         self._parts = parts if weights is None else [*parts, weights]
         self.rows, self.example, self._targets = inputs.rows, example, targets
         self._data = WholeData(inputs, columns, weights)
-        self._reuse: Reuse | None = None
+        self._reuse = None
         if inputs.stored_size <= _LARGE:
             self._checksums = None
 
