@@ -7,7 +7,6 @@ import numpy as np
 
 from ortlab.base.arrays import Array, as_array, texts
 from ortlab.base.errors import DataError, listing
-from ortlab.data.frames import stated_categories
 from ortlab.data.preprocessor import Preprocessor, TargetInfo
 
 _NUMERAL = re.compile(r"-?[0-9]+(\.[0-9]+)?")
@@ -57,9 +56,6 @@ def multi_hot(rows: list[Any], output: str, count: int, record: Preprocessor, le
     if learn and record.target is None:
         record.target = TargetInfo("labels")
     return hot
-
-
-categories_of = stated_categories
 
 
 def class_numbers(
