@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from ortlab.base import files
+from ortlab.base import display, files
 from ortlab.base.errors import UsageError, real_number, suggestion, whole_number
 from ortlab.base.files import PathLike
+from ortlab.base.locking import Uninterrupted
 from ortlab.model.snapshot import Snapshot
 from ortlab.training.state import BestEpoch
 
@@ -251,6 +253,38 @@ def _in_order(callbacks: list[Callback], method: str) -> list[Callback]:
         return callbacks
     cut = max((at + 1 for at, each in enumerate(callbacks) if isinstance(each, EarlyStopping)), default=0)
     return [*sorted(callbacks[:cut], key=lambda each: isinstance(each, FolderCallback)), *callbacks[cut:]]
+
+
+@contextlib.contextmanager
+def showing_progress(session: Session, steps: int | None) -> Iterator[None]:
+    """A live curve in a notebook, a bar in a terminal, and nothing in a pipe or a log."""
+    if display.in_notebook():
+        with display.presenter().live_curve(session):
+            yield
+        return
+    from tqdm import tqdm
+
+    with Uninterrupted():
+        bar = tqdm(total=steps, unit="step", disable=None)
+    with bar:
+        if bar.disable:
+            yield
+            return
+
+        def show(kind: str) -> None:
+            with Uninterrupted():  # An interrupt would leave the lock that all of tqdm's bars share held.
+                if kind == "step":
+                    bar.update()
+                else:
+                    results = session.history.results
+                    bar.set_postfix({name: value for name, value in results.items() if name != "step"})
+
+        unsubscribe = session.core.events.subscribe(show)
+        try:
+            yield
+            show("end")  # Early stopping may have gone back.
+        finally:
+            unsubscribe()
 
 
 CallbackLike: TypeAlias = "Callback | Callable[[Session], object]"

@@ -5,8 +5,7 @@ from __future__ import annotations
 import functools
 from typing import TYPE_CHECKING, Any
 
-from ortlab.api import progress_bar
-from ortlab.api.callbacks import Callbacks, hooks_of
+from ortlab.api.callbacks import Callbacks, hooks_of, showing_progress
 from ortlab.api.checkpoint import session_file_at
 from ortlab.api.model import Model
 from ortlab.base.errors import UsageError, whole_number
@@ -259,9 +258,7 @@ class Session:
             (2, True)
         """
         hooks = hooks_of(callbacks, self)
-        shown = (
-            functools.partial(progress_bar.showing, self) if progress and not self.core.share.rank else None
-        )
+        shown = functools.partial(showing_progress, self) if progress and not self.core.share.rank else None
         running.fit(
             self.core, Run(data, validation, epochs, batch_size, shuffle, callbacks, cache_mb), hooks, shown
         )

@@ -2,18 +2,43 @@
 
 import concurrent.futures
 import contextlib
+import pickle
 import sys
 import warnings
 from collections.abc import Generator, Mapping, Sequence
-from typing import Any
+from typing import Any, Generic, TypeVar
+
+import cloudpickle
 
 from ortlab.base.errors import UsageError
 from ortlab.experiments.job import Job, Outcome, Setting, described, run_trial
-from ortlab.experiments.pickling import Parcel
 from ortlab.training.history import History
 
+T = TypeVar("T")
 _SENDINGS = 3
 Outcomes = Generator[tuple[int, Outcome], None, None]
+
+
+class ByValue(Generic[T]):
+    """Pickles its content by value, once for all trials. Within this process, nothing is copied.
+
+    Plain pickle sends only a function's name, and a spawned process has never run the notebook's cells.
+    """
+
+    def __init__(self, content: T | None, packed: bytes | None = None) -> None:
+        self._content, self._packed = content, packed
+
+    def open(self) -> T:
+        """A fault in unpacking is thus a trial's error, and does not break the pool."""
+        if self._content is None and self._packed is not None:
+            self._content = pickle.loads(self._packed)
+        assert self._content is not None
+        return self._content
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._packed is None:
+            self._packed = cloudpickle.dumps(self._content)
+        return type(self), (None, self._packed)
 
 
 def outcomes(job: Job, settings: Sequence[Setting], executor: Any) -> Outcomes:
@@ -30,10 +55,10 @@ def outcomes(job: Job, settings: Sequence[Setting], executor: Any) -> Outcomes:
         raise UsageError(
             f"executor is a concurrent.futures.Executor or a Dask client, not {type(executor).__name__}."
         )
-    return _on_executor(Parcel(job), dict(enumerate(settings)), executor)
+    return _on_executor(ByValue(job), dict(enumerate(settings)), executor)
 
 
-def _trial(job: Parcel[Job], setting: Parcel[Setting]) -> Outcome:
+def _trial(job: ByValue[Job], setting: ByValue[Setting]) -> Outcome:
     return run_trial(job.open(), setting.open())
 
 
@@ -49,7 +74,7 @@ def _on_executor(
     try:
         for at, setting in settings.items():
             try:
-                futures[executor.submit(_trial, job, Parcel(setting))] = at
+                futures[executor.submit(_trial, job, ByValue(setting))] = at
             except RuntimeError as error:  # It is broken, or was shut down.
                 yield at, _failed(error)
         for future in concurrent.futures.as_completed(futures):
@@ -71,7 +96,7 @@ def _on_dask(job: Job, settings: Sequence[Setting], client: Any, executor: Any) 
 
     Trials go through `executor`, which knows the workers and resources that the user asked for.
     """
-    waiting, parcel = dict(enumerate(settings)), Parcel(job)
+    waiting, parcel = dict(enumerate(settings)), ByValue(job)
     for sending in range(1, _SENDINGS + 1):
         shared = _share(parcel, client)
         try:
@@ -88,7 +113,7 @@ def _on_dask(job: Job, settings: Sequence[Setting], client: Any, executor: Any) 
             return
 
 
-def _share(parcel: Parcel[Job], client: Any) -> Any:
+def _share(parcel: ByValue[Job], client: Any) -> Any:
     """`scatter` needs a worker. An adaptive cluster has none before a task, so the job goes as one."""
     if client.nthreads():
         return client.scatter([parcel], broadcast=True, hash=False)[0]
@@ -97,5 +122,5 @@ def _share(parcel: Parcel[Job], client: Any) -> Any:
         return client.submit(_unchanged, parcel, pure=False)
 
 
-def _unchanged(parcel: Parcel[Job]) -> Parcel[Job]:
+def _unchanged(parcel: ByValue[Job]) -> ByValue[Job]:
     return parcel

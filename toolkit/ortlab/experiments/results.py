@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
+import statistics
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ortlab.api.model import Model
 from ortlab.base import display, tables
 from ortlab.base.files import PathLike
-from ortlab.experiments import ranking
 from ortlab.training.history import History
 
 if TYPE_CHECKING:
@@ -135,13 +136,13 @@ class Sweep:
     def _table(self) -> tuple[list[list[str]], list[str], tables.Sorting]:
         groups, measures = self._groups(), self._measures()
 
-        def score(choice: str, measure: str) -> ranking.Score:
+        def score(choice: str, measure: str) -> Score:
             values = [each.results[measure] for each in groups[choice] if measure in each.results]
-            return ranking.Score(choice, values, len(groups[choice]))
+            return Score(choice, values, len(groups[choice]))
 
         judge, sign = self._criterion or ("val_loss" if "val_loss" in measures else "loss", 1)
-        ranked = ranking.best_first([score(choice, judge) for choice in groups], sign)
-        rows, keys, winners = [["Choice", "Seeds", *measures]], [], ranking.winners(ranked)
+        ranked = _best_first([score(choice, judge) for choice in groups], sign)
+        rows, keys, winners = [["Choice", "Seeds", *measures]], [], _winners(ranked)
         places = {choice: at for at, choice in enumerate(groups)}
         for choice, _, tried in ranked:
             finished = sum(not trial.error for trial in groups[choice])
@@ -150,7 +151,7 @@ class Sweep:
             rows.append([f"{choice} (best)" if choice in winners else choice, count, *map(str, scores)])
             keys.append([places[choice], finished, *(each.mean for each in scores)])
         column = rows[0].index(judge, 2) if judge in measures else 0
-        notes = list(filter(None, [ranking.verdict(ranked, judge), *self._trial_notes()]))
+        notes = list(filter(None, [_verdict(ranked, judge), *self._trial_notes()]))
         return rows, notes, tables.Sorting(keys, column, sign < 0, len(winners))
 
     def _trial_notes(self) -> list[str]:
@@ -170,3 +171,61 @@ class Sweep:
     def _repr_html_(self) -> str:
         rows, notes, sorting = self._table()
         return tables.as_html(rows, 1, notes, sorting)
+
+
+class Score(NamedTuple):
+    """One result of one choice: a value for each seed that finished, and the number of seeds tried."""
+
+    choice: str
+    values: list[float]
+    tried: int
+
+    @property
+    def mean(self) -> float:
+        return sum(self.values) / len(self.values) if self.values else math.nan
+
+    @property
+    def spread(self) -> float | None:
+        """The standard deviation over the seeds, where there is one."""
+        return statistics.stdev(self.values) if len(self.values) > 1 and math.isfinite(self.mean) else None
+
+    def __str__(self) -> str:
+        mean = f"{self.mean:.3g}" if self.values else ""
+        return mean if self.spread is None else f"{mean} ± {self.spread:.1g}"
+
+
+def _best_first(scores: list[Score], sign: int) -> list[Score]:
+    """`sign` is 1 if lower is better, else -1. Choices without a finite mean come last."""
+    return sorted(scores, key=lambda each: sign * each.mean if math.isfinite(each.mean) else math.inf)
+
+
+def _winners(ranked: list[Score]) -> list[str]:
+    """The choices that share the best mean. A single choice wins nothing."""
+    is_race = len(ranked) > 1 and math.isfinite(ranked[0].mean)
+    return [each.choice for each in ranked if is_race and each.mean == ranked[0].mean]
+
+
+def _verdict(ranked: list[Score], measure: str) -> str:
+    """A lead is beyond the spread if it exceeds the two choices' standard deviations added together.
+
+    The best must lead every other choice so, since a third with a wide spread may be as good as it.
+    """
+    if not (tied := _winners(ranked)):
+        return ""
+    best, *others = (each for each in ranked if math.isfinite(each.mean))
+    if len(tied) > 1:
+        return f"{len(tied)} choices tie for the best {measure}."
+    opening = f"{tables.shown(best.choice, 60)} has the best {measure}"
+    if len(best.values) < best.tried:
+        return f"{opening}, but only {len(best.values)} of its {best.tried} seeds finished."
+    if not others:
+        return f"{opening}. No other choice has one."
+    if best.spread is None:
+        return f"{opening}. One seed cannot tell whether its lead is luck: try seeds=3."
+    margins = [(abs(each.mean - best.mean), best.spread + (each.spread or 0), each) for each in others]
+    lead, spread, rival = next((each for each in margins if each[0] <= each[1]), margins[0])
+    opening += f". Its lead of {lead:.2g} over {tables.shown(rival.choice, 60)} is"
+    if lead <= spread:
+        return f"{opening} within the seeds' spread of {spread:.2g}, so it may be luck."
+    caution = " Two seeds are few to judge by." if best.tried == 2 else ""
+    return f"{opening} beyond the seeds' spread of {spread:.2g}.{caution}"

@@ -95,6 +95,3 @@ def _pack(slots: Mapping[str, dict[str, Any]]) -> None:
         holders = [slot for slot in slots.values() if hasattr(slot.get(key), "strides")]
         for slot, view in zip(holders, packing.packed([slot[key] for slot in holders]), strict=True):
             slot[key] = view
-
-
-State = OptimizerState  # Until step/device_memory.py has moved.

@@ -46,10 +46,6 @@ class TrainState:
         default_factory=dict
     )  # By the result that is watched, until a run ends.
 
-    @property
-    def state(self) -> OptimizerState:  # Until every user says `optimizer`.
-        return self.optimizer
-
 
 class Run:
     """One call of `fit` or `start`: its arguments, and the steps that it will take.

@@ -43,8 +43,7 @@ from ortlab.training.control import Control
 from ortlab.training.explosion import ExplosionAlarm
 from ortlab.training.state import BestEpoch, Run, TrainState
 from ortlab.training.step_settings import StepSettings
-from ortlab.training.update_norms import NormMeter
-from ortlab.training.updating import Updating
+from ortlab.training.updating import NormMeter, Updating
 
 Computed = tuple[float, list[float], float]  # A batch's loss, each of its terms, and its gradients' norm.
 
@@ -94,19 +93,6 @@ class Trainer:
         self.run: Run | None = None
         self.control: Control | None = None
         self.starting = FairLock()  # Held while a run begins, or the trainer is reset.
-
-    # These three go when every user has the new names.
-    @property
-    def engine(self) -> Trainer:
-        return self
-
-    @property
-    def progress(self) -> TrainState:
-        return self.state
-
-    @property
-    def loop(self) -> Run | None:
-        return self.run
 
     def _allocate(self) -> None:
         self.memory = HostMemory(self.model) if self.device == CPU else DeviceMemory(self.model, self.device)

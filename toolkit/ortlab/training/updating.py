@@ -1,10 +1,13 @@
 """The last part of a step: from gradients to new weights."""
 
 import copy
+import math
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from ortlab.graph.signature import Array
+from ortlab.model.state import ModelState, UpdateNorms
 from ortlab.model.tensor import Tensor
 from ortlab.optim.base import Optimizer
 from ortlab.step.memory import Buffer, Memory, Update
@@ -12,9 +15,9 @@ from ortlab.step.state import OptimizerState
 from ortlab.step.updates import Updater
 from ortlab.training.state import TrainState
 from ortlab.training.step_settings import StepSettings
-from ortlab.training.update_norms import NormMeter
 
 _MOST = 4  # Updaters, as there are programs.
+_MEASURING_SHARE = 0.02  # Of the time, at most.
 
 
 class _Ready(NamedTuple):
@@ -30,6 +33,50 @@ def _counts(state: OptimizerState, names: Iterable[str]) -> list[int]:
     """Which of these weights have taken equally many updates."""
     kinds: dict[int, int] = {}
     return [kinds.setdefault(state.missed[name], len(kinds)) for name in names]
+
+
+class NormMeter:
+    """Measures norms now and then, for open views. `before` and `after` go around an update."""
+
+    def __init__(self, model: ModelState, memory: Memory) -> None:
+        self._model, self._memory, self._next = model, memory, 0.0
+        self._taken: list[tuple[Tensor, float, Buffer]] = []
+        self._cost, self._fresh = 0.0, False
+
+    def before(self, tensors: Sequence[Tensor], gradients: Mapping[str, Buffer]) -> bool:
+        """Whether this update is measured."""
+        self._taken = []
+        if self._model.norm_readers and (now := time.monotonic()) >= self._next:
+            memory = self._memory
+            slopes = memory.norms([gradients[tensor.name] for tensor in tensors])
+            self._taken = list(zip(tensors, slopes, memory.zeros(tensors), strict=True))
+            for tensor, _, negated in self._taken:
+                memory.add([memory.weight(tensor)], -1, negated)
+            self._cost = time.monotonic() - now
+        return bool(self._taken)
+
+    def after(self) -> None:
+        started, memory, norms, (taken, self._taken) = time.monotonic(), self._memory, {}, (self._taken, [])
+        for tensor, slope, negated in taken:
+            (size,) = memory.norms([negated])
+            memory.add([negated, memory.weight(tensor)], 1, negated)
+            norms[tensor.name] = UpdateNorms(slope, memory.norms([negated])[0], size)
+        self._model.update_norms, self._fresh = norms, True
+        # On a whole second, when the views are updated anyway.
+        self._next = math.ceil(started + (self._cost + time.monotonic() - started) / _MEASURING_SHARE)
+
+    def hurry(self) -> None:
+        """Measure the next update, which will stay on show."""
+        self._next = 0.0
+
+    def announce(self) -> None:
+        """Call without the model's lock."""
+        if self._fresh:
+            self._fresh = False
+            self._model.events.emit("update_norms")
+
+    def clear(self) -> None:
+        self._model.update_norms, self._fresh, self._next = {}, True, 0.0
 
 
 class Updating:
