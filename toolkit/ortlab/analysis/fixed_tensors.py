@@ -26,7 +26,7 @@ def is_sinusoid_table(array: Array) -> bool:
     if table.ndim < 2 or len(table) < 3:
         return False
     first, second, third = table[:3].astype(np.float64)
-    if not np.isin(first, (0, 1)).all() or np.isin(second, (0, 1)).all() or np.abs(second).max() > 1:
+    if ((first != 0) & (first != 1)).any() or np.isin(second, (0, 1)).all() or np.abs(second).max() > 1:
         return False
     if not first.any() and np.abs(second).max() < 0.5:  # Small random numbers, after a row for padding.
         return False
@@ -53,11 +53,11 @@ def is_filter_bank(rows: Array) -> bool:
     if rows.shape[1] < 9 or rows.size > _LARGEST_BANK:
         return False
     found = 0
-    for at in np.unique(np.linspace(0, len(rows) - 1, _ROWS_TRIED).astype(int)):
+    for at in sorted({step * (len(rows) - 1) // (_ROWS_TRIED - 1) for step in range(_ROWS_TRIED)}):
         row = rows[at].astype(np.float64)
         if not np.isfinite(row).all():
             return False
-        if np.ptp(row) <= 1e-6 * np.abs(row).max() or np.isin(row, (0, 1)).all():
+        if np.ptp(row) <= 1e-6 * np.abs(row).max() or ((row == 0) | (row == 1)).all():
             continue  # A Fourier basis has such rows, but so has a layer that is yet to learn.
         if np.abs(row).max() < 1e-9:
             continue  # The sine at the highest frequency, or a channel that died.
@@ -78,8 +78,11 @@ def _is_symmetric(row: Array) -> bool:
 
 
 def _has_stop_band(row: Array) -> bool:
+    if len(row) < 32:
+        return False
     spectrum = np.abs(np.fft.rfft(row))
-    return len(row) >= 32 and bool(np.quantile(spectrum, 0.3) < 1e-3 * spectrum[1:].max())
+    quiet = 1e-3 * spectrum[1:].max()
+    return bool(spectrum.min() < quiet and np.quantile(spectrum, 0.3) < quiet)
 
 
 def _is_bump(row: Array) -> bool:

@@ -252,7 +252,8 @@ class _Reader:
                     Item(title, f"{label}.{title}", "scope", named=True), body, node, last, sources, prefix
                 )
             )
-        item.children = [child for child in item.children if child.children] + [last] * bool(bodies)
+        if bodies:
+            item.children = [*(child for child in item.children if child.children), last]
         sources.update(dict.fromkeys(filter(None, node.output), _Source(last, ())))
         return item
 

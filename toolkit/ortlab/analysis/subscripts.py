@@ -306,7 +306,7 @@ def _one_hot(node: Node, resolve: Resolve) -> Subscripts:
 def _matmul(node: Node, resolve: Resolve) -> Subscripts:
     slot = 3 if node.op == "QLinearMatMul" else 1
     a, b = node.reads[0], node.reads[slot]
-    rows, columns = ["row"] * (a.rank > 1), ["column"] * (b.rank > 1)
+    rows, columns = ["row"] if a.rank > 1 else [], ["column"] if b.rank > 1 else []
     stacks = [_from_right(value, 2) for value in (a, b)]
     return Subscripts(
         [[*stacks[0], *rows, None], *[[]] * (slot - 1), [*stacks[1], None, *columns]],

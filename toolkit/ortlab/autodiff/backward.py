@@ -9,6 +9,7 @@ from ortlab.autodiff import rules
 from ortlab.autodiff.builder import Builder, settings_of
 from ortlab.autodiff.tensors import reshape_like, sum_to, zeros_like
 from ortlab.autodiff.values import FLOAT, Node, Unsupported, Value
+from ortlab.base import gc_pause
 
 QUANTIZED = "it works on integers in a way that has no float form"
 
@@ -20,6 +21,7 @@ class Pullback(NamedTuple):
     blocked: dict[Node, str]
 
 
+@gc_pause.paused()
 def backward(g: Builder, nodes: Sequence[Node], seeds: Iterable[tuple[Value, Value]]) -> Pullback:
     """Add the gradient nodes for `nodes`. Each seed is a value and the gradient that arrives at it."""
     arriving: dict[Value, list[Value]] = defaultdict(list)
@@ -114,7 +116,9 @@ def upstream(
 
 def _total(g: Builder, parts: list[Value], primal: Value) -> Value:
     # The runtime's Sum copies first, on one thread.
-    total = functools.reduce(g.Add, _stacked(g, parts, primal))
+    total = (
+        functools.reduce(g.Add, _stacked(g, parts, primal)) if len(parts) > 1 or parts[0].only else parts[0]
+    )
     if total.known is None and primal.shape is not None:
         total.dtype, total.shape = FLOAT, primal.shape
     return total

@@ -68,10 +68,11 @@ class Builder:
         self._count += 1
         if self._count > MAX_NODES:
             raise ModelError(f"The graph grows past {MAX_NODES:,} nodes when its loops are unrolled.")
-        sizes = tuple(self.symbols.fresh() if size is None else size for size in kind.shape or ())
-        shape = None if kind.shape is None else sizes
-        name = name or f"ortlab~{self._count}"
-        return Value(self, name, kind.dtype, shape, active=active, container=kind.container)
+        shape: Any = kind.shape
+        if shape is not None and None in shape:
+            shape = [self.symbols.fresh() if size is None else size for size in shape]
+        name, shape = name or f"ortlab~{self._count}", None if shape is None else tuple(shape)
+        return Value(self, name, kind.dtype, shape, None, active, None, kind.container)
 
     def constant(self, array: Array) -> Value:
         dtype = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
@@ -116,11 +117,12 @@ class Builder:
         known = folding.fold(op, values, attributes, self.symbols)
         if known is not None and known.dtype != object:
             return [self.constant(known)]
-        settings = settings_of(attributes)
+        settings = settings_of(attributes) if attributes else ()
         key = (op, count, settings, self.tracking, *values)
         if key in self._made:
             return self._made[key]
-        node = Node(op, values, attributes, self.origin, self.phase, [], captures_of(attributes), refusal)
+        captures = captures_of(attributes) if attributes else []
+        node = Node(op, values, attributes, self.origin, self.phase, [], captures, refusal)
         sources = [value for value in node.reads if value.active] if self.tracking else []
         for kind in types or self._inference.outputs(node, count, settings):
             output = self.value(kind, active=bool(sources) and _passes_gradient(op, sources, kind.dtype))
@@ -209,7 +211,7 @@ class Builder:
         return self.Concat(*(self.Reshape(entry, [1]) for entry in given), axis=0)
 
     def _values(self, inputs: Sequence[Any]) -> list[Value | None]:
-        values = [None if given is None else self.tensor(given) for given in inputs]
+        values = [each if each is None or type(each) is Value else self.tensor(each) for each in inputs]
         while values and values[-1] is None:
             values.pop()
         return values
@@ -218,8 +220,7 @@ class Builder:
 def _passes_gradient(op: str, sources: list[Value], dtype: int) -> bool:
     if (op in rules.FLAT and op not in rules.GRADIENTS) or op in _COUNTING or dtype == onnx.TensorProto.BOOL:
         return False
-    quantized = op in rules.QUANTIZING or any(value.dtype not in (FLOAT, 0) for value in sources)
-    return quantized or dtype in (FLOAT, 0)
+    return dtype in (FLOAT, 0) or op in rules.QUANTIZING or any(v.dtype not in (FLOAT, 0) for v in sources)
 
 
 def captures_of(attributes: dict[str, Any]) -> list[Value]:

@@ -4,13 +4,14 @@ import math
 from collections.abc import Mapping
 
 from ortlab.autodiff import dims
+from ortlab.autodiff.shapes import Type
 from ortlab.autodiff.values import Body, Node, Value
 
 Given = Mapping[dims.Symbol, int]
 
 
-def sizes(value: Value, given: Given) -> list[int] | None:
-    found = [dims.evaluate(size, given) for size in value.shape or ()]
+def sizes(value: Value | Type, given: Given) -> list[int] | None:
+    found = [None if size is None else dims.evaluate(size, given) for size in value.shape or ()]
     known = [size for size in found if size is not None]
     return known if value.shape is not None and len(known) == len(found) else None
 

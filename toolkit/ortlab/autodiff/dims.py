@@ -69,7 +69,9 @@ class Symbols:
         for shape in shapes:
             if shape is None:
                 return None
-            if shape != result:
+            if not result:
+                result = shape
+            elif shape != result and shape != result[len(result) - len(shape) :]:
                 rank = max(len(shape), len(result))
                 left, right = ((1,) * (rank - len(side)) + side for side in (result, shape))
                 result = tuple(map(self.join, left, right))
@@ -116,6 +118,8 @@ def evaluate(size: Size, given: Mapping[Symbol, int]) -> int | None:
         return None if length is None else (length + change - 1) // stride + 1
     parts = [evaluate(part, given) for part in size.factors or size.broadcast_of]
     numbers = [part for part in parts if part is not None]
+    if size.broadcast_of and any(number != 1 for number in numbers):
+        return next(number for number in numbers if number != 1)  # The others are the same, or 1.
     if not parts or len(numbers) < len(parts):
         return None
     return size.coefficient * math.prod(numbers) if size.factors else max(numbers)

@@ -10,6 +10,7 @@ from ortlab.autodiff.blocked.rewriting import Blocking
 from ortlab.autodiff.builder import Builder
 from ortlab.autodiff.shapes import plain, type_proto
 from ortlab.autodiff.values import Body, Node, Value
+from ortlab.base import gc_pause
 from ortlab.graph.writing import RUNTIME_IR, RUNTIME_OPSET
 
 
@@ -17,9 +18,11 @@ def needed(nodes: Sequence[Node], outputs: Iterable[Value], given: Collection[st
     """The nodes that `outputs` depend on, short of those that make the values `given`."""
     wanted, kept = {value.name for value in outputs}, []
     for node in reversed(nodes):
-        if any(output.name in wanted and output.name not in given for output in node.outputs):
-            kept.append(node)
-            wanted.update(value.name for value in node.operands)
+        for output in node.outputs:
+            if output.name in wanted and output.name not in given:
+                kept.append(node)
+                wanted.update([value.name for value in node.operands])
+                break
     return kept[::-1]
 
 
@@ -28,11 +31,13 @@ def _by_depth(nodes: list[Node]) -> list[Node]:
     Backward nodes that read only forward values would all wait there, which takes quadratic time."""
     depth: dict[str, int] = {}
     for node in nodes:
-        own = 1 + max((depth.get(value.name, 0) for value in node.reads), default=0)
-        depth.update({output.name: own for output in node.outputs})
+        own = 1 + max([0, *[depth.get(value.name, 0) for value in node.reads]])
+        for output in node.outputs:
+            depth[output.name] = own
     return sorted(nodes, key=lambda node: depth[node.outputs[0].name])
 
 
+@gc_pause.paused()
 def to_model(
     g: Builder,
     inputs: Sequence[Value],

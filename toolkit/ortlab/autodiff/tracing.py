@@ -1,8 +1,7 @@
 """Replays an ONNX graph into a builder."""
 
-import contextlib
 from collections import ChainMap
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,6 +28,8 @@ _LISTED_CONSTANTS = {
     "value_ints": np.int64,
 }
 _CONTROL_FLOW = ("If", "Loop", "Scan")
+# The rules assume valid nodes. What they trip over is a fault of the file.
+_FAULTS = (Unsupported, TypeError, ValueError, LookupError, AttributeError, ArithmeticError)
 
 
 def declared_type(kind: onnx.TypeProto, sizes: bool = True) -> Type:
@@ -51,14 +52,22 @@ def trace(
     declared = {info.name: info.type for info in (*model.graph.value_info, *model.graph.output)}
     scope = _Scope(g, functions, walking.opsets(model), _Work(walking.growth_limit(model)), declared=declared)
     names = dict(given)
-    with _naming("A stored tensor is not valid"):
+    try:
         scope.store(model.graph, names)
+    except Error:
+        raise
+    except _FAULTS as error:
+        raise ModelError(f"A stored tensor is not valid: {error}") from error
     for node in model.graph.node:
-        if node.op_type == "Constant" and node.output[:1] and node.output[0] in given:
+        if (op := node.op_type) == "Constant" and node.output[:1] and node.output[0] in given:
             continue
-        g.origin = Origin(walking.label(node), node.op_type)
-        with _naming(f"The node '{g.origin.name}' is not a valid {node.op_type}"):
+        origin = g.origin = Origin(walking.label(node), op)
+        try:
             scope.node(node, names)
+        except Error:
+            raise
+        except _FAULTS as error:
+            raise ModelError(f"The node '{origin.name}' is not a valid {op}: {error}") from error
         for name in node.output if observed else ():
             if observed and name in observed and (value := names[name]).shape is None:
                 value.dtype, rank = observed[name]
@@ -67,17 +76,6 @@ def trace(
     if absent := [output.name for output in model.graph.output if output.name not in names]:
         raise ModelError(f"No node gives the graph's output '{absent[0]}' a value.")
     return names
-
-
-@contextlib.contextmanager
-def _naming(fault: str) -> Iterator[None]:
-    """The rules assume valid nodes. What they trip over is a fault of the file."""
-    try:
-        yield
-    except Error:
-        raise
-    except (Unsupported, TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
-        raise ModelError(f"{fault}: {error}") from error
 
 
 @dataclass
@@ -113,17 +111,17 @@ class _Scope:
 
     def node(self, node: NodeProto, names: Names) -> None:
         self.work.count(self.g.origin)
-        inputs = [names.get(name) if name else None for name in node.input]
-        wanted = list(node.output)
+        inputs = [names.get(name) if name else None for name in node.input[:]]
+        wanted = node.output[:]
         while len(wanted) > 1 and not wanted[-1]:
             wanted.pop()
         attributes = {}
-        for entry in node.attribute:
+        for entry in node.attribute[:]:
             if (
                 actual := self.arguments.get(entry.ref_attr_name) if entry.ref_attr_name else entry
             ) is not None:
                 attributes[entry.name] = actual
-        if function := self.functions.get((node.domain, node.op_type, node.overload)):
+        if self.functions and (function := self.functions.get((node.domain, node.op_type, node.overload))):
             outputs = self._call(function, inputs, attributes)
         elif walking.stops_gradient(node) and inputs[0] is not None:
             outputs = [self.g.detach(inputs[0])]
@@ -157,7 +155,7 @@ class _Scope:
         attributes = {name: _decoded(entry) for name, entry in given.items()}
         if op == "Constant":
             return [self._constant(attributes)]
-        for name in _TYPE_ATTRIBUTES:
+        for name in _TYPE_ATTRIBUTES if attributes else ():
             if name in attributes:
                 attributes[name] = working_type(attributes[name])
         if op == "ConstantOfShape" and "value" in attributes and attributes["value"].data_type in FLOATS:

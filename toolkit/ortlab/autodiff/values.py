@@ -134,6 +134,18 @@ class Value:
     def equals(self, other: "Value | float") -> "Value":
         return self._apply("Equal", other)
 
+    def __eq__(self, other: object) -> Any:
+        """With a number this is a node, as a user's formula expects. Two values compare by identity."""
+        return self is other or (isinstance(other, int | float) and self.equals(other))
+
+    def __ne__(self, other: object) -> Any:
+        return ~self.equals(other) if isinstance(other, int | float) else self is not other
+
+    __hash__ = object.__hash__
+
+    def __or__(self, other: "Value") -> "Value":
+        return self._apply("Or", other)
+
     def __neg__(self) -> "Value":
         return self.g.op("Neg", [self], {})[0]
 
@@ -171,12 +183,10 @@ class Node:
     captures: list[Value] = field(default_factory=list)
     refusal: str = ""
     rule: "Rule | None" = None  # A gradient of its own, in place of its operator's.
+    reads: list[Value] = field(init=False)  # The inputs that are given, and the captures.
+    # What running the node takes. Beside that, an Identity reads the inputs of its gradient rule.
+    operands: list[Value] = field(init=False)
 
-    @property
-    def reads(self) -> list[Value]:
-        return [value for value in self.inputs if value is not None] + self.captures
-
-    @property
-    def operands(self) -> list[Value]:
-        """What running the node takes. Beside that, an Identity reads the inputs of its gradient rule."""
-        return self.reads[:1] if self.op == "Identity" else self.reads
+    def __post_init__(self) -> None:
+        self.reads = [value for value in self.inputs if value is not None] + self.captures
+        self.operands = self.reads[:1] if self.op == "Identity" else self.reads

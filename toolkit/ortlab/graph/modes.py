@@ -28,6 +28,8 @@ def for_inference(model: ModelProto) -> ModelProto:
     opset = walking.opsets(model).get("", 0)
     switches: set[str] = set()
     for owner in list(walking.owners(model)):
+        if not any(node.op_type in ("Dropout", "BatchNormalization") for node in owner.node):
+            continue
         read = {name for node in owner.node for name in walking.reads(node)}
         read.update(out if isinstance(out, str) else out.name for out in owner.output)
         for index, node in reversed(list(enumerate(owner.node))):
@@ -42,7 +44,8 @@ def for_inference(model: ModelProto) -> ModelProto:
                 for attribute in node.attribute:
                     if attribute.name == "training_mode":
                         attribute.CopyFrom(onnx.helper.make_attribute("training_mode", 0))
-    _drop_unread(model.graph, switches)
+    if switches:
+        _drop_unread(model.graph, switches)
     return model
 
 

@@ -132,8 +132,8 @@ def _is_text(model: ModelProto) -> bool:
         ports = (*graph.input, *graph.output, *getattr(graph, "initializer", ()))
         names += [getattr(entry, "name", entry) for entry in ports]
         for node in graph.node:
-            names += [node.name, node.op_type, node.domain, *node.input, *node.output]
-            names += [entry.name for entry in node.attribute]
+            names += [node.name, node.op_type, node.domain, *node.input[:], *node.output[:]]
+            names += [entry.name for entry in node.attribute[:]]
     return all(isinstance(name, str) for name in names)
 
 
@@ -154,13 +154,13 @@ def _check_structure(model: ModelProto) -> None:
     ordered = walking.in_order(graph)
     for owner in walking.owners(model):
         for node in owner.node:
-            if not walking.domain_of(node):
+            if node.attribute and not walking.domain_of(node):
                 check_divisors(walking.label(node), {entry.name: entry for entry in node.attribute})
     for node in ordered:
         for name in walking.reads(node):
             if name not in known:
                 raise ModelError(f"The node '{walking.label(node)}' reads '{name}', which nothing makes.")
-        for name in filter(None, node.output):
+        for name in filter(None, node.output[:]):
             if name in known:
                 raise ModelError(f"The graph makes the value '{name}' twice.")
             known.add(name)

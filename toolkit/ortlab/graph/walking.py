@@ -1,4 +1,7 @@
-"""Ways through a graph's nodes."""
+"""Ways through a graph's nodes.
+
+Protobuf ends a loop over a repeated field by an exception. So hot loops run over a slice, which is a list.
+"""
 
 import heapq
 from collections import defaultdict
@@ -18,17 +21,15 @@ MAX_GROWTH, MAX_GROWTH_FACTOR = 100_000, 50
 STOP_GRADIENT = "ortlab.stop_gradient"
 
 
-def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
-    for attribute in node.attribute:
-        if attribute.HasField("g"):
-            yield attribute.g
+def subgraphs(node: NodeProto) -> list[GraphProto]:
+    return [attribute.g for attribute in node.attribute[:] if attribute.HasField("g")]
 
 
 def graphs(graph: Any) -> Iterator[GraphProto]:
     """`graph` and every graph nested in it."""
     yield graph
     for node in graph.node:
-        for body in subgraphs(node):
+        for body in subgraphs(node) if node.attribute else ():
             yield from graphs(body)
 
 
@@ -49,7 +50,7 @@ def uses_standard_operators(model: ModelProto) -> bool:
 
 def reads(node: NodeProto) -> list[str]:
     """The names that a node reads, with those that its bodies take from outside."""
-    names = [name for name in node.input if name]
+    names = [name for name in node.input[:] if name]
     for body in subgraphs(node):
         local = {entry.name for entry in (*body.input, *body.initializer)}
         local.update(name for inner in body.node for name in inner.output)
@@ -59,7 +60,7 @@ def reads(node: NodeProto) -> list[str]:
 
 
 def attribute(node: NodeProto, name: str, default: Any = None) -> Any:
-    for entry in node.attribute:
+    for entry in node.attribute[:]:
         if entry.name == name and not entry.ref_attr_name:
             return onnx.helper.get_attribute_value(entry)
     return default
@@ -79,13 +80,13 @@ def opsets(owner: ModelProto | onnx.FunctionProto) -> dict[str, int]:
 
 def label(node: NodeProto) -> str:
     """What errors and views call a node: its name, or else that of its first output."""
-    return node.name or next((name for name in node.output if name), node.op_type)
+    return node.name or next(filter(None, node.output[:]), node.op_type)
 
 
 def in_order(graph: GraphProto) -> list[NodeProto]:
     """The nodes with producers first, otherwise in the file's order."""
     nodes = list(graph.node)
-    producer = {name: index for index, node in enumerate(nodes) for name in node.output if name}
+    producer = {name: index for index, node in enumerate(nodes) for name in node.output[:] if name}
     waiting, readers = [], defaultdict(list)
     for index, node in enumerate(nodes):
         sources = {producer[name] for name in reads(node) if name in producer}
@@ -129,8 +130,8 @@ def flatten(model: ModelProto) -> list[FlatNode]:
             raise ModelError(f"The node '{label(outer)}' nests over {MAX_NESTING} levels deep.")
         if visited > limit:
             raise ModelError(f"The graph has over {limit:,} nodes, counting each function call.")
-        inputs = [name and names.get(name, at + name) for name in node.input]
-        outputs = [name and names.get(name, at + name) for name in node.output]
+        inputs = [name and names.get(name, at + name) for name in node.input[:]]
+        outputs = [name and names.get(name, at + name) for name in node.output[:]]
         if function := functions.get((node.domain, node.op_type, node.overload)):
             bound = dict(zip(function.input, inputs, strict=False))
             bound.update(zip(function.output, outputs, strict=False))

@@ -13,7 +13,7 @@ from onnx import GraphProto, ModelProto, ValueInfoProto, helper
 from ortlab.analysis.quantization import Quantization
 from ortlab.base import tables
 from ortlab.base.errors import UnknownNameError, UsageError, suggestion, whole_number
-from ortlab.data.encoder import Encoder, Feeds
+from ortlab.data.encoder import Feeds
 from ortlab.graph import editing, modes, walking
 from ortlab.inference.forward import encoder_for
 from ortlab.model import runnable, trials
@@ -69,7 +69,9 @@ def _tensors(model: ModelState, name: str) -> dict[str, str]:
         return {name: made.get(name) or nodes[name]}
     flowing = [tensor for item in outline.items for tensor in item.outputs if tensor in made]
     scopes = {
-        own: item for item in outline.items[1:] for own in [*item.paths, *[item.name] * bool(item.children)]
+        own: item
+        for item in outline.items[1:]
+        for own in ([*item.paths, item.name] if item.children else item.paths)
     }
     if name in outline.modules:  # The module's path as the file's node names spell it.
         scopes[name] = outline.modules[name]
@@ -81,9 +83,11 @@ def _tensors(model: ModelState, name: str) -> dict[str, str]:
             found[own] = leaving[0]
     found = found or {tensor: tensor for tensor in flowing if fnmatchcase(tensor, name)}
     if not found:
-        inner = " What is made inside a body or a function cannot be read." * (name in outline.aliases)
-        hint = inner or f" {suggestion(name, [*scopes, *flowing[:5000]])}"
-        raise UnknownNameError(f"The graph has no tensor, node or module that matches {name!r}.{hint}")
+        if name in outline.aliases:
+            hint = "What is made inside a body or a function cannot be read."
+        else:
+            hint = suggestion(name, [*scopes, *flowing[:5000]])
+        raise UnknownNameError(f"The graph has no tensor, node or module that matches {name!r}. {hint}")
     return found
 
 
@@ -170,9 +174,10 @@ class Profile(Mapping[str, float]):
         ]
         if not any(row[3] for row in rows):
             table = [[*row[:3], row[4]] for row in table]
-        doubt = " The inputs were made up: pass real ones for true times." * self.made_up
+        doubt = " The inputs were made up: pass real ones for true times." if self.made_up else ""
         fell_back = ", ".join(f"{name} ({'/'.join(ops)})" for name, ops in self.on_cpu.items())
-        doubt += f" On the CPU: {tables.shown(fell_back)}." * bool(fell_back)
+        if fell_back:
+            doubt += f" On the CPU: {tables.shown(fell_back)}."
         return table, f"{whole:.3g} ms in {len(self):,} nodes.{doubt}"
 
     def __repr__(self) -> str:

@@ -14,7 +14,7 @@ from ortlab.base.errors import whole_number
 from ortlab.data.encoder import Encoder, Feeds
 from ortlab.data.roles import Roles
 from ortlab.graph.signature import Port, inputs_of, shape_text
-from ortlab.model.graph_info import Shapes
+from ortlab.model.graph_info import Measured, Shapes
 from ortlab.model.quantized import quantized_tensors
 from ortlab.model.tensor import Tensor
 
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from ortlab.model.state import ModelState
 
 _MOST_ROWS = 32
+_MOST_NODES_COSTED = 4000
 # What stands in for a free size, when there is no example.
 _IMAGE_SIDE, _LENGTH = 224, 128
 
@@ -65,7 +66,8 @@ class Summary:
     """
 
     @gc_pause.paused()
-    def __init__(self, model: ModelState, inputs: Any, depth: int | None) -> None:
+    def __init__(self, model: ModelState, inputs: Any, depth: int | None, with_costs: bool = True) -> None:
+        self._with_costs = with_costs
         info, trainable = model.graph_info(), model.trainable
         outline, tensors = info.outline, info.contents.tensors
         feeds = None if inputs is None else _example(model, inputs)
@@ -81,9 +83,9 @@ class Summary:
             "first weights": 4 * self.trainable,
             "gradients": 4 * self.trainable,
             "optimizer": 8 * self.trainable,
-            "activations": info.kept_bytes(self.shapes, trainable, feeds),
+            "activations": info.kept_bytes(self.shapes, trainable, feeds) if with_costs else None,
         }
-        measured = info.measure(self.shapes, feeds)
+        measured = info.measure(self.shapes, feeds) if with_costs else Measured({}, {}, "")
         first_use = {name: leaf for leaf in reversed(list(outline.root.leaves())) for name in leaf.weights}
 
         def counted(names: Container[str]) -> dict[Item, float]:
@@ -114,10 +116,11 @@ class Summary:
                     if item in opened if most is None else level + 1 < most:
                         yield from visit(item, level + 1)
 
+        shape_of = measured.shapes.get if with_costs else lambda name: info.proved_shape(name, self.shapes)
         self.rows, self._titles = list[Row](), list[str]()
         for item, level in visit(outline.root, 0):
             made = item.outputs[:1] or [link.value for link in item.crossing(inwards=False)[-1:]]
-            shape = measured.shapes.get(made[0]) if made else None
+            shape = shape_of(made[0]) if made else None
             kind = item.op or (tables.counted(item.nodes, "node") if item.children else item.role)
             numbers = int(counts[item]), int(learning[item]), works.get(item, 0)
             self.rows.append(
@@ -161,7 +164,7 @@ class Summary:
             rows.append(
                 [title, row.kind, shape, *counts, _work(row.multiply_adds) if row.multiply_adds != 0 else ""]
             )
-        return rows
+        return rows if self._with_costs else [row[:-1] for row in rows]
 
     def _notes(self) -> list[str]:
         fixed = sum(size or 0 for name, size in self.memory.items() if name != "activations")
@@ -170,10 +173,15 @@ class Summary:
             [f"{name} {shape_text(shape)}" for name, shape in self.shapes.items()],
         )
         integers = f" {self._integers:,} are stored as integers." if self._integers else ""
+        counts = (
+            f"{self.parameters:,} weights: {self.trainable:,} trainable, {self.frozen:,} frozen.{integers}"
+        )
+        inputs = ", ".join([*given[:3], "…"] if given[3:] else given) or "no input"
+        if not self._with_costs:
+            return [counts, f"For {inputs}. model.summary() also counts multiply-adds and memory."]
         return [
-            f"{self.parameters:,} weights: {self.trainable:,} trainable, {self.frozen:,} frozen.{integers}",
-            f"For {', '.join(given[:3]) or 'no input'}{', …' * (len(given) > 3)}: "
-            f"{_work(self.multiply_adds)} multiply-adds.",
+            counts,
+            f"For {inputs}: {_work(self.multiply_adds)} multiply-adds.",
             f"Training with AdamW needs {tables.bytes_text(fixed)}, and "
             f"{'an unknown amount' if kept is None else tables.bytes_text(kept)} more for a batch of this "
             "size.",
@@ -193,6 +201,11 @@ class Summary:
         header, *rows = self._table(tables.count_text)  # Rounded, to fit a narrow page.
         merged = [[name if name.strip() == kind else f"{name} ({kind})", *rest] for name, kind, *rest in rows]
         return tables.as_html([[header[0], *header[2:]], *merged], 2, self._notes())
+
+
+def at_a_glance(model: ModelState) -> Summary:
+    """What a model shows as. The costs of a very large graph would take longer than loading it did."""
+    return Summary(model, None, None, with_costs=len(model.contents.uses.nodes) <= _MOST_NODES_COSTED)
 
 
 def _work(count: int | None) -> str:

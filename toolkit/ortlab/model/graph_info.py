@@ -113,6 +113,17 @@ class GraphInfo:
             self._measured = shapes, measured
         return measured
 
+    def proved_shape(self, name: str, shapes: Shapes) -> list[int] | None:
+        """A value's shape for inputs of given shapes, as far as the diagnosis has proved it."""
+        types = self.contents.types
+        given = {
+            symbol: size
+            for port in shapes.keys() & types.keys()
+            for symbol, size in zip(types[port].shape or (), shapes[port], strict=False)
+            if isinstance(symbol, Symbol)
+        }
+        return costs.sizes(types[name], given) if name in types else None
+
     def kept_bytes(self, shapes: Shapes, trainable: frozenset[str], feeds: Feeds | None = None) -> int | None:
         """What the forward pass must keep for the backward pass."""
         if feeds is None and self._kept is not None and self._kept[0] == (shapes, trainable):
@@ -173,9 +184,8 @@ def describe_all(contents: Contents, values: Mapping[str, Value | Type]) -> dict
         if not isinstance(size, Symbol):
             return "?" if size is None else size
         if size.factors:
-            return "·".join(
-                map(str, [*[size.coefficient] * (size.coefficient > 1), *map(text, size.factors)])
-            )
+            number = [size.coefficient] if size.coefficient > 1 else []
+            return "·".join(map(str, [*number, *map(text, size.factors)]))
         known = (
             {text(part) for part in size.broadcast_of} - {"?"}
             if size.broadcast_of

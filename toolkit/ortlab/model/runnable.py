@@ -12,6 +12,7 @@ from ortlab.analysis.axis_flow import AxisFlow, follow_samples
 from ortlab.analysis.sample_axes import Axes, declared
 from ortlab.analysis.subscripts import BATCH
 from ortlab.autodiff.rules import LOWERINGS
+from ortlab.base import gc_pause
 from ortlab.base.errors import DataError, Error, ModelError
 from ortlab.graph import modes, walking, writing
 from ortlab.graph.signature import Port, inputs_of
@@ -125,6 +126,7 @@ def on_first_axes(skeleton: ModelProto) -> Runnable:
     return Runnable(skeleton, batch.fixed_batch(skeleton, inputs), inputs, outputs)
 
 
+@gc_pause.paused()
 def make_runnable(contents: Contents) -> Runnable:
     """Frees a fixed batch size, if it is proved that each sample's outputs stay what the file gives."""
     try:

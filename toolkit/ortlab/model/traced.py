@@ -10,6 +10,7 @@ from ortlab.autodiff.recording import Recorder
 from ortlab.autodiff.shapes import Type
 from ortlab.autodiff.targets import STANDARD, Target
 from ortlab.autodiff.values import FLOAT, INT, Origin, Value
+from ortlab.base import gc_pause
 from ortlab.graph.signature import inputs_of
 from ortlab.graph.writing import SEED
 from ortlab.model.contents import Contents
@@ -25,6 +26,7 @@ class Traced:
     A graph without a `target` is for analysis or inference, and takes no seed.
     """
 
+    @gc_pause.paused()
     def __init__(
         self,
         skeleton: ModelProto,

@@ -91,4 +91,4 @@ def _advice(domain: str, op: str, provided: set[tuple[str, str]]) -> str:
         )
     else:
         hint += "Register the library that has it: ortlab.extensions.register(path)."
-    return hint + " For a Python op, use ortlab.extensions.define." * (domain == python_ops.DOMAIN)
+    return f"{hint} For a Python op, use ortlab.extensions.define." if domain == python_ops.DOMAIN else hint

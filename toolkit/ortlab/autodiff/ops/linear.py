@@ -36,7 +36,9 @@ def matmul(g: Builder, a: Value, b: Value) -> Any:
 @differentiates("MatMul")
 def matmul_gradient(g: Builder, dy: Value, y: Value, a: Value, b: Value) -> Gradients:
     if b.rank == 2:  # One product over all rows, rather than one for each sample and then a sum.
-        rows, dy_rows = g.Flatten(a, axis=-1), g.Flatten(dy, axis=-1)
+        rows, dy_rows = (
+            (a, dy) if len(a.shape or ()) == 2 else (g.Flatten(a, axis=-1), g.Flatten(dy, axis=-1))
+        )
         return lambda: reshape_like(g, g.Gemm(dy_rows, b, transB=1), a), lambda: g.Gemm(
             rows, dy_rows, transA=1
         )
