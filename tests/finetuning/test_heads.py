@@ -189,3 +189,14 @@ def test_a_regressors_units_go_with_its_head():
     np.testing.assert_allclose(
         ortlab.Session(model).predict(normal(2, 4)), head_of(model, features), atol=1e-5
     )
+
+
+def test_a_policy_gets_new_actions_within_the_old_limits():
+    text = f"""g (float[n, 4] x) => (float version, float[n, 2] sampled, float[n, 2] action) {{ {BODY}
+        version = Identity(three)  noise = RandomNormalLike(mean)  sampled = Add(mean, noise)
+        limited = Clip(mean, least, three)  action = Div(limited, three) }}"""
+    limits = {"three": np.float32(3), "least": np.float32(-3)}
+    model = ortlab.load(graph(text, w1=normal(4, 8), w2=normal(8, 2), b2=normal(2), **limits)).replace_head(5)
+    x = normal(6, 4) * 5
+    actions = head_of(model, np.maximum(x @ normal(4, 8), 0)).clip(-3, 3) / 3
+    np.testing.assert_allclose(ortlab.Predictor(model)(x)["action"], actions, atol=1e-5)

@@ -40,6 +40,12 @@ class Reversed(torch.autograd.Function):
 reverse = Reversed.apply
 
 
+@functools.cache
+def scripted():
+    with warnings.catch_warnings(action="ignore"):
+        return torch.jit.script(nn.Tanh())
+
+
 def stores(self, x):
     hidden = self.a(x)
     self.kept = hidden.square().mean()
@@ -112,6 +118,8 @@ FORWARDS = {
     "layer drop": lambda self, x: self.a(x) if torch.rand([]) < 0.5 else self.b(x),
     "a branch on a value": lambda self, x: self.b(h) if (h := self.a(x)).sum() > 0 else h,
     "a custom Function": lambda self, x: self.b(reverse(self.a(x))),
+    "TorchScript": lambda self, x: self.b(scripted()(self.a(x))),
+    "a maximum": lambda self, x: self.b(h * i[:, None] if (i := (h := self.a(x)).max(1)[1]).any() else h),
     "a checkpoint": lambda self, x: checkpoint(self.b, self.a(x), use_reentrant=False),
     **{
         each.__name__: each

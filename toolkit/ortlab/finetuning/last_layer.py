@@ -18,6 +18,7 @@ from ortlab.model.traced import Traced
 
 _SQUASHING = ("Softmax", "LogSoftmax", "Sigmoid")
 REPEATED = (*_SQUASHING, "Flatten", "Transpose", "GlobalAveragePool", "Squeeze", "Unsqueeze")
+LIMITING = ("Clip", "Mul", "Div")
 RESIZING = ("Resize", "Upsample")
 _AFTER_A_HEAD = (*REPEATED, "Reshape", "Identity", "Cast", "Dropout", "ZipMap", *RESIZING)
 _BIASING = ("Add", "QLinearAdd")
@@ -66,7 +67,14 @@ def main_output(contents: Contents, given: str | None = None) -> str:
         raise UsageError(f"The model has no float output {given!r}. {suggestion(str(given), names)}")
     if not names:
         raise ModelError("The model has no float output to put a head on.")
-    return given or next((name for name in ("logits", "last_hidden_state") if name in names), names[0])
+    if named := given or next((name for name in ("logits", "last_hidden_state") if name in names), ""):
+        return named
+    # A policy also gives constants, such as its version, and actions with noise.
+    noisy = set[str]()
+    for node in contents.uses.nodes:
+        if node.op.startswith("Random") or not noisy.isdisjoint(node.inputs):
+            noisy.update(filter(None, node.outputs))
+    return min(names, key=lambda name: (name not in contents.uses.from_inputs, name in noisy))
 
 
 def last_layer(contents: Contents, output: str) -> Layer | None:
@@ -105,7 +113,7 @@ class Search:
                 affine, name = [*affine, node], fed[0]
             elif op == "Add" and any(entry.key == BESIDE for entry in node.metadata_props):
                 name = node.input[0]
-            elif op in _AFTER_A_HEAD or op in _CODING:
+            elif op in _AFTER_A_HEAD or op in _CODING or self._limits_actions(node):
                 tail, name = [*tail, node], node.input[0]
             elif op in QUANTIZED and QUANTIZED[op].float_op in REPEATED:
                 axis = {"axis": walking.attribute(node, "axis", -1)} if op == "QLinearSoftmax" else {}
@@ -120,6 +128,17 @@ class Search:
                 name, spelled = self._behind_probabilities(name)
                 tail += spelled
         return None
+
+    def _limits_actions(self, node: NodeProto) -> bool:
+        """Whether it is a Clip around zero, or a fixed factor after one. ReLU6 is a Clip too, but of features."""
+        if node.op_type in ("Mul", "Div"):
+            before = self._contents.uses.producer_node(node.input[0])
+            is_fixed = node.input[1] not in self._data and self.traced.values[node.input[1]].shape == ()
+            return is_fixed and before is not None and self._limits_actions(before)
+        if node.op_type != "Clip":
+            return False
+        least = self.traced.values[node.input[1]].constant if any(node.input[1:2]) else None
+        return bool(walking.attribute(node, "min", 0 if least is None else least) < 0)
 
     def _before_units(self, node: NodeProto) -> str:
         """`y`, if `node` makes `y * spread + mean` with fixed numbers: a regressor's way to real units."""

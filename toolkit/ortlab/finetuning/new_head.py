@@ -11,7 +11,7 @@ from ortlab.base.errors import ModelError, warn
 from ortlab.finetuning.adapters import new_weight
 from ortlab.finetuning.detectors import DetectorHead
 from ortlab.finetuning.graft import Graft
-from ortlab.finetuning.last_layer import REPEATED, RESIZING, Layer, main_output
+from ortlab.finetuning.last_layer import LIMITING, REPEATED, RESIZING, Layer, main_output
 from ortlab.finetuning.last_layer import last_layer as last_layer
 from ortlab.graph import editing, modes, reading, walking
 from ortlab.graph.signature import FLOATS, Dim, Port
@@ -220,8 +220,8 @@ class NewHead(Graft):
 
     def _read_by(self, node: NodeProto, stale: set[str]) -> list[str]:
         """The sizes or axes that a node after the layer needs, besides the scores."""
-        if node.op_type in ("Squeeze", "Unsqueeze"):
-            return list(node.input[1:])
+        if node.op_type in ("Squeeze", "Unsqueeze", *LIMITING):
+            return list(filter(None, node.input[1:]))
         if node.op_type == "Reshape" and len(self.shape(node.output[0])) > 2:
             return [node.input[1]]
         if node.op_type not in RESIZING:
@@ -240,7 +240,7 @@ class NewHead(Graft):
             if node.input[3] in read:
                 read = [add("Gather", node.input[3], integers(range(2, len(self.shape(node.output[0])))))]
             return self._resize(scores, add("Concat", *read, axis=0), **_form(node))
-        if op in (*RESIZING, "Unsqueeze"):
+        if op in (*RESIZING, *LIMITING, "Unsqueeze"):
             result = add(op, scores, *node.input[1:])
             self.editor.nodes[-1].attribute.extend(node.attribute)
             return result

@@ -78,7 +78,7 @@ class Exports:
         try:
             self._fall_back(
                 f"{type(self.module).__name__} hands a computed tensor to code that Python cannot follow, "
-                "such as TorchScript, torch.func or another thread."
+                "such as torch.func, a C++ extension or another thread."
             )
         except ModelError as refusal:
             raise refusal from error
@@ -116,8 +116,10 @@ class Exports:
                 tensors = [_own(trace, step, slot, values[slot]) for slot in step.inputs]
                 if chosen is not None and not chosen and (step.members or step.is_foreign or len(plan) == 1):
                     chosen[:] = self._form_for(step, tensors, inputs, trace, values)
-                outputs = chosen[0].run(step, tensors) if chosen else step.in_torch(tensors)
-                if chosen:
+                if not chosen:  # Autograd may hold these tensors, and one that is held cannot be swapped.
+                    outputs: Sequence[torch.Tensor] = [each.clone() for each in step.in_torch(tensors)]
+                else:
+                    outputs = chosen[0].run(step, tensors)
                     self.used.append((len(step.graph), chosen[0]))
                 keep({s: _laid_out(y, trace.layouts[s]) for s, y in zip(step.outputs, outputs, strict=True)})
             for operation in step.views if isinstance(step, Piece) else [step]:

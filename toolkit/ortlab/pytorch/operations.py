@@ -131,7 +131,7 @@ def name_of(function: Function) -> str:
 
 
 def is_foreign(function: Function) -> bool:
-    """Whether it is `torch.onnx.ops.symbolic`, which stands for a library's operator and has no torch form."""
+    """Whether it is `torch.onnx.ops.symbolic`, which stands for an operator that torch lacks."""
     return name_of(function).startswith("_symbolic")
 
 

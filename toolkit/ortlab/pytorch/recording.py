@@ -102,7 +102,7 @@ class Recorder(TorchFunctionMode):
 
     def run(self, call: Callable[[], Any]) -> Any:
         """If `call` raises, its placeholders are still filled, since it may have stored some."""
-        _intercept_custom_functions()
+        _intercept_opaque_calls()
         _CURRENT.recorder = weakref.ref(self)
         try:
             with self:
@@ -140,7 +140,7 @@ class Recorder(TorchFunctionMode):
         slots = [self._slot_of(tensor) for tensor in tensors]
         real = [tensor for tensor, slot in zip(tensors, slots, strict=True) if slot is None]
         waits = len(real) < len(tensors)
-        if function is _apply_custom_function or (self._updated and _touches(real, self._updated)):
+        if function is _call_opaque or (self._updated and _touches(real, self._updated)):
             self.flush()
             return self._in_torch(function, args, kwargs, [])
         if kind is _Kind.LIKE and not waits:
@@ -376,22 +376,30 @@ def _noisy_attention(
     return (functional.dropout(weights, dropout_p) @ value) * (~blind).float()
 
 
-def _apply_custom_function(apply: Function, *args: Any, **kwargs: Any) -> Any:
-    return apply(*args, **kwargs)
+def _call_opaque(call: Callable[[], Any]) -> Any:
+    return call()
+
+
+def _announce(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    if not is_recording():
+        return function(*args, **kwargs)
+    return handle_torch_function(_call_opaque, (), functools.partial(function, *args, **kwargs))
 
 
 @functools.cache
-def _intercept_custom_functions() -> None:
-    """torch tells a mode of every call but that of an `autograd.Function`, which needs real tensors.
+def _intercept_opaque_calls() -> None:
+    """torch tells a mode of no `autograd.Function` and of no TorchScript, and both need real tensors.
 
-    The hook is on the base class, so it also catches an `apply` that was bound to a name earlier.
+    The first hook is on the base class, so it also catches an `apply` that was bound to a name earlier.
     """
     base: Any = torch.autograd.Function.__base__
+    base.apply = classmethod(
+        lambda cls, /, *args, **kwargs: _announce(super(base, cls).apply, *args, **kwargs)
+    )
+    scripts: tuple[Any, ...] = torch.jit.ScriptFunction, torch.ScriptMethod
+    for kind in scripts:
+        kind.__call__ = _announced(kind.__call__)
 
-    def apply(cls: type, /, *args: Any, **kwargs: Any) -> Any:
-        original = super(base, cls).apply  # type: ignore[attr-defined]
-        if not is_recording():
-            return original(*args, **kwargs)
-        return handle_torch_function(_apply_custom_function, (), original, *args, **kwargs)
 
-    base.apply = classmethod(apply)
+def _announced(method: Function) -> Function:
+    return lambda *args, **kwargs: _announce(method, *args, **kwargs)
