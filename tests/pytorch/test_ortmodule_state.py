@@ -37,6 +37,11 @@ class Reversed(torch.autograd.Function):
     backward = staticmethod(lambda context, gradient: -gradient)
 
 
+class Cube(torch.autograd.Function):
+    forward = staticmethod(lambda context, x: (context.save_for_backward(x), x**3)[1])
+    backward = staticmethod(lambda context, gradient: 3 * context.saved_tensors[0] ** 2 * gradient)
+
+
 reverse = Reversed.apply
 
 
@@ -121,6 +126,9 @@ FORWARDS = {
     "TorchScript": lambda self, x: self.b(scripted()(self.a(x))),
     "a maximum": lambda self, x: self.b(h * i[:, None] if (i := (h := self.a(x)).max(1)[1]).any() else h),
     "a checkpoint": lambda self, x: checkpoint(self.b, self.a(x), use_reentrant=False),
+    "a Function in a checkpoint": lambda self, x: checkpoint(
+        lambda h: self.b(Cube.apply(self.a(h))), x, use_reentrant=False
+    ),
     **{
         each.__name__: each
         for each in (stores, remembers, counts, averages, clips_a_weight, hooks, changes_through_a_view)
@@ -177,6 +185,13 @@ def test_hooks_on_layers_see_activations_and_their_gradients():
             return seen, torch.autograd.grad(module(torch.ones(3, 4)).square().sum(), seen)
 
     assert_close(saliency(wrapper()), saliency(Net()))
+
+
+def test_the_wrapper_works_inside_a_checkpoint():
+    module, x = wrapper(), torch.ones(3, 4, requires_grad=True)
+    module.function = stores
+    ours = checkpoint(module, x, use_reentrant=False).sum()
+    assert_close(gradients_of(module, ours), gradients_of(module, module.module(x).sum()))
 
 
 def test_a_gradient_penalty_has_its_second_derivative():

@@ -130,7 +130,7 @@ class Search:
         return None
 
     def _limits_actions(self, node: NodeProto) -> bool:
-        """Whether it is a Clip around zero, or a fixed factor after one. ReLU6 is a Clip too, but of features."""
+        """Whether it is a Clip around zero, or a fixed factor after one. ReLU6 clips features instead."""
         if node.op_type in ("Mul", "Div"):
             before = self._contents.uses.producer_node(node.input[0])
             is_fixed = node.input[1] not in self._data and self.traced.values[node.input[1]].shape == ()

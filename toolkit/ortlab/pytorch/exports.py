@@ -78,7 +78,7 @@ class Exports:
         try:
             self._fall_back(
                 f"{type(self.module).__name__} hands a computed tensor to code that Python cannot follow, "
-                "such as torch.func, a C++ extension or another thread."
+                "such as torch.func, a C++ extension, another thread, or a checkpoint that needs its values."
             )
         except ModelError as refusal:
             raise refusal from error
@@ -136,12 +136,13 @@ class Exports:
                 for step, chosen in plan:
                     run(step, chosen)
                     done += 1
-            except BaseException as error:
+            except DataError as error:
+                raise TorchError(f"{error} {_sizes(inputs)}") from error
+            except BaseException:
                 # The module may have stored a placeholder, which its next call would read.
-                for step, _ in plan[done:] if not isinstance(error, DataError) else ():
-                    run(step, None)
-                if isinstance(error, DataError):
-                    raise TorchError(f"{error} {_sizes(inputs)}") from error
+                with recording.without_checkpoints():
+                    for step, _ in plan[done:]:
+                        run(step, None)
                 raise
 
     def _form_for(

@@ -144,7 +144,7 @@ def predict(function: Function, tree: Hashable, atoms: tuple[Any, ...], grad_ena
     with torch.inference_mode(False), torch.enable_grad():
         given = [_without_values(atom) for atom in atoms]
     tensors = [each for each in given if isinstance(each, torch.Tensor)]
-    before = [(_version(each), Layout.of(each)) for each in tensors]
+    before = [(version_of(each), Layout.of(each)) for each in tensors]
     args, kwargs = rebuild(tree, iter(given))
     try:
         with torch.inference_mode(False), torch.set_grad_enabled(grad_enabled):
@@ -153,7 +153,7 @@ def predict(function: Function, tree: Hashable, atoms: tuple[Any, ...], grad_ena
         return None
     if any(Layout.of(each) != layout for each, (_, layout) in zip(tensors, before, strict=True)):
         return None
-    changes = tuple(at for at, each in enumerate(tensors) if _version(each) != before[at][0])
+    changes = tuple(at for at, each in enumerate(tensors) if version_of(each) != before[at][0])
     places, memory = {id(each): at for at, each in enumerate(tensors)}, _storages(tensors)
     parts, bases = list[Layout | int | None](), set[int | None]()
     for part in result if isinstance(result, tuple | list) else [result]:
@@ -192,5 +192,5 @@ def _storages(tensors: Sequence[torch.Tensor]) -> Mapping[int, int]:
     return {id(each.untyped_storage()): at for at, each in enumerate(tensors)}
 
 
-def _version(tensor: torch.Tensor) -> int:
+def version_of(tensor: torch.Tensor) -> int:
     return int(tensor._version)  # noqa: SLF001 (nothing public tells of a change in place)

@@ -5,12 +5,11 @@ no values. When the call ends, or when Python asks for a value, the noted operat
 placeholder that is still held turns into the real tensor. So nothing that `forward` reads can go stale.
 """
 
-import enum
+import contextlib
 import functools
-import math
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -19,35 +18,10 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode, handle_torch_function
 
 from ortlab.base.errors import ModelError
-from ortlab.pytorch import operations
+from ortlab.pytorch import functions, operations
+from ortlab.pytorch.functions import Kind
 from ortlab.pytorch.operations import Function, Layout, Operation, Outcome, Slot
 
-
-class _Kind(enum.Enum):
-    QUERY = enum.auto()  # Asks for a size or a type, which a placeholder knows.
-    PLACE = enum.auto()  # Asks for the device, where a placeholder must pretend.
-    LIKE = enum.auto()  # Makes a tensor from only the shape of its first argument.
-    DROPOUT = enum.auto()
-    IN_TORCH = enum.auto()  # Concerns autograd or draws noise, which must come from torch's own stream.
-    FOREIGN = enum.auto()  # Exists only on the runtime.
-    ARITHMETIC = enum.auto()
-
-
-_PLACE = {"device": torch.device("cpu"), "is_cpu": True, "is_meta": False}
-_NAMES = {
-    _Kind.QUERY: "shape size dim ndim ndimension numel nelement dtype layout stride is_contiguous __len__ "
-    "requires_grad is_floating_point is_complex is_cuda is_mps is_xpu is_xla is_nested is_sparse "
-    "is_quantized element_size itemsize get_device result_type is_same_size",
-    _Kind.PLACE: " ".join(_PLACE),
-    _Kind.LIKE: "zeros_like ones_like empty_like full_like rand_like randn_like randint_like new_zeros "
-    "new_ones new_empty new_full new_tensor",
-    _Kind.IN_TORCH: "__set__ data grad backward requires_grad_ detach_ tensor as_strided as_strided_ "
-    "bernoulli bernoulli_ multinomial normal normal_ uniform_ exponential_ random_ poisson gumbel_softmax "
-    "rrelu rrelu_ dropout dropout_ alpha_dropout feature_alpha_dropout feature_dropout batch_norm "
-    "native_batch_norm",
-}
-_KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
-_DROPOUTS = (functional.dropout, functional.dropout1d, functional.dropout2d, functional.dropout3d)
 _CURRENT = threading.local()
 
 
@@ -120,19 +94,23 @@ class Recorder(TorchFunctionMode):
             self._compute(trace, held)
 
     def __torch_function__(self, func: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kind = _kind_of(func)
-        if kind is _Kind.QUERY or not self.listening:
+        kind = functions.kind_of(func)
+        if kind is Kind.QUERY or not self.listening:
             return func(*args, **(kwargs or {}))
-        if kind is _Kind.PLACE:
-            return func(*args) if self._slot_of(args[0]) is None else _PLACE[operations.name_of(func)]
+        if kind is Kind.PLACE:
+            return (
+                func(*args)
+                if self._slot_of(args[0]) is None
+                else functions.PLACE_ANSWERS[operations.name_of(func)]
+            )
         self.listening = False
         try:
             return self._handle(func, kind, args, kwargs or {})
         finally:
             self.listening = True
 
-    def _handle(self, function: Function, kind: _Kind, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if kind is _Kind.LIKE and args and self._slot_of(args[0]) is not None:
+    def _handle(self, function: Function, kind: Kind, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if kind is Kind.LIKE and args and self._slot_of(args[0]) is not None:
             args = (torch.empty_like(args[0], device="cpu"), *args[1:])
         atoms: list[Any] = []
         tree = operations.flatten((args, kwargs), atoms)
@@ -141,40 +119,40 @@ class Recorder(TorchFunctionMode):
         real = [tensor for tensor, slot in zip(tensors, slots, strict=True) if slot is None]
         waits = len(real) < len(tensors)
         if function is _call_opaque or (self._updated and _touches(real, self._updated)):
-            self.flush()
-            return self._in_torch(function, args, kwargs, [])
-        if kind is _Kind.LIKE and not waits:
+            return self._in_torch(function, args, kwargs, flush=True)
+        if kind is Kind.LIKE and not waits:
             return function(*args, **kwargs)
         learns = waits or any(each.requires_grad or type(each) is nn.Parameter for each in real)
-        computes = kind is _Kind.FOREIGN or (learns and kind in (_Kind.ARITHMETIC, _Kind.DROPOUT))
+        computes = kind is Kind.FOREIGN or (learns and kind in (Kind.ARITHMETIC, Kind.DROPOUT))
         if computes and self._can_wait(atoms, real):
-            if kind is _Kind.DROPOUT:
+            if kind is Kind.DROPOUT:
                 return self._dropout(function, args[0], **kwargs)
-            if function is functional.scaled_dot_product_attention and _attention_dropout(*args, **kwargs):
-                return self._listen_to(lambda: _noisy_attention(*args, **kwargs))
+            if function is functional.scaled_dot_product_attention and functions.attention_dropout(
+                *args, **kwargs
+            ):
+                return self._listen_to(lambda: functions.noisy_attention(*args, **kwargs))
             known = iter(zip(tensors, slots, strict=True))
             described = tuple(
                 [self._layout(*next(known)) if isinstance(a, torch.Tensor) else a for a in atoms]
             )
             outcome = operations.predict(function, tree, described, torch.is_grad_enabled())
-            if outcome and self._is_safe(outcome, slots) and _runtime_agrees(function, args, kwargs):
-                return self._note(function, tree, atoms, tensors, outcome, args, kwargs)
-        if kind is _Kind.FOREIGN:
+            if outcome and self._is_safe(outcome, slots) and functions.runtime_agrees(function, args, kwargs):
+                return self._note(function, tree, atoms, outcome)
+        if kind is Kind.FOREIGN:
             raise ModelError("torch.onnx.ops.symbolic needs float32 or integer tensors on the CPU here.")
-        if waits:
-            self.flush()
-        return self._in_torch(function, args, kwargs, real)
+        # It may read a placeholder, or change what waiting operations read.
+        flush = waits or bool(self._shared and _touches(real, self._shared))
+        return self._in_torch(function, args, kwargs, flush)
 
-    def _in_torch(
-        self, function: Function, args: Sequence[Any], kwargs: dict[str, Any], real: list[torch.Tensor]
-    ) -> Any:
-        if self._shared and _touches(real, self._shared):  # It may change what waiting operations read.
-            self.flush()
-        try:
-            return function(*args, **kwargs)
-        except (RuntimeError, IndexError) as error:
-            self.failure = error
-            raise
+    def _in_torch(self, function: Function, args: Sequence[Any], kwargs: dict[str, Any], flush: bool) -> Any:
+        with without_checkpoints():
+            if flush:
+                self.flush()
+            try:
+                return function(*args, **kwargs)
+            except (RuntimeError, IndexError) as error:
+                self.failure = error
+                raise
 
     def _listen_to(self, call: Callable[[], Any]) -> Any:
         with self:
@@ -220,52 +198,46 @@ class Recorder(TorchFunctionMode):
             return x
         mask = function(torch.ones_like(x, device="cpu"), p, training, inplace=True)
         self._leaves[id(mask)] = self._leaf(mask, mask)
-        return self._handle(torch.Tensor.mul_ if inplace else _masked, _Kind.ARITHMETIC, (x, mask), {})
+        return self._handle(
+            torch.Tensor.mul_ if inplace else functions.masked, Kind.ARITHMETIC, (x, mask), {}
+        )
 
-    def _note(
-        self,
-        function: Function,
-        tree: Any,
-        atoms: list[Any],
-        tensors: list[torch.Tensor],
-        outcome: Outcome,
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
-    ) -> Any:
-        trace, parts, outputs = self._trace, list[Any](), list[Slot | None]()
-        slots = list[Slot]()
-        if acts := outcome.changes or Layout in map(type, outcome.parts):
-            statistics = (
-                [each for each in args[1:3] if each is not None] if function is functional.batch_norm else []
-            )
-            slots = [self._read(each, any(each is other for other in statistics)) for each in tensors]
-            if statistics and kwargs["training"]:
-                self._updated.update(map(_address, statistics))
-        base = None if outcome.base is None else slots[outcome.base]
-        for part in outcome.parts:
-            if type(part) is not Layout:
-                parts.append(None if part is None else tensors[part])  # type: ignore[index]
-                outputs.append(None)
-                continue
-            placeholder = torch.empty_strided(
-                part.shape, part.stride, dtype=part.dtype, device="meta", requires_grad=part.requires_grad
-            )
-            slot = trace.add(part, base)
-            self._placeholders[id(placeholder)] = weakref.ref(placeholder), slot
-            if trace.layouts[trace.roots[slot]].requires_grad and not (
-                part.requires_grad and torch.is_grad_enabled()
-            ):
-                self._detached.add(trace.roots[slot])
-            parts.append(placeholder)
-            outputs.append(slot)
-        if acts:
+    def _note(self, function: Function, tree: Any, atoms: list[Any], outcome: Outcome) -> Any:
+        """Adds a call to the trace, and returns its result with placeholders."""
+        tensors = [atom for atom in atoms if isinstance(atom, torch.Tensor)]
+        parts: list[Any] = [tensors[part] if type(part) is int else None for part in outcome.parts]
+        if outcome.changes or Layout in map(type, outcome.parts):  # Otherwise it only returns an argument.
+            statistics = self._statistics(tree, atoms) if function is functional.batch_norm else set()
+            slots = [self._read(tensor, id(tensor) in statistics) for tensor in tensors]
+            base = None if outcome.base is None else slots[outcome.base]
+            outputs: list[Slot | None] = [None] * len(parts)
+            for at, part in enumerate(outcome.parts):
+                if type(part) is Layout:
+                    parts[at], outputs[at] = self._placeholder(part, base)
             ordered, changes = iter(slots), tuple([slots[at] for at in outcome.changes])
             noted = tuple([next(ordered) if isinstance(atom, torch.Tensor) else atom for atom in atoms])
-            grad_enabled = torch.is_grad_enabled()
-            trace.operations.append(
-                Operation(function, tree, noted, grad_enabled, tuple(outputs), base, changes)
-            )
+            step = Operation(function, tree, noted, torch.is_grad_enabled(), tuple(outputs), base, changes)
+            self._trace.operations.append(step)
         return parts[0] if outcome.container is None else outcome.container(parts)
+
+    def _statistics(self, tree: Any, atoms: list[Any]) -> set[int]:
+        """The ids of a BatchNorm's running statistics."""
+        args, kwargs = operations.rebuild(tree, iter(atoms))
+        statistics = [each for each in args[1:3] if each is not None]
+        if kwargs["training"]:
+            self._updated.update(map(_address, statistics))
+        return set(map(id, statistics))
+
+    def _placeholder(self, layout: Layout, base: Slot | None) -> tuple[torch.Tensor, Slot]:
+        shape, stride, dtype, requires_grad = layout
+        placeholder = torch.empty_strided(
+            shape, stride, dtype=dtype, device="meta", requires_grad=requires_grad
+        )
+        root = self._trace.roots[slot := self._trace.add(layout, base)]
+        self._placeholders[id(placeholder)] = weakref.ref(placeholder), slot
+        if self._trace.layouts[root].requires_grad and not (requires_grad and torch.is_grad_enabled()):
+            self._detached.add(root)
+        return placeholder, slot
 
     def _read(self, tensor: torch.Tensor, is_statistic: bool) -> Slot:
         """The slot of an argument. A plain tensor is copied, since Python may change it before it is read."""
@@ -293,34 +265,31 @@ class Recorder(TorchFunctionMode):
         return slot
 
 
+@contextlib.contextmanager
+def without_checkpoints() -> Iterator[None]:
+    """Autograd keeps its tensors here, also inside `torch.utils.checkpoint`.
+
+    That would compute them again in torch alone, and pair them with ours by their order.
+    """
+
+    def unpack(packed: tuple[torch.Tensor, int]) -> torch.Tensor:
+        if operations.version_of(packed[0]) != packed[1]:
+            raise RuntimeError("A tensor that a gradient needs has been modified by an inplace operation.")
+        return packed[0]
+
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(RuntimeError):  # torch.func allows no such hooks, nor any checkpoint.
+            hooks = torch.autograd.graph.saved_tensors_hooks(
+                lambda x: (x.detach(), operations.version_of(x)), unpack
+            )
+            stack.enter_context(hooks)
+        yield
+
+
 def is_recording() -> bool:
     """Whether this thread is inside the `forward` of a wrapped module."""
     recorder = getattr(_CURRENT, "recorder", lambda: None)()
     return recorder is not None and bool(recorder.listening)
-
-
-@functools.lru_cache(maxsize=4096)
-def _kind_of(function: Function) -> _Kind:
-    if function in _DROPOUTS:
-        return _Kind.DROPOUT
-    if function is functional.batch_norm:
-        return _Kind.ARITHMETIC
-    if operations.is_foreign(function):
-        return _Kind.FOREIGN
-    if type(function).__name__.startswith("OpOverload") and not str(function).startswith("aten."):
-        return _Kind.IN_TORCH  # Another package's operator, with a gradient of its own.
-    return _KINDS.get(operations.name_of(function), _Kind.ARITHMETIC)
-
-
-def _runtime_agrees(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    """False for the forms of a function that lose an effect in ONNX."""
-    if function is functional.embedding:
-        return not (kwargs["sparse"] or kwargs["scale_grad_by_freq"] or kwargs["max_norm"])
-    if function is functional.instance_norm:
-        return kwargs["running_mean"] is None
-    if function is functional.batch_norm:
-        return not any(each is not None and (each.is_meta or each.requires_grad) for each in args[1:3])
-    return True
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
@@ -339,41 +308,6 @@ def _touches(tensors: list[torch.Tensor], memory: set[int]) -> bool:
     return any(
         each.layout is torch.strided and _address(torch.func.debug_unwrap(each)) in memory for each in plain
     )
-
-
-def _masked(x: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-    return x * mask.reshape(x.shape)  # So the gradient knows that nothing is broadcast.
-
-
-def _attention_dropout(
-    query: Any, key: Any, value: Any, attn_mask: Any = None, dropout_p: float = 0, *_: Any, **__: Any
-) -> float:
-    return dropout_p
-
-
-def _noisy_attention(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    attn_mask: torch.Tensor | None = None,
-    dropout_p: float = 0,
-    is_causal: bool = False,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> torch.Tensor:
-    """`scaled_dot_product_attention` in steps, so that its dropout is an ordinary one."""
-    if enable_gqa:
-        key, value = (each.repeat_interleave(query.size(-3) // each.size(-3), -3) for each in (key, value))
-    scores = (query * (query.size(-1) ** -0.5 if scale is None else scale)) @ key.transpose(-2, -1)
-    if is_causal:
-        attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool).tril()
-    if attn_mask is None:
-        return functional.dropout(scores.softmax(-1), dropout_p) @ value
-    if attn_mask.dtype is torch.bool:
-        attn_mask = torch.where(attn_mask, 0.0, -math.inf)
-    blind = (attn_mask == -math.inf).all(-1, keepdim=True)  # Such a query gets zeros, and not NaN.
-    weights = (scores + attn_mask.masked_fill(blind, 0)).softmax(-1)
-    return (functional.dropout(weights, dropout_p) @ value) * (~blind).float()
 
 
 def _call_opaque(call: Callable[[], Any]) -> Any:
