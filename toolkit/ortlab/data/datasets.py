@@ -10,7 +10,7 @@ from ortlab.base.arrays import Array, as_array
 from ortlab.base.errors import DataError
 from ortlab.data.encoder import Encoder, Feeds
 from ortlab.data.frames import is_frame
-from ortlab.data.items import Example, Wanted, split_item, split_pair
+from ortlab.data.items import Example, Wanted, split_item, transposed
 from ortlab.data.loader import Indexed, row_numbers
 from ortlab.data.rows import EpochSeed, Index, SampleList, as_objects, is_ragged
 
@@ -119,13 +119,8 @@ class Collator:
         encoder, first = self._encoder, group[0]
         if encoder.preprocessor.preparation is None:
             return None
-        if isinstance(first, Mapping):
-            columns = {key: [item[key] for item in group] for key in first}
-            example = split_pair(columns, None, encoder, self._wanted)
-        elif isinstance(first, tuple | list):
-            example = split_item(
-                tuple(map(list, zip(*group, strict=False))), encoder, self._wanted, "a sample"
-            )
+        if isinstance(first, Mapping | tuple | list):
+            example = split_item(transposed(group), encoder, self._wanted, "a sample")
         else:
             example = Example(group)
         return (

@@ -1,11 +1,11 @@
 """Tells inputs from the target in what a caller, a loader or a data set gives."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sized
 from typing import Any, NamedTuple
 
 from ortlab.base.errors import DataError, listing
 from ortlab.data.encoder import LABEL_KEYS, Encoder
-from ortlab.data.frames import is_frame
+from ortlab.data.frames import as_pandas, is_frame
 
 WEIGHT_KEY = "sample_weight"
 _RAW_KEYS = (
@@ -102,6 +102,34 @@ def split_labels(item: Mapping[str, Any], encoder: Encoder, outputs: Collection[
     return inputs, target if outputs else None
 
 
+def as_whole(data: Any, encoder: Encoder) -> tuple[Any, ...] | None:
+    """The arguments `(inputs, target)` or `(inputs,)`, unless `data` may be an iterable of batches."""
+    preparation = encoder.preprocessor.preparation
+    if isinstance(data, tuple | Mapping):
+        return data if isinstance(data, tuple) else (data,)
+    if is_frame(data) and preparation and preparation.per_batch:
+        return (as_pandas(data).to_dict("list"),)
+    if not (isinstance(data, list) and data and isinstance(data[0], tuple | list | Mapping)):
+        return (data,) if encoder.is_raw(data) else None
+    parts = data[0].values() if isinstance(data[0], Mapping) else data[0][:1]
+    if not any(
+        not isinstance(part, Sized) or isinstance(part, str | bytes) for part in parts if encoder.is_raw(part)
+    ):
+        return None
+    columns = transposed(data)  # Each item has one text or picture, so it is a sample.
+    return columns if isinstance(columns, tuple) else (columns,)
+
+
+def transposed(samples: list[Any]) -> dict[Any, list[Any]] | tuple[list[Any], ...]:
+    """Dicts as a dict of lists, or tuples as a tuple of lists."""
+    try:
+        if isinstance(samples[0], Mapping):
+            return {key: [sample[key] for sample in samples] for key in samples[0]}
+        return tuple(map(list, zip(*samples, strict=True)))
+    except (KeyError, TypeError, ValueError) as error:
+        raise DataError(f"Every sample must have the parts of the first, {samples[0]!r:.80}.") from error
+
+
 def gives_batches(given: Any, encoder: Encoder) -> bool:
     """Whether `given`, where bare inputs could stand too, is an iterable of batches."""
     if not isinstance(given, Iterable) or isinstance(given, Mapping | tuple | str | bytes | range):
@@ -141,18 +169,22 @@ def _raw_column(item: Mapping[str, Any], encoder: Encoder) -> str | None:
     found = [key for key in found if key in _RAW_KEYS or key in encoder.ports] or found
     if len(found) > 1:
         raise DataError(
-            f"The columns {listing(found)} could each be the model's input. Keep one, or pass a tuple "
-            "(inputs, target)."
+            f"The columns {listing(found)} could each be the model's input. Keep one, or call a pair "
+            "of texts 'text' and 'text_pair'."
         )
     return found[0] if found else None
 
 
 def _columns(inputs: Any, target: Any, encoder: Encoder) -> tuple[Any, ...]:
     """Queries, passages and any negatives. A dict has them in that order, as for sentence-transformers."""
+
+    def several(given: Any) -> tuple[Any, ...]:
+        """A tuple may also be one batch of texts, or of a model's several inputs."""
+        sets = isinstance(given, tuple) and not any(isinstance(part, str) for part in given)
+        return given if sets and (len(encoder.ports) == 1 or all(map(encoder.is_raw, given))) else (given,)
+
     if target is not None:
-        return (
-            (*inputs, target) if isinstance(inputs, tuple) and len(encoder.ports) == 1 else (inputs, target)
-        )
+        return *several(inputs), *several(target)
     if isinstance(inputs, Mapping) and encoder.ports.keys().isdisjoint(inputs):
         inputs = tuple(part for key, part in inputs.items() if key not in LABEL_KEYS)
     if not isinstance(inputs, tuple) or len(inputs) < 2:

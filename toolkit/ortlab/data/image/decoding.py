@@ -83,7 +83,8 @@ def opened(source: Any) -> Iterator[Any]:
     except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
         unknown = isinstance(error, UnidentifiedImageError)
         why = "it is in no format that Pillow knows" if unknown else getattr(error, "strerror", None) or error
-        raise FileError(f"Cannot read the image {name_of(source)}: {why}. Mend or remove it.") from error
+        way = "" if isinstance(error, FileNotFoundError | IsADirectoryError) else " Mend or remove it."
+        raise FileError(f"Cannot read the image {name_of(source)}: {why}.{way}") from error
 
 
 def decoded(source: Any, least: int | None = None) -> Any:

@@ -5,8 +5,8 @@ from typing import Any
 
 from ortlab.base.errors import DataError
 from ortlab.data.datasets import is_dataset
+from ortlab.data.items import as_whole
 from ortlab.data.loader import DEFAULT_BATCH, EVERYTHING, Share
-from ortlab.inference.forward import Forward
 from ortlab.training.sources.base import Consumer, Source
 from ortlab.training.sources.streams import StreamSource
 from ortlab.training.sources.whole import WholeSource
@@ -25,26 +25,13 @@ def as_source(
     """With a `share`, the ranks' batches of one step together are one batch of `batch_size`."""
     if isinstance(data, Mapping) and any(map(is_dataset, data.values())):
         raise DataError(f"The data has several splits. Pass one of them, such as data[{next(iter(data))!r}].")
-    if isinstance(data, tuple):
-        return WholeSource(trainer, data, batch_size, shuffle, learn, share)
-    if trainer.objective.takes_pairs and _is_list_of_pairs(data, trainer.forward):
-        return WholeSource(
-            trainer, tuple(map(list, zip(*data, strict=True))), batch_size, shuffle, learn, share
-        )
-    if isinstance(data, Mapping) or (not is_dataset(data) and trainer.forward.encoder.is_raw(data)):
-        return WholeSource(trainer, (data,), batch_size, shuffle, learn, share)
-    if not is_dataset(data) and (
-        not isinstance(data, Iterable) or isinstance(data, str | bytes) or hasattr(data, "shape")
-    ):
+    if is_dataset(data):
+        return StreamSource(trainer, data, batch_size, shuffle, learn, share)
+    if (whole := as_whole(data, trainer.forward.encoder)) is not None:
+        return WholeSource(trainer, whole, batch_size, shuffle, learn, share)
+    if not isinstance(data, Iterable) or isinstance(data, str | bytes) or hasattr(data, "shape"):
         raise DataError(
             f"Data is a tuple (inputs, target), a data set or an iterable of batches, not "
             f"{type(data).__name__}. Put inputs and target in one tuple: fit((x, y)), evaluate((x, y))."
         )
     return StreamSource(trainer, data, batch_size, shuffle, learn, share)
-
-
-def _is_list_of_pairs(data: Any, forward: Forward) -> bool:
-    if not isinstance(data, list) or not data or not all(isinstance(row, tuple | list) for row in data):
-        return False
-    texts = all(isinstance(part, str) for part in data[0]) and forward.encoder.is_raw(list(data[0]))
-    return texts and len(set(map(len, data))) == 1
