@@ -11,7 +11,8 @@ from ortlab.apps.runner import StopEarly, stopped_early
 from ortlab.apps.script import present_settings_code, settings_code
 from ortlab.base.config import code_of, defined, is_writable
 from ortlab.optim.base import Optimizer
-from ortlab.training.state import Run, StepSettings
+from ortlab.training.state import Run
+from ortlab.training.step_settings import StepSettings
 
 _MOST_OBJECTS = 12  # That cells gave their runs. The journal keeps them alive.
 
