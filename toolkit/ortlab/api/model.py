@@ -15,7 +15,7 @@ from ortlab.graph import writing
 from ortlab.graph.signature import shape_text
 from ortlab.inspection import inside
 from ortlab.inspection.inside import Profile
-from ortlab.inspection.summary import Summary
+from ortlab.inspection.summary import Summary, at_a_glance
 from ortlab.model import pickling, presets
 from ortlab.model.contents import Contents
 from ortlab.model.diagnosis import Diagnosis
@@ -396,7 +396,7 @@ class Model:
             ", ".join(f"{name} {shape_text(shape)}" for name, shape in ports.items())
             for ports in (self.inputs, self.outputs)
         )
-        return f"Model({tables.shown(inputs)} -> {tables.shown(outputs)})\n\n{self.summary()!r}"
+        return f"Model({tables.shown(inputs)} -> {tables.shown(outputs)})\n\n{at_a_glance(self.core)!r}"
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
         return dict(display.presenter().model_bundle(self))

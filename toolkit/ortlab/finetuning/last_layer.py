@@ -74,7 +74,7 @@ def main_output(contents: Contents, given: str | None = None) -> str:
     for node in contents.uses.nodes:
         if node.op.startswith("Random") or not noisy.isdisjoint(node.inputs):
             noisy.update(filter(None, node.outputs))
-    return min(names, key=lambda name: (name not in contents.uses.from_inputs, name in noisy))
+    return str(min(names, key=lambda name: (name not in contents.uses.from_inputs, name in noisy)))
 
 
 def last_layer(contents: Contents, output: str) -> Layer | None:

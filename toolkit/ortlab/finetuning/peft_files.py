@@ -66,7 +66,7 @@ class AdapterFolder(NamedTuple):
 
 
 def grafts_of(skeleton: ModelProto) -> list[dict[str, Any]]:
-    return _parsed(metadata.read(skeleton, GRAFTS), list, f"The model's metadata '{GRAFTS}'")
+    return list(_parsed(metadata.read(skeleton, GRAFTS), list, f"The model's metadata '{GRAFTS}'"))
 
 
 def read(folder: files.PathLike) -> AdapterFolder:

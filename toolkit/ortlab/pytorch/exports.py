@@ -140,7 +140,7 @@ class Exports:
                 raise TorchError(f"{error} {_sizes(inputs)}") from error
             except BaseException:
                 # The module may have stored a placeholder, which its next call would read.
-                with recording.without_checkpoints():
+                with operations.without_checkpoints():
                     for step, _ in plan[done:]:
                         run(step, None)
                 raise
@@ -168,7 +168,7 @@ class Exports:
             return []
         sources = [trace.sources.get(slot, values[slot]) for slot in piece.inputs]
         try:
-            with torch.inference_mode(False):
+            with torch.inference_mode(False), operations.without_checkpoints():
                 form = _exported(piece, tensors, self._names(piece, sources, inputs), variants.numbers)
                 if difference := form.disagreement(piece, tensors):
                     raise ModelError(difference)

@@ -1,5 +1,6 @@
 """One call of a torch function as plain data, and what it would make, found without computing it."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -90,7 +91,7 @@ class Outcome(NamedTuple):
     changes: tuple[int, ...]
 
 
-def flatten(item: Any, atoms: list[Any]) -> Hashable:
+def flatten(item: Any, atoms: list[Any]) -> Any:
     """Appends the leaves of nested arguments to `atoms`, and returns how they were nested."""
     kind = type(item)
     if kind in _CONSTANTS:
@@ -147,7 +148,7 @@ def predict(function: Function, tree: Hashable, atoms: tuple[Any, ...], grad_ena
     before = [(version_of(each), Layout.of(each)) for each in tensors]
     args, kwargs = rebuild(tree, iter(given))
     try:
-        with torch.inference_mode(False), torch.set_grad_enabled(grad_enabled):
+        with torch.inference_mode(False), torch.set_grad_enabled(grad_enabled), without_checkpoints():
             result = args[0] if function is torch.Tensor.cpu else function(*args, **kwargs)
     except Exception:  # The real call tells whether the arguments are wrong.
         return None
@@ -168,6 +169,25 @@ def predict(function: Function, tree: Hashable, atoms: tuple[Any, ...], grad_ena
         return None
     container = type(result) if isinstance(result, tuple | list) else None
     return Outcome(container, tuple(parts), next(iter(bases), None), changes)
+
+
+@contextlib.contextmanager
+def without_checkpoints() -> Iterator[None]:
+    """Autograd keeps its tensors here, also inside `torch.utils.checkpoint`.
+
+    That would compute them again in torch alone, and pair them with ours by their order.
+    """
+
+    def unpack(packed: tuple[torch.Tensor, int]) -> torch.Tensor:
+        if version_of(packed[0]) != packed[1]:
+            raise RuntimeError("A tensor that a gradient needs has been modified by an inplace operation.")
+        return packed[0]
+
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(RuntimeError):  # torch.func allows no such hooks, nor any checkpoint.
+            hooks = torch.autograd.graph.saved_tensors_hooks(lambda x: (x.detach(), version_of(x)), unpack)
+            stack.enter_context(hooks)
+        yield
 
 
 def is_supported(tensor: torch.Tensor) -> bool:

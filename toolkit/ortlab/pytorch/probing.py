@@ -31,7 +31,7 @@ def check_exportable(flat: Flat, inputs: dict[str, torch.Tensor]) -> None:
     """
     before = _random_states()
     try:
-        with _HookWatcher() as hooks:  # type: ignore[no-untyped-call]
+        with _HookWatcher() as hooks:
             outputs = run_aside(flat, inputs)
     except Exception as error:
         raise ModelError(

@@ -5,11 +5,10 @@ no values. When the call ends, or when Python asks for a value, the noted operat
 placeholder that is still held turns into the real tensor. So nothing that `forward` reads can go stale.
 """
 
-import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -60,7 +59,7 @@ class Recorder(TorchFunctionMode):
     def __init__(
         self, compute: Callable[[Trace, dict[Slot, torch.Tensor]], None], unfit: Callable[[str], None]
     ) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._compute, self._unfit = compute, unfit
         self.failure: Exception | None = None
         self.listening = False
@@ -145,7 +144,7 @@ class Recorder(TorchFunctionMode):
         return self._in_torch(function, args, kwargs, flush)
 
     def _in_torch(self, function: Function, args: Sequence[Any], kwargs: dict[str, Any], flush: bool) -> Any:
-        with without_checkpoints():
+        with operations.without_checkpoints():
             if flush:
                 self.flush()
             try:
@@ -263,27 +262,6 @@ class Recorder(TorchFunctionMode):
         slot = self._trace.add(Layout.of(source))
         self._trace.values[slot], self._trace.sources[slot] = value, source
         return slot
-
-
-@contextlib.contextmanager
-def without_checkpoints() -> Iterator[None]:
-    """Autograd keeps its tensors here, also inside `torch.utils.checkpoint`.
-
-    That would compute them again in torch alone, and pair them with ours by their order.
-    """
-
-    def unpack(packed: tuple[torch.Tensor, int]) -> torch.Tensor:
-        if operations.version_of(packed[0]) != packed[1]:
-            raise RuntimeError("A tensor that a gradient needs has been modified by an inplace operation.")
-        return packed[0]
-
-    with contextlib.ExitStack() as stack:
-        with contextlib.suppress(RuntimeError):  # torch.func allows no such hooks, nor any checkpoint.
-            hooks = torch.autograd.graph.saved_tensors_hooks(
-                lambda x: (x.detach(), operations.version_of(x)), unpack
-            )
-            stack.enter_context(hooks)
-        yield
 
 
 def is_recording() -> bool:
