@@ -65,6 +65,17 @@ def test_pieces_of_a_batch_count_by_the_users_denominator():
     assert_matches(_Masked(), X, Y, lambda y, t: (y - t).abs()[t > 0].mean())
 
 
+def test_a_formula_compares_with_a_number():
+    class _Known(_Masked):
+        def formula(self, g, output, target):
+            return g.Where(target == 0, 0.0, abs(output - target))
+
+        def denominator(self, g, target):
+            return target != 0
+
+    assert_matches(_Known(), X, Y.clip(0), lambda y, t: (y - t).abs()[t > 0].mean())
+
+
 MEETING = {
     "centred": (lambda g, y, t: (y - g.ReduceMean(y, [0]) - t) ** 2, lambda y, t: (y - y.mean(0) - t) ** 2),
     "pairwise": (lambda g, y, t: g.Relu(y @ g.Transpose(t)), lambda y, t: (y @ t.T).relu()),

@@ -14,8 +14,7 @@ import numpy as np
 from ortlab.base import display, tables
 from ortlab.base.errors import UsageError, whole_number
 from ortlab.graph.signature import Array
-from ortlab.inspection.confusion_matrix import Outcomes
-from ortlab.inspection.predictions import SampleResults, by_sample
+from ortlab.inspection.predictions import Outcomes, SampleResults, by_sample
 from ortlab.inspection.samples import Sample, depict, with_masks
 from ortlab.step.objective import Batch
 from ortlab.training import evaluation, metrics

@@ -276,9 +276,6 @@ class Loss(Configurable):
         """The same loss, with copies of any parameters."""
         return self
 
-    def detached(self) -> Loss:
-        return self._detached()
-
 
 def one_of(heads: list[Head], usual: str, scalar: bool = False) -> list[Head]:
     """The only output that is a scalar, or is none; or among several, the one with the `usual` name."""

@@ -10,7 +10,6 @@ from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 from ortlab.autodiff.builder import Builder
 from ortlab.autodiff.values import Value
 from ortlab.base import config
-from ortlab.base.config import DEFINED  # noqa: F401
 from ortlab.base.errors import UsageError, real_number, suggestion
 from ortlab.base.events import Events
 from ortlab.base.typing import OnnxBlock, Rates

@@ -3,7 +3,6 @@
 from typing import Any
 
 from ortlab.base import config
-from ortlab.base.config import DEFINED  # noqa: F401
 from ortlab.base.errors import UsageError
 from ortlab.optim.base import Optimizer
 from ortlab.optim.foreign import Block

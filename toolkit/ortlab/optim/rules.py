@@ -11,7 +11,6 @@ import numpy as np
 
 from ortlab.autodiff.builder import Builder
 from ortlab.autodiff.values import Value
-from ortlab.base import config
 from ortlab.base.errors import UsageError, real_number, whole_number
 from ortlab.base.typing import Decay, Rates
 from ortlab.optim.base import Moments, Optimizer, Updated
@@ -455,6 +454,3 @@ def _adam_node(first: float, second: float, eps: float, correct: bool = True) ->
     # The runtime skips the bias correction only in mode 1.
     form = {"correct_bias": int(correct), "adam_mode": int(not correct), "weight_decay": 0.0}
     return {"alpha": float(first), "beta": float(second), "epsilon": eps, **form}
-
-
-BUILT_IN = config.built_in(Optimizer)

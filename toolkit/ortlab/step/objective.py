@@ -6,28 +6,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ortlab.autodiff import dims
-from ortlab.autodiff.values import FLOAT
-from ortlab.base import config
 from ortlab.base.arrays import Array, as_array
 from ortlab.base.errors import DataError, ModelError, UsageError, listing
 from ortlab.data.encoder import Feeds
 from ortlab.data.language import PAST
 from ortlab.data.preprocessor import TargetInfo
-from ortlab.graph import modes
 from ortlab.inference.forward import Forward
 from ortlab.losses.base import Loss
 from ortlab.losses.choosing import losses_for
-from ortlab.losses.heads import Head, head_of
-from ortlab.losses.probability_check import ProbabilityCheck
+from ortlab.losses.heads import Head
 from ortlab.losses.targets import Form, Sizes, Target
 from ortlab.losses.term import Term, is_unsettled, needs_of, outputs_for
 from ortlab.model.state import ModelState
-from ortlab.model.traced import Traced
 from ortlab.step.feature_cache import Reuse
-from ortlab.step.inner_tensors import InnerTensors
-
-NAMED = config.built_in(Loss)
+from ortlab.step.outputs import Outputs, traced_for_inference
 
 
 class Batch(NamedTuple):
@@ -83,45 +75,37 @@ class Objective:
 
     Attributes:
         targeted: The outputs that may take a target.
-        follows_shapes: Whether the inputs' shapes alone decide which targets are valid.
         takes_raw_target: Whether a target may be anything with an entry for each sample.
         takes_pairs: Whether all columns of the data are inputs. Their number is then the target.
     """
 
     def __init__(self, model: ModelState, forward: Forward, given: Any) -> None:
         self._forward, self._model = forward, model
-        traced = Traced(modes.for_inference(model.runnable().skeleton), model.contents)
-        self.heads = {
-            name: head_of(traced, name, forward.output_axes.get(name))
-            for name in traced.outputs
-            if traced.scores(name).dtype in (FLOAT, 0)
-        }
-        self._input_shapes = {name: value.shape for name, value in traced.inputs.items() if value.shape}
+        self._outputs = Outputs(model, forward, traced := traced_for_inference(model))
+        self.heads = self._outputs.heads
         # Labels that a loss node inside the graph reads, with the number of classes and the ignored label.
         self._labels = [
             (value.name, scores.sizes[1], ignored)
             for value, scores, ignored in traced.g.labels
             if value.name in traced.inputs and scores.shape
         ]
-        self.follows_shapes = not self._labels and not forward.encoder.roles.tokens
         has_cache = any(name.startswith(PAST) for name in traced.inputs)
         self.losses = losses_for(given, self.heads, model.preprocessor, has_cache)
-        self._shapes: dict[Any, dict[str, Sizes]] = {}
-        self._inner = InnerTensors(model)
         for loss in self.losses:
             self._named_heads(loss)
         needs = [needs_of(loss) for loss in self.losses]
         kinds = {each.target for each in needs} - {"none"}
         forward.encoder.causal = any(each.next_token for each in needs)
-        self.targeted = [*self.heads, *self._inner.heads] if kinds else []
+        self.targeted = [*self.heads, *self._outputs.inner] if kinds else []
         self.takes_raw_target, self.takes_pairs = "raw" in kinds, "pairs" in kinds
         if self.takes_pairs and len(kinds) > 1:
             raise UsageError("A loss on pairs leaves no target for another loss. Only a Penalty can join it.")
-        self._revision = model.revision
-        # An output that is only an index does not show the shape of its scores.
-        self._inner.heads |= {name: head for name, head in self.heads.items() if head.hidden}
-        self._probabilities = ProbabilityCheck(model)
         self._terms: dict[Any, tuple[Term, ...]] = {}
+
+    @property
+    def follows_shapes(self) -> bool:
+        """Whether the inputs' shapes alone decide which targets are valid."""
+        return not (self._labels or self._forward.encoder.roles.tokens or self._outputs.needed_a_run)
 
     @property
     def needs_class_counts(self) -> bool:
@@ -132,7 +116,9 @@ class Objective:
         if named not in self._terms:
             first, count_rows = self.losses[0], self._forward.encoder.rows
             if named and len(self.losses) == 1 and first.output is None and needs_of(first).target != "named":
-                self._terms[named] = tuple(Term(first, [self._head(name)], count_rows) for name in named)
+                self._terms[named] = tuple(
+                    Term(first, [self._outputs.head(name)], count_rows) for name in named
+                )
             elif named:
                 self._terms[named] = self.terms()
             else:
@@ -144,7 +130,7 @@ class Objective:
     def terms_for(self, target: Any) -> tuple[Term, ...]:
         """A dict's keys are outputs, unless it is a torch function's own target."""
         by_output = isinstance(target, Mapping) and (
-            not self.takes_raw_target or target.keys() <= self.heads.keys()
+            not self.takes_raw_target or target.keys() <= set(self.targeted)
         )
         return self.terms(tuple(target) if by_output else ())
 
@@ -182,10 +168,10 @@ class Objective:
     def adapt(self, terms: tuple[Term, ...], targets: Iterable[Sequence[Any]]) -> None:
         """Settle the weights that balance classes. `targets` cover the training data, each by term."""
         sizes: dict[int, Any] = {at: 0 for at, term in enumerate(terms) if is_unsettled(term.loss)}
-        seen = {name: shape for shapes in self._shapes.values() for name, shape in shapes.items()}
+        seen = {at: self._outputs.latest_shape(terms[at].heads[0].name) for at in sizes}
         for given in targets:
             for at in sizes:
-                sizes[at] = sizes[at] + terms[at].count_classes(given[at], seen.get(terms[at].heads[0].name))
+                sizes[at] = sizes[at] + terms[at].count_classes(given[at], seen[at])
         for term, found in ((terms[at], found) for at, found in sizes.items()):
             term.loss = term.balanced(found)
         if len(terms) == len(
@@ -220,9 +206,9 @@ class Objective:
         try:
             return self._prepare(feeds, terms, targets, rows, sample_weight)
         except DataError:
-            if not self._shapes.pop(_key(feeds, terms), None):
+            if not self._outputs.forget_shapes(feeds, terms):
                 raise
-        return self._prepare(feeds, terms, targets, rows, sample_weight)  # A shape can depend on the data.
+        return self._prepare(feeds, terms, targets, rows, sample_weight)
 
     def _prepare(
         self, feeds: Feeds, terms: tuple[Term, ...], targets: list[Any], rows: int | None, sample_weight: Any
@@ -241,36 +227,11 @@ class Objective:
             if own[0] and own[0][0] != (rows or count) and term.needs.target in ("arrays", "named"):
                 given = _flattened(given, rows or count, own[0][0])
             prepared.append(term.prepare(given, own, rows or count, sample_weight))
-            self._probabilities.look(term, feeds)
+            self._outputs.warn_if_probabilities(term, feeds)
         return Batch(feeds, terms, tuple(prepared))
 
     def output_shapes(self, feeds: Feeds, terms: tuple[Term, ...]) -> dict[str, Sizes]:
-        """Of the outputs that `terms` are on: from the inputs' shapes if certain, or else from a run."""
-        key = _key(feeds, terms)
-        if self._revision != self._model.revision:  # A redefined op may give other shapes.
-            self._shapes, self._revision = {}, self._model.revision
-        if key not in self._shapes:
-            given = {
-                s: n
-                for name, shape in self._input_shapes.items()
-                for s, n in zip(shape, feeds[name].shape, strict=True)
-                if isinstance(s, dims.Symbol)
-            }
-            found: dict[str, Any] = {}
-            for term in terms:
-                for head in term.heads:
-                    sizes = [dims.evaluate(size, given) for size in head.shape or ()]
-                    found[head.name] = term.output_shape(head, feeds) or (
-                        None if head.shape is None else tuple(sizes)
-                    )
-            if any(shape is None or None in shape for shape in found.values()):
-                outputs, self.follows_shapes = self._forward.run(feeds), False
-                seen = {name: _shape_of(outputs[name]) for name in found if name in self.heads}
-                found = seen | self._inner.shapes(feeds)
-            if len(self._shapes) > 4096:
-                self._shapes.clear()
-            self._shapes[key] = found
-        return self._shapes[key]
+        return self._outputs.shapes(feeds, terms)
 
     def _check_labels(self, feeds: Feeds) -> None:
         for name, classes, ignored in self._labels:
@@ -281,16 +242,10 @@ class Objective:
                     f"(0 to {classes - 1})."
                 )
 
-    def _head(self, name: str) -> Head:
-        """An output, or else a tensor inside the graph."""
-        if name in self.heads:
-            return self.heads[name]
-        if name not in self._inner.heads:
-            self._inner.add(name, self.heads)
-        return self._inner.heads[name]
-
     def _named_heads(self, loss: Loss) -> list[Head]:
-        return list(map(self._head, [loss.output] if isinstance(loss.output, str) else loss.output or ()))
+        return list(
+            map(self._outputs.head, [loss.output] if isinstance(loss.output, str) else loss.output or ())
+        )
 
     def _heads_for(self, loss: Loss) -> list[Head]:
         if loss.output is None and not self.heads:
@@ -302,10 +257,6 @@ def _takes_whole(term: Term, target: Mapping[Any, Any]) -> bool:
     """Whether a dict is the term's own target, and not one for each output."""
     by_output = len(term.heads) == 1 and list(target) == [term.heads[0].name]
     return term.needs.target == "named" or (term.needs.target == "raw" and not by_output)
-
-
-def _key(feeds: Feeds, terms: tuple[Term, ...]) -> Any:
-    return *map(id, terms), *[getattr(array, "shape", None) for array in feeds.values()]
 
 
 def _for_rows(shape: Sizes, axis: int, count: int, rows: int | None) -> Sizes:
@@ -322,7 +273,3 @@ def _flattened(given: Any, rows: int, entries: int) -> Any:
     array = as_array(given, "The target")
     fits = array.ndim > 1 and array.shape[0] == rows and rows * array.shape[1] == entries
     return array.reshape(entries, *array.shape[2:]) if fits else array
-
-
-def _shape_of(output: Any) -> Sizes:
-    return (len(output), len(output[0])) if isinstance(output, list) else tuple(output.shape)
