@@ -70,6 +70,7 @@ def read_rightly(scores, texts):
     return np.mean([found == text.tolist() for found, text in zip(read, texts, strict=True)])
 
 
+@pytest.mark.slow
 def test_a_reader_learns_another_alphabet_with_ctc(tmp_path):
     random = np.random.default_rng(0)
     lines, held_out = lines_of_text(random, 320), lines_of_text(random, 64)

@@ -110,3 +110,19 @@ def test_a_tables_numbers_train_in_standard_deviations_and_are_reported_in_their
         "rmse": np.mean(errors**2) ** 0.5,
     }
     assert session.evaluate((X, y), 7) == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("shape", "target", "expected"),
+    [
+        ((1,), TargetInfo("classes"), losses.BCE),
+        ((3,), TargetInfo("classes"), losses.CrossEntropy),
+        ((1, 4, 4), TargetInfo("classes", values=(0, 255)), losses.BCE),
+        ((2, 4, 4), TargetInfo("classes", values=(0, 255)), losses.CrossEntropy),
+        ((3,), TargetInfo("labels"), losses.BCE),
+    ],
+)
+def test_the_default_loss_fits_what_the_model_predicts(shape, target, expected):
+    model = linear(*shape)
+    model.core.preprocessor.target = target
+    assert ortlab.Session(model).loss == expected()

@@ -62,8 +62,11 @@ def _usual(heads: Mapping[str, Head], record: Preprocessor, has_cache: bool) -> 
     kind, spread = (record.target.kind, record.target.spread) if record.target else ("", ())
     if kind == "numbers":
         return _standardized(np.array(spread or [1.0]))
-    shape = next(iter(heads.values())).shape if len(heads) == 1 else None
-    if kind == "labels" or (kind == "classes" and shape is not None and shape[1:] in ((), (1,))):
+    shape = (next(iter(heads.values())).shape if len(heads) == 1 else None) or ()
+    # A table's yes or no in one column, or a mask in one channel.
+    masks = bool(record.target and record.target.values)
+    one_score = shape[1:] in ((), (1,)) or (masks and (len(shape) == 3 or shape[1] == 1))
+    if kind == "labels" or (kind == "classes" and shape and one_score):
         return BCE()
     by_token = "logits" in heads and len(heads["logits"].shape or ()) == 3 and not record.classes
     if by_token and (has_cache or getattr(record.preparation, "causal", False)):
