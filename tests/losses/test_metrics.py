@@ -97,6 +97,10 @@ def test_several_labels_have_an_f1_and_are_remembered():
     assert ortlab.Session(session.model).loss == losses.CrossEntropy()
     session.step(X, yes)
     assert ortlab.Session(session.model).loss == losses.BCE()
+    ortlab.Session(session.model, "mse").step(X, yes)  # It says nothing of classes.
+    assert ortlab.Session(session.model).loss == losses.BCE()
+    ortlab.Session(session.model, "cross_entropy").step(X, classes(3, 40))
+    assert ortlab.Session(session.model).loss == losses.CrossEntropy()
 
 
 def test_a_tables_numbers_train_in_standard_deviations_and_are_reported_in_their_units():

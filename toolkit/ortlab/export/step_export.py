@@ -62,7 +62,7 @@ class _Step:
     """`state` has the present value of all that a step changes. `rate` is the present value of `lr`."""
 
     def __init__(self, trainer: Trainer, optimizer: Optimizer) -> None:
-        model, progress = trainer.model, trainer.state
+        model, run = trainer.model, trainer.state
         graph = self._graph = StepGraph(model, StepSpec.of(model, *trainer.usual_loss(), target=EXPORTED))
         if not graph.gradients:
             raise NothingToTrainError(
@@ -81,8 +81,8 @@ class _Step:
         numbers = [*graph.gradients.values(), *(value * 1e-20 for value in self._new.values())]
         finite = ((g.ReduceSum(formulas.squares(g, numbers), keepdims=0) + graph.loss) * 0).equals(0)
         self._new = {name: g.Where(finite, value, self._old[name]) for name, value in self._new.items()}
-        self._declare(STEPS, np.array(progress.steps + progress.steps_elsewhere, np.int64))
-        self._declare(UPDATES, np.array(progress.state.updates, np.int64))
+        self._declare(STEPS, np.array(run.steps + run.steps_elsewhere, np.int64))
+        self._declare(UPDATES, np.array(run.optimizer.updates, np.int64))
         self._new |= {name: self._old[name] + g.as_int(finite) for name in (STEPS, UPDATES, COUNTS)}
         self._new[SEED] = self._declare(SEED, np.array(trainer.seed % 2**32, np.int64))
 

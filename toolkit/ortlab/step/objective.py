@@ -182,16 +182,18 @@ class Objective:
 
     def note_training(self, batch: Batch) -> None:
         """Record whether the model learns several labels for one sample, which `classify` must know."""
-        record, forms = self._model.preprocessor, [target.form for target in batch.targets if target.arrays]
-        shape, learned = batch.terms[0].heads[0].shape, TargetInfo("labels")
-        if (
-            len(self.heads) == 1
-            and shape
-            and len(shape) == 2
-            and shape[1] != 1
-            and record.target in (None, learned)
-        ):
-            record.target = learned if any(form.kind == "yes_no" for form in forms) else None
+        record, shape, labels = (
+            self._model.preprocessor,
+            batch.terms[0].heads[0].shape or (),
+            TargetInfo("labels"),
+        )
+        if len(self.heads) > 1 or len(shape) != 2 or shape[1] == 1 or record.target not in (None, labels):
+            return
+        kinds = {form.kind for form in batch.forms}
+        if kinds & {"indices", "distribution"}:
+            record.target = None
+        elif "yes_no" in kinds:
+            record.target = labels
 
     def prepare(
         self,
