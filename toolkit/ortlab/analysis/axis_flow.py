@@ -118,6 +118,8 @@ class AxisFlow:
             self._loop(node)
         elif node.op in ("Shape", "Size"):
             self._measure(node)
+        elif node.op in ("Concat", "Gather", "GatherND") and self._by_own_rows(node):
+            pass
         elif node.op in ("Expand", "ConstantOfShape", "Tile") and not placed:
             self._spread(node)
         elif not placed:
@@ -320,6 +322,26 @@ class AxisFlow:
             )
         elif place is not None or x.name in self._counted:
             self._mark(node.outputs[0], np.array(True))
+
+    def _by_own_rows(self, node: Node) -> bool:
+        """Takes the one use of a sample's number that does no harm, which is to find that sample."""
+        if self._count is None:
+            return False
+        (label, count), y = self._count, node.outputs[0]
+        if node.op == "Concat":
+            others = node.reads[1:]
+            if not keys.joins_own_rows(node, count, self.resolve):
+                return False
+            self._counted[y.name] = np.array(True)
+            self._leak(*others)
+            self._lose(*(value for value in others if self.places(value).get(label, Place(0)) != Place(0)))
+            return True
+        if self.places(node.reads[0]).get(label) != Place(0) or not keys.picks_own_rows(
+            node, count, self.resolve
+        ):
+            return False
+        self._places[y.name] = {label: Place(0)}
+        return True
 
     def _compute(self, node: Node) -> None:
         if not any(value.name in self._counted for value in node.reads):

@@ -336,3 +336,60 @@ def _einsum(node: Node, resolve: Resolve) -> Subscripts:
     extra = max(sum(isinstance(key, int) for key in keys) for keys in inputs)
     diagonals = {key for keys in inputs for key in keys if keys.count(key) > 1}
     return Subscripts(inputs, [spelled(right, len(right) - 1 + extra)], diagonals, broadcasts=True)
+
+
+def picks_own_rows(node: Node, count: Size, resolve: Resolve) -> bool:
+    """Whether a gather takes row `i` of its result from sample `i` alone, out of `count`.
+
+    transformers writes `mask[arange(batch)[:, None], arange(length)]`, which exporters turn into a GatherND,
+    or into a Gather from the flattened mask at `sample * length + place`.
+    """
+    x, picks = node.reads
+    if (
+        (index := picks.node) is None
+        or not x.shape
+        or not picks.shape
+        or resolve(picks.shape[0]) is not count
+    ):
+        return False
+    if node.op == "GatherND":
+        whole = resolve(x.shape[0]) is count and not node.attributes.get("batch_dims")
+        return whole and joins_own_rows(index, count, resolve)
+    if index.op != "Add" or node.attributes.get("axis", 0) or not x.node or x.node.op != "Flatten":
+        return False
+    for places, starts in (index.reads, index.reads[::-1]):
+        if starts.node and starts.node.op == "Mul" and (length := _counted_to(places, resolve)):
+            rows, stride = starts.node.reads
+            table = [resolve(size) for size in x.node.reads[0].sizes]
+            strides = [size and resolve(size) for size in entries(stride)]
+            flat = table == [count, length] and resolve(x.shape[1]) == 1
+            return flat and strides == [length] and _numbers_rows(rows, count, resolve)
+    return False
+
+
+def joins_own_rows(node: Node, count: Size, resolve: Resolve) -> bool:
+    """Whether a node makes indices for GatherND, the first of which is the number of their own row."""
+    if node.op != "Concat" or (first := node.reads[0]).shape is None or first.shape[1:][-1:] != (1,):
+        return False
+    return node.attributes["axis"] % first.rank == first.rank - 1 and _numbers_rows(first, count, resolve)
+
+
+def _numbers_rows(value: Value, count: Size, resolve: Resolve) -> bool:
+    """Whether `value[i]` is `i` throughout, for each of `count` rows."""
+    while (node := value.node) and value.shape and resolve(value.shape[0]) is count:
+        if node.op != "Unsqueeze" and not (node.op == "Expand" and node.reads[0].rank == value.rank):
+            return node.op == "Range" and _counted_to(value, resolve) is count
+        value = node.reads[0]
+    return False
+
+
+def _counted_to(value: Value, resolve: Resolve) -> Size | None:
+    """The `n` of a value that is `arange(n)`, with any further axes of size 1."""
+    while value.node and value.node.op == "Unsqueeze":
+        value = value.node.reads[0]
+    if value.constant is not None and value.constant.ravel().tolist() == list(range(value.constant.size)):
+        return value.constant.size
+    if not value.node or value.node.op != "Range":
+        return None
+    start, end, step = (None if each.known is None else each.known.item() for each in value.node.reads)
+    return resolve(end) if end is not None and (start, step) == (0, 1) else None
