@@ -23,7 +23,7 @@ def serving(folder, module, *arguments, packages=None):
     paths = [*([str(packages)] if packages else []), os.environ.get("PYTHONPATH", "")]
     environment = os.environ | {
         "HOME": str(home),
-        "MARIMO_SKIP_UPDATE_CHECK": "1",
+        "MARIMO_SERVER_SKIP_UPDATE_CHECK": "1",
         "PYTHONPATH": os.pathsep.join(paths),
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
     }

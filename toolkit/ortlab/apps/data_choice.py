@@ -86,10 +86,13 @@ class DataChoice:
     def target(self, model: Model | None) -> Any:
         """The one that was chosen, or else the guess."""
         if self.options["target"] is None and isinstance(self.source, Table):
-            return targets.usual_target(self.source, interface_of(model.core) if model else None)[0]
+            return self._guess(model)[0]
         if self.options["target"] is None and self.needs_a_target_variable:
             return next(iter(self.target_variables()), None)
         return self.options["target"]
+
+    def doubts_the_target(self, model: Model | None) -> bool:
+        return self.options["target"] is None and bool(self._guess(model)[1])
 
     def target_variables(self) -> list[str]:
         """The notebook's arrays with one value for each sample, the flattest first."""
@@ -131,6 +134,10 @@ class DataChoice:
         )
         line = call and f"data, validation = {call}"
         return DataSplit(data, validation, self.title, line, self._identity, parting)
+
+    def _guess(self, model: Model | None) -> tuple[str, str]:
+        """A table's target, and why it may be another."""
+        return targets.usual_target(self.source, interface_of(model.core) if model else None)
 
     def _open(self) -> None:
         given, self._has_pictures, self._sentences = self.given, False, list[str]()

@@ -84,7 +84,7 @@ def _table(choice: DataChoice, model: Model | None, view: dict[str, Any]) -> Non
     ]
     view["names"], view["texts"] = names[-2000:], choice.text_columns()
     view["targets"] = names[-2000:] + [FROM_VARIABLE + name for name in choice.target_variables()]
-    view["target"] = choice.target(model)
+    view["target"], view["is_a_guess"] = choice.target(model), choice.doubts_the_target(model)
 
 
 def _for_a_new_model(choice: DataChoice, view: dict[str, Any]) -> None:

@@ -113,6 +113,12 @@ class Project:
             return has_diverged(losses)
         return self.note == _INHERITED or bool(self.origin and self.origin.diverged)
 
+    @property
+    def steps(self) -> int:
+        """Those that made the present weights, which early stopping may have put back."""
+        history = self.session.history
+        return int(history.kept["step"]) if history.kept else len(history.loss)
+
     def has_finite_weights(self) -> bool:
         changed = list(self.session.core.first_values.values)
         with self.session.model.core.lock:

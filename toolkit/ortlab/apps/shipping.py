@@ -69,7 +69,7 @@ def ship(project: Project, paths: dict[str, Path]) -> Shipment:
                 saved[kind] = path
             except Error as error:
                 faults.append(f"{path.name}: {error}")
-        steps = len(project.session.history.loss)
+        steps = project.steps
     project.events.emit("script")
     return Shipment(saved, faults, steps, comparison)
 

@@ -115,8 +115,7 @@ class Trial:
 
     def answers(self) -> list[dict[str, Any]]:
         """That of the first weights, once the model has left them, and that of the present ones."""
-        session, sample = self._session, self.sample
-        steps = len(session.history.loss)
+        sample, steps = self.sample, self._project.steps
         now = {"title": f"After {steps:,} steps" if steps else "Now"} | self._answer("now", sample)
         if not (steps or self._project.origin):
             return [now]

@@ -37,7 +37,7 @@ class Results(MeasuringView):
         data, size = self._arguments["data"] if held_out is None else held_out, self._arguments["batch_size"]
         if isinstance(data, Iterator):
             raise DataError("An iterator gives its batches once, and training needs them. Pass a list.")
-        steps, core = len(session.history.loss), session.model.core
+        steps, core = self._project.steps, session.model.core
         reports = {"now": session.report(data, size)}
         if session.core.first_values.values:
             # A reset begins a new history, and may have changed which weights are the first.

@@ -19,6 +19,7 @@ from ortlab.widgets.throttle import Throttle
 from ortlab.widgets.view import View, in_clicks, script
 
 _DIVERGED = "This run diverged, and its weights are of no use. Press Reset, and lower the learning rate."
+_NEXT = "Next, look at the Results, Try a sample of your own, or Save the model."
 _MENDING = ("reset", "optimizer", "loss", "graph", "values", "trainable", "extensions")
 
 
@@ -189,15 +190,15 @@ class ProjectControls(RunControls):
         state: dict[str, Any] = {"stops_early": self._runner.stops_early, "note": project.note}
         if project.origin or project.note:
             state["can_reset"] = True
+        if session.status == "finished" and project.split and project.split.title and not project.runs.runs:
+            state["note"] = _NEXT
+        if (best := session.history.kept) and not self._runner.is_active:
+            state["note"] = f"The model has the weights of epoch {best['epoch']}, its best."
         if stopped_early(session):
-            best = session.core.run.arguments["callbacks"].best_epoch  # type: ignore[union-attr]
-            state |= {
-                "status": "stopped early",
-                "done": 1,
-                "note": f"The model has the weights of epoch {best}, its best.",
-            }
+            state |= {"status": "stopped early", "done": 1}
         if not self._runner.is_active and session.history.loss and project.has_diverged:
             warning = "" if session.status == "failed" else _DIVERGED
+            state["note"] = ""
         return state | {"warning": warning or project.warning_of_leak()}
 
     def _reset(self) -> None:

@@ -60,7 +60,7 @@ class SaveView(View):
                 for kind, path in shipment.saved.items()
             ],
             comparison=shipment.comparison and _cells(shipment.comparison),
-            code=snippets(project.session.model, names.get("int8") or names.get("model"), names.get("hub")),
+            code=snippets(project.session.model, names.get("model") or names.get("int8"), names.get("hub")),
         )
         self.error = "\n".join(map(in_clicks, shipment.faults))
 
