@@ -10,6 +10,7 @@ from ortlab.drawing.explorer import Explorer
 from ortlab.drawing.figures import history_figure, png_of, rate_figure, sweep_figure, timing_figure
 from ortlab.drawing.graph_picture import GraphPicture
 from ortlab.drawing.report_figure import report_figure
+from ortlab.inspection.summary import at_a_glance
 from ortlab.widgets import front_end
 from ortlab.widgets.loss_plot import SessionPlot
 
@@ -27,7 +28,7 @@ __all__ = [
 
 
 def model_bundle(model: Model) -> dict[str, Any]:
-    picture, table = GraphPicture(Explorer(model)).html(), model.summary()._repr_html_()
+    picture, table = GraphPicture(Explorer(model)).html(), at_a_glance(model.core)._repr_html_()
     style = "display: inline-block; vertical-align: top; max-width: 100%; overflow-x: auto"
     parts = (f'<div style="{style}">{each}</div>' for each in (table, picture))
     return {"text/plain": repr(model), "text/html": "".join(parts)}

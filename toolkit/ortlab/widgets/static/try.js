@@ -13,10 +13,10 @@ async function smallEnough(file) {
 export default widget("ortlab-try", (tools) => {
   const { model, get, send, watch, onCleanup } = tools;
   const [form, truth, answers, why] = [h("div", { class: "form" }), h("span", { class: "note wraps" }), h("div", { class: "sides", role: "status" }), h("div", { class: "why" })];
-  const another = h("button", { onclick: () => send("another") }, "Another sample from the data");
+  const another = h("button", { onclick: () => (clearTimeout(timer), (hasTyped = false), send("another")) }, "Another sample from the data");
   const [seen, inputs, list] = [h("div", { class: "seen" }), new Map(), `ortlab-${Math.random().toString(36).slice(2)}`];
-  let timer;
-  const soon = (action) => () => (clearTimeout(timer), (timer = setTimeout(action, PAUSE)));
+  let [timer, hasTyped] = [undefined, false];
+  const soon = (action) => () => (clearTimeout(timer), (hasTyped = true), (timer = setTimeout(action, PAUSE)));
   onCleanup(() => clearTimeout(timer));
 
   const text = h("textarea", { rows: 2, maxlength: 5000, oninput: soon(() => send("text", { text: text.value })) });
@@ -41,7 +41,7 @@ export default widget("ortlab-try", (tools) => {
     form.replaceChildren(seen, { text, prompt: text, picture: drop, row: h("div", { class: "fields" }, fields.map(field)) }[kind] ?? "");
   });
   watch(["sample"], () => {
-    const sample = get("sample");
+    const sample = hasTyped ? {} : get("sample"); // The first sample may arrive after the user has begun.
     const isTyped = ["text", "prompt"].includes(get("form").kind);
     if (isTyped && "text" in sample) text.value = sample.text;
     if (sample.row) for (const [name, input] of inputs) input.value = sample.row[name] ?? "";
