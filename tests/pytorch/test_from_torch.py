@@ -119,6 +119,7 @@ def test_what_cannot_be_kept_is_refused(function, words):
         ortlab.from_torch(Calls(function), torch.randn(3, 2))
 
 
+@pytest.mark.slow
 def test_independent_axes_get_names_of_their_own():
     class Pair(nn.Linear):
         def forward(self, src, tgt):
@@ -129,6 +130,7 @@ def test_independent_axes_get_names_of_their_own():
     assert model.outputs == {"output": ("batch", "length", "tgt_length")}
 
 
+@pytest.mark.slow
 def test_what_the_graph_cannot_keep_is_named():
     class Odd(nn.Conv2d):
         def forward(self, x):

@@ -161,7 +161,9 @@ def run(module, function, monkeypatch, steps=4):
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
-@pytest.mark.parametrize("kind", FORWARDS)
+@pytest.mark.parametrize(
+    "kind", [pytest.param(kind, marks=() if kind == "stores" else pytest.mark.slow) for kind in FORWARDS]
+)
 def test_a_run_is_torchs(kind, monkeypatch):
     wrapper()._ortlab.count.clear()
     ours, theirs = (run(module, FORWARDS[kind], monkeypatch) for module in (wrapper(), Net()))
@@ -194,6 +196,7 @@ def test_the_wrapper_works_inside_a_checkpoint():
     assert_close(gradients_of(module, ours), gradients_of(module, module.module(x).sum()))
 
 
+@pytest.mark.slow
 def test_a_gradient_penalty_has_its_second_derivative():
     def penalized(module):
         torch.manual_seed(0)
@@ -206,6 +209,7 @@ def test_a_gradient_penalty_has_its_second_derivative():
         assert_close(penalized(wrapper()), penalized(Net()))
 
 
+@pytest.mark.slow
 def test_a_number_that_keeps_needing_exports_runs_in_torch_with_one_warning(monkeypatch):
     def function(self, x):
         return functional.leaky_relu(self.a(x), random.random())
@@ -217,6 +221,7 @@ def test_a_number_that_keeps_needing_exports_runs_in_torch_with_one_warning(monk
     assert_close(ours, run(Net(), function, monkeypatch))
 
 
+@pytest.mark.slow
 def test_an_export_that_differs_from_torch_is_refused(monkeypatch):
     from onnxscript import opset20
 
@@ -231,6 +236,7 @@ def test_an_export_that_differs_from_torch_is_refused(monkeypatch):
     assert module.kept.item() > 0  # It is a real tensor all the same.
 
 
+@pytest.mark.slow
 def test_code_that_python_cannot_follow_is_refused_or_runs_in_torch():
     module, x = Net(), torch.randn(3, 4)
     module.function = lambda self, x: torch.vmap(self.b)(self.a(x))
@@ -240,6 +246,7 @@ def test_code_that_python_cannot_follow_is_refused_or_runs_in_torch():
         assert_close(ortlab.ORTModule(module, fallback=True)(x), module(x))
 
 
+@pytest.mark.slow
 def test_an_interrupt_at_any_moment_leaves_the_next_call_right():
     module, moment = wrapper(), 0
     module.function = stores

@@ -115,6 +115,8 @@ class NewHead(Graft):
 
     def _length(self, features: str) -> Dim:
         """The number of tokens, under the name that an input has for it."""
+        if self.port and self.port.shape and features == self.name:
+            return self.port.shape[1]
         traced = self.search.traced
         size = (traced.values[features].shape or (None, None))[1]
         for port in self.inputs:
