@@ -60,6 +60,7 @@ def x(rows=3, **options):
     return torch.randn(rows, 4, **options)
 
 
+@pytest.mark.slow
 def test_nested_inputs_and_outputs():
     def function(self, first, *rest, mode, **batch):
         image, pair = batch["batch"]["image"], batch["batch"]["pair"]
@@ -105,6 +106,7 @@ def test_a_module_that_depends_on_key_order_gets_it():
     agree(wrapper, q=x(), p=x())
 
 
+@pytest.mark.slow
 def test_changes_bring_an_export_and_going_back_does_not():
     wrapper = ortlab.ORTModule(module := Net())
     agree(wrapper, x(), exports=True)
@@ -127,12 +129,14 @@ def test_changes_bring_an_export_and_going_back_does_not():
     agree(wrapper, x(), exports=False)
 
 
+@pytest.mark.slow
 def test_a_branch_on_a_size_is_followed():
     wrapper = ortlab.ORTModule(Net(lambda self, x: (self.a(x) if x.shape[0] > 4 else -self.b(x)).squeeze()))
     for rows, exports in [(3, True), (5, True), (6, False), (2, False), (1, True)]:
         agree(wrapper, x(rows), exports=exports)
 
 
+@pytest.mark.slow
 def test_unused_outputs_stopped_gradients_and_no_grad():
     def function(self, x):
         with torch.no_grad():
@@ -164,6 +168,7 @@ def test_several_forwards_before_a_backward_and_custom_methods():
         stale.backward()
 
 
+@pytest.mark.slow
 def test_attributes_state_and_copies():
     wrapper = ortlab.ORTModule(module := Net())
     assert wrapper.notes is module.notes and wrapper.a is module.a and wrapper.shift is module.shift
@@ -202,6 +207,7 @@ def test_dropout_follows_the_mode_and_torchs_seed():
     )
 
 
+@pytest.mark.slow
 def test_what_cannot_be_exported_raises_or_on_request_visibly_runs_in_torch():
     module = Net(lambda self, x: self.a(x).lgamma().digamma())
     with pytest.raises(ortlab.ModelError, match="cannot export.*fallback=True"):
@@ -249,6 +255,7 @@ def cnn():
     ],
     ids=["MLP", "CNN", "BERT"],
 )
+@pytest.mark.slow
 def test_twenty_steps(make, batch, loss):
     torch.manual_seed(0)
     twin = make()
