@@ -121,7 +121,8 @@ class WholeSource(Source):
         else:
             given = split_pair(data[0], data[1] if len(data) == 2 else None, encoder, wanted)
         inputs = open_inputs(encoder, self._aligned(given.inputs), self._learn, wanted.pairs)
-        example = inputs.take(np.arange(encoder.only_batch or min(self._size, inputs.rows)) % inputs.rows)
+        few = min(self._size, inputs.rows, 2 if isinstance(inputs, RawInputs) else self._size)
+        example = inputs.take(np.arange(encoder.only_batch or few) % inputs.rows)
         targets, parts = batches.number(example, given, inputs.rows, self._learn), list[Rows | SampleList]()
 
         def opened(part: Any, term: Term) -> Rows | SampleList:
@@ -206,7 +207,9 @@ class WholeSource(Source):
                 found = (data.targets_of(rows) for rows in pieces)
             objective.adapt(targets.terms, map(targets.by_term, found))
         if by_batch:
-            self._encoder.finish(targets, data.take(np.arange(self._size) % self.rows))
+            self._encoder.finish(
+                targets, data.take(np.arange(self._encoder.encoder.only_batch or 2) % self.rows)
+            )
             return
         for rows in pieces:
             given, weight = targets.by_term(data.targets_of(rows)), data.weights_of(rows)
