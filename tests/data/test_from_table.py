@@ -144,6 +144,16 @@ def test_the_graph_reads_dates_as_the_training_file_wrote_them(form, tmp_path):
     )
 
 
+def test_columns_whose_names_are_alike_stay_apart():
+    names = ["a b", "a_b", "a-b", "logits", "", "label"]
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(9, 6)), columns=names)
+    session = ortlab.Session(ortlab.from_table((frame, ["u", "v", "w"] * 3)), threads=1)
+    feeds = {port: frame[[name]].to_numpy("f") for port, name in zip(session.model.inputs, names, strict=True)}
+    np.testing.assert_array_equal(session.predict(frame.iloc[:, ::-1]), session.predict(feeds))
+    with pytest.raises(ortlab.DataError, match="lacks the column 'a b'"):
+        session.predict(frame.drop(columns=["a b", "a-b"]))
+
+
 def test_kinds_correct_the_decisions():
     frame = pd.DataFrame({"zip": [10, 20] * 9, "day": ["01/02/2024", "03/02/2024"] * 9, "a": range(18)})
     grades = pd.Series([3, 5, 8] * 6, name="grade")

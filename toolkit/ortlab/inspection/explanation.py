@@ -69,7 +69,8 @@ class Explanation:
 
     def _title(self) -> str:
         value = f"{self.prediction:.1%}" if self._is_probability else f"{self.prediction:,.5g}"
-        return f"{tables.shown(self.label, 60)}: {value}"
+        prefix = "class " if self._is_probability and self.label.isdecimal() else ""
+        return f"{prefix}{tables.shown(self.label, 60)}: {value}"
 
     def _change(self, part: int) -> str:
         drop = self._drops[part]

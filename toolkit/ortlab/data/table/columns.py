@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -136,7 +136,7 @@ class Category(Column):
         for each in columns:
             g.scope = f"columns/{each.input}"
             places = {text: at for at, spellings in enumerate(each.spellings) for text in spellings}
-            table = {
+            table: dict[str, Any] = {
                 "keys_strings": list(places),
                 "values_int64s": list(places.values()),
                 "default_int64": -1,
@@ -259,7 +259,7 @@ class Date(Column):
             return dates.parsed(table.columns[name], form)
         texts = table.texts(name, missing_ok=True)
         moments = dates.parsed(texts, form)
-        for row in np.flatnonzero(np.isnat(moments)):
+        for row in np.flatnonzero(np.isnat(moments)).tolist():
             if not cells.is_gap(texts[row]):
                 raise table.fault(
                     name, row, f"holds {texts[row][:40]!r}, which is no date in the form {form}"

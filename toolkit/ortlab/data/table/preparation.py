@@ -76,13 +76,18 @@ class TablePreparation(Preparation):
 
     def names_in(self, table: Table) -> list[str]:
         """What `table` calls each of the columns."""
-        names = [table.lookup(each.name) or table.lookup(each.input) for each in self.columns]
+        own = {each.name for each in self.columns}
+        names: list[str | None] = []
+        for each in self.columns:
+            found = (table.lookup(name) for name in (each.name, each.input))
+            # A look-alike must not be another column of the record.
+            names.append(next((n for n in found if n is not None and (n == each.name or n not in own)), None))
         if lacking := [each.name for each, name in zip(self.columns, names, strict=True) if name is None]:
             raise DataError(
                 f"{table.source} lacks the column {listing(lacking)}, which the model was made for. "
                 f"{suggestion(lacking[0], table.columns)}"
             )
-        return [name for name in names if name]
+        return [name for name in names if name is not None]
 
     def samples(self, raw: Any) -> list[Any]:
         return list(as_frame(raw).to_dict("records"))

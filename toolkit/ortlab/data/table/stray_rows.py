@@ -22,7 +22,7 @@ def without_stray_rows(table: Table) -> Table:
         raise DataError(f"{table.source} has no rows.")
     first, *others = table.columns.values()
     if first.dtype == object and others:
-        marked = np.flatnonzero(first.astype("U1") == "#")
+        marked = np.flatnonzero(first.astype("U1") == "#").tolist()
         if comments := [row for row in marked if not any(_text(column, row) for column in others)]:
             table = table.take(np.delete(np.arange(table.rows), comments))
     if table.named and len(repeated := _repeated_headers(table)):
