@@ -148,7 +148,9 @@ def test_columns_whose_names_are_alike_stay_apart():
     names = ["a b", "a_b", "a-b", "logits", "", "label"]
     frame = pd.DataFrame(np.random.default_rng(0).normal(size=(9, 6)), columns=names)
     session = ortlab.Session(ortlab.from_table((frame, ["u", "v", "w"] * 3)), threads=1)
-    feeds = {port: frame[[name]].to_numpy("f") for port, name in zip(session.model.inputs, names, strict=True)}
+    feeds = {
+        port: frame[[name]].to_numpy("f") for port, name in zip(session.model.inputs, names, strict=True)
+    }
     np.testing.assert_array_equal(session.predict(frame.iloc[:, ::-1]), session.predict(feeds))
     with pytest.raises(ortlab.DataError, match="lacks the column 'a b'"):
         session.predict(frame.drop(columns=["a b", "a-b"]))
@@ -205,7 +207,8 @@ def test_several_labels_go_from_the_table_to_classify(target):
     assert isinstance(session.loss, ortlab.losses.BCE) and {each["label"] for each in both} == {"big", "red"}
     assert min(each["score"] for each in both) > 0.8 > 0.2 > max(each["score"] for each in neither)
     later = frame[~big].iloc[:, ::-1]
-    assert session.evaluate(ortlab.read_data(later, session.model, holdout=0)[0])["accuracy"] == 1
+    test, _ = ortlab.read_data(later, session.model, target if target == "tags" else target[::-1], holdout=0)
+    assert len(test[1]) == len(later) and session.evaluate(test)["accuracy"] == 1
 
 
 @pytest.mark.parametrize(

@@ -61,7 +61,7 @@ def test_a_test_set_changes_nothing_but_another_job_does():
     frame, rows = BIRDS.drop(columns="label"), ROWS[:, :2]
     read(model, frame, target="grams")
     first = outputs(model, rows)
-    test, _, said = read(model, frame[:9].iloc[:, ::-1], holdout=0)
+    test, _, said = read(model, frame[:9].iloc[:, ::-1].rename(columns={"grams": "g"}), target="g", holdout=0)
     assert not said and (test[0] == rows[:9]).all() and (outputs(model, rows) == first).all()
     read(model, frame, target="bill", scale=False)
     assert model.preprocessor.columns == {"x": ["depth", "grams"]}

@@ -89,12 +89,13 @@ def test_what_is_left_out_is_named(message, tmp_path):
         ("a,b,y\n" + "1,2,3\n" * 300 + "1,2\n", "line 302: it has 2 cells"),
         ("a b y\n1 2 3\n1 2 3\n1 2\n1 2 3\n", "line 4: it has 2 cells"),
         ("a\ty\n1.234\t1\n5.678\t2\n", "line 2: .*'1.234', which can be read in two ways"),
+        ('a,y\n"1,234",1\n"5,678",2\n', "line 2: .*'1,234', which can be read in two ways"),
         ("a;y\n1,5;1\n2.5;2\n", "line 3: .*'2.5', which is not a number with ','"),
         ('n,a,y\n"two\nlines",1,2\nBob,inf,2\n', "line 4: the column 'a' has infinity"),
         ("a:b:y\n1:2:3\n", "no column besides the target.* separated"),
         (b"\x81\x8d\x8f\x90\x9d", "not text"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_fault_is_given_with_its_line(text, message, tmp_path):
     with pytest.raises(ortlab.Error, match=message):

@@ -16,6 +16,7 @@ from ortlab.data.table import Table, TablePreparation, cells, targets
 from ortlab.data.table.columns import Number
 from ortlab.data.table.inputs import match_columns
 from ortlab.data.table.targets import Target
+from ortlab.finetuning import scaling
 from ortlab.model.state import ModelState
 from ortlab.model.tensor import Tensor
 from ortlab.training import table_units
@@ -31,7 +32,7 @@ class _Draft:
 
     def __init__(self, model: ModelState) -> None:
         self.before, self.after, self.is_open = model.preprocessor.copy(), model.preprocessor.copy(), True
-        self.had_scaling = table_units.is_scaled(model)
+        self.was_new = not (self.before.target or self.before.columns or scaling.is_scaled(model.contents))
         model.watch(self)
 
     def before_change(self, tensors: Collection[Tensor]) -> None:
@@ -101,8 +102,7 @@ def read_for(
             if len(interface.inputs) == 1 and len(names) > 1 and not record.columns:
                 record.columns = matched.names
             if is_first or scale is not None:
-                replace = not draft.had_scaling and (draft.before.target is None and not draft.before.columns)
-                decided = table_units.decide(model, matched, rows[0], labels, decided, scale, replace)
+                decided = table_units.decide(model, matched, rows[0], labels, decided, scale, draft.was_new)
         _record_target(record, decided, found, labels[rows[0]], interface)
         draft.after, _DRAFTS[model] = record.copy(), draft
     return _splits(rows, lambda part: _only(take(part)), found, labels, names, named=False)
@@ -111,15 +111,17 @@ def read_for(
 def _is_same_job(table: Table, target: Any, columns: Sequence[str] | None, record: Preprocessor) -> bool:
     """Whether this table is one more, such as a test set, of the kind that the record was decided on."""
     known = next(iter(record.columns.values()), [])
-    if record.target is None or not all(map(table.lookup, [*known, *record.target.columns])):
+    if record.target is None or not all(map(table.lookup, known)):
         return False
+    if not all(map(table.lookup, record.target.columns)):
+        return bool(known)  # Only its target has another name.
     own = [table.find(name) for name in record.target.columns]
     if target is not None and targets.target_columns(table, target, None) != own:
         return False
     if columns is not None and known and _found(table, columns) != _found(table, known):
         return False
     classes = next(iter(record.classes.values()), [])
-    if record.target.kind != "classes" or not classes or len(own) > 1 or table.holds_vectors(own[0]):
+    if record.target.kind != "classes" or not classes or len(own) != 1 or table.holds_vectors(own[0]):
         return True
     present = map(cells.text_of, set(table.columns[own[0]].tolist()))
     return all(name in classes or cells.is_gap(name) for name in present)
@@ -143,7 +145,7 @@ def _apart(
             f"{table.source} has no column besides the target, {listing(wanted)}. Its cells must be "
             "separated by commas, semicolons, tabs, bars or spaces."
         )
-    table = targets.with_target(table, wanted)
+    table = targets.with_target(table, wanted, labels)
     return table, targets.read_target(table, wanted, labels), names
 
 
@@ -203,15 +205,13 @@ def _splits(
 
     def split(part: Array) -> Split:
         target: Any = labels[part]
-        if found.names and (named or labels.ndim == 1) and (labels.ndim > 1 or labels.dtype == object):
+        if found.names and (named or labels.dtype == object):
             import pandas
 
-            several = labels.ndim > 1
-            target = (
-                pandas.DataFrame(target, part, found.names)
-                if several
-                else pandas.Categorical(target, found.names)
-            )
+            if labels.ndim > 1:
+                target = pandas.DataFrame(target, part, found.names)
+            else:
+                target = pandas.Categorical(target, found.names)
         made = Split((take(part), target))
         made.columns, made.target = names, found.columns if len(found.columns) > 1 else found.columns[0]
         return made

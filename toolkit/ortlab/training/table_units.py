@@ -21,10 +21,6 @@ _LARGEST, _SMALLEST, _MOST_UNLIKE = 20, 0.02, 30
 _TRIED_ROWS = 256
 
 
-def is_scaled(model: ModelState) -> bool:
-    return scaling.is_scaled(model.contents)
-
-
 def decide(
     model: ModelState,
     matched: Matched,
@@ -38,11 +34,11 @@ def decide(
 
     The model `is_new` if it has not learned from any table yet, so that its scaling can still be replaced.
     """
-    if is_scaled(model) and not is_new:
+    if scaling.is_scaled(model.contents) and not is_new:
         if scale is False:
             raise UsageError("scale=False comes too late: this model has learned from standardized columns.")
         return target
-    if is_scaled(model):
+    if scaling.is_scaled(model.contents):
         if scale and target is model.preprocessor.target is not None:
             return target  # One more table for the same job.
         _adopt(model, {}, {})

@@ -178,7 +178,7 @@ class Table:
             return "."
         advice = "Say which mark is the decimal one: decimal=',' or decimal='.'"
         row, others = int((self.columns[name] == doubtful).argmax()), set(self.marks.values())
-        if not others and self.usual_decimal == "." and ("." in doubtful or self.lines is not None):
+        if not others and self.usual_decimal == "." and "." in doubtful:
             return "."  # A program that writes decimal commas separates its cells by something else.
         if len(others) != 1:
             raise self.fault(name, row, f"holds {doubtful!r}, which can be read in two ways. {advice}")

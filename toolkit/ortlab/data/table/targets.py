@@ -30,13 +30,16 @@ class Target(NamedTuple):
 
 
 def target_columns(table: Table, given: Any, model: Interface | None) -> list[str]:
-    if isinstance(given, list | tuple) and given:
-        return list(dict.fromkeys(table.find(name) for name in given))
-    if given is not None:
-        return [table.find(given)]
+    """Those that a model has learned come in its own order."""
     decided = model.record.target.columns if model and model.record.target else ()
-    if decided and all(map(table.lookup, decided)):
-        return [table.find(name) for name in decided]
+    learned = [table.find(name) for name in decided] if all(map(table.lookup, decided)) else []
+    if given is not None:
+        names = [
+            table.find(name) for name in (given if isinstance(given, list | tuple) and given else [given])
+        ]
+        return learned if set(names) == set(learned) else list(dict.fromkeys(names))
+    if learned:
+        return learned
     name, doubt = usual_target(table, model)
     if doubt or (decided and table.named):
         doubt = doubt or f"since {table.source} lacks {listing(decided)}"
@@ -49,12 +52,10 @@ def usual_target(table: Table, model: Interface | None) -> tuple[str, str]:
 
     It is one with a telling name; or else the only one of text that no input takes; or else the last.
     """
-    inputs = (
-        [*(port.name for port in model.inputs), *itertools.chain(*model.record.columns.values())]
-        if model
-        else []
-    )
-    taken = set(map(folded, inputs))
+    ports = model.inputs if model else []
+    taken = {folded(port.name) for port in ports}
+    if model is not None:
+        taken.update(folded(name) for port in ports for name in model.record.columns.get(port.name, ()))
     names = [name for name in table.columns if folded(name) not in taken] or list(table.columns)
     names = [name for name in names if named_target([name]) or not _is_free_text(table, name)] or names
     named, folds = named_target(names), set(map(folded, table.columns))
@@ -95,8 +96,8 @@ def _is_constant(table: Table, name: str) -> bool:
     return len(column) > 3 and not table.holds_vectors(name) and bool((column == column[0]).all())
 
 
-def with_target(table: Table, columns: list[str]) -> Table:
-    """The rows that have a target. The others are named in a warning."""
+def with_target(table: Table, columns: list[str], labels: Sequence[str]) -> Table:
+    """The rows that have a target, with a warning of the others. A list of `labels` may be empty."""
     lacking = np.zeros(table.rows, bool)
     for name in columns:
         column = table.columns[name]
@@ -104,7 +105,7 @@ def with_target(table: Table, columns: list[str]) -> Table:
             continue
         if column.dtype != object:
             lacking |= column != column
-        elif len(columns) > 1 or not _label_separator(column):  # There, an empty cell means "none of them".
+        elif len(columns) > 1 or not (labels or _label_separator(column)):
             weak = table.is_numeric(name)
             gaps = {text for text in set(column) if cells.is_gap(text, weak)}
             lacking |= np.fromiter((text in gaps for text in column), bool) if gaps else False
