@@ -87,7 +87,7 @@ def test_options_settle_what_is_in_doubt(model, tmp_path):
 def test_a_second_file_keeps_the_order_of_columns_and_classes(tmp_path):
     session = ortlab.Session(ortlab.toys.mlp([3, 3]))
     session.fit(first := read(tmp_path, CLEAN, session.model)[0])
-    second = "weight,length,width,species\n45,6.4,0.2,virginica"
+    second = "Weight,LENGTH,width,species\n45,6.4,0.2,virginica"
     alone = session.evaluate(read(tmp_path, second, session.model)[0])["loss"]
     assert alone == pytest.approx(session.report(first).losses[3], rel=1e-5)
 

@@ -101,6 +101,9 @@ def read_for(
             record.categories = record.categories | matched.categories
             if len(interface.inputs) == 1 and len(names) > 1 and not record.columns:
                 record.columns = matched.names
+            known = record.columns.get(interface.inputs[0].name, [])
+            if list(map(table.lookup, known)) == names:  # `fit` compares these names letter by letter.
+                names = list(known)
             if is_first or scale is not None:
                 decided = table_units.decide(model, matched, rows[0], labels, decided, scale, draft.was_new)
         _record_target(record, decided, found, labels[rows[0]], interface)
