@@ -1,4 +1,5 @@
 """Time from a file to the end of the first step: for MiniLM, and for graphs of growing size.
+Also the time that showing a large model takes.
 
 python benchmarks/preparation.py
 """
@@ -8,6 +9,7 @@ import statistics
 import numpy as np
 import onnx
 import onnxruntime
+from graphs import nameless_transformer
 from huggingface_hub import hf_hub_download
 from measuring import seconds
 from onnx import TensorProto, helper, numpy_helper
@@ -63,3 +65,7 @@ if __name__ == "__main__":
     x = np.ones((4, 8), np.float32)
     for nodes in (1_000, 2_500, 5_000, 10_000):
         report(f"{nodes:,} nodes", residual_stack(nodes), {"x0": x}, x, nodes)
+    source = nameless_transformer(10_030).SerializeToString()
+    loading = statistics.median(seconds(lambda: ortlab.load(source)) for _ in range(3))
+    showing = statistics.median(seconds(ortlab.load(source).__repr__) for _ in range(3))
+    print(f"\n`repr(model)` of 10,030 nodes: {showing:.2f} s, or {showing / loading:.2f} of its loading.")

@@ -1,10 +1,11 @@
-"""Tells weights from buffers and constants. ONNX does not record the difference.
+"""Tells weights from buffers and constants, and finds those that were written twice. ONNX records neither.
 
 The use decides where it can: what a convolution multiplies by is a weight. Operands of plain
 arithmetic are judged by their values, their names and their place in the graph.
 """
 
 import re
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -35,6 +36,7 @@ _LEARNED_NAME = re.compile(
 _FIXED_NAME = re.compile(r"(^|[._/])(mask|mean|std|stddev|var|inv_freq|(cos|sin)_cached?|window)$")
 _RESHAPING = ("Transpose", "Reshape", "Unsqueeze", "Squeeze", "Flatten", "Cast", "Identity")
 _MASKING = -1e4
+_BAND = 1024  # The side of a tile in which two matrices are compared.
 _FOLDED_NORM = re.compile(r"batch_?norm|(^|[._/])bn\d*[._/]", re.IGNORECASE)
 _FITTED_BY_TARGET = re.compile(r"(coef|coefficients?|intercepts?)_?\d*")  # skl2onnx's names.
 _INTEGER_LAYERS = frozenset(
@@ -227,3 +229,54 @@ def _is_setting(use: Use) -> bool:
     return (
         is_rotary_table(use) or use.node.op in _NEVER_LEARNING or (use.node.op in _SETTINGS and use.slot > 0)
     )
+
+
+class Tie(NamedTuple):
+    """A stored tensor is a copy of `owner`, as it is or transposed."""
+
+    owner: str
+    transposed: bool
+
+
+def find_ties(weights: Mapping[str, Array | External], uses: GraphIndex) -> dict[str, Tie]:
+    """Maps each copy to the weight that it follows.
+
+    Equal values alone prove no tie: freshly cloned layers are equal too. So the copy must be
+    transposed, or the owner must be an embedding table; and the values must look learned.
+    """
+
+    def is_table(name: str) -> bool:
+        return any(use.node.op == "Gather" and use.slot == 0 for use in uses.of(name))
+
+    alike = defaultdict(list)
+    for name, stored in weights.items():
+        if len(stored.shape) == 2 and min(stored.shape) > 1:
+            diagonal = np.ascontiguousarray(glance(stored).diagonal()[:16]).tobytes()
+            alike[stored.dtype, tuple(sorted(stored.shape)), diagonal].append(name)
+    ties = {}
+    for names in alike.values():
+        owner, *others = sorted(names, key=lambda name: (not is_table(name), "." not in name))
+        for name in others if others and _looks_learned(glance(weights[owner])) else ():
+            if _equal(weights[name], weights[owner], transposed=False):
+                if is_table(owner):
+                    ties[name] = Tie(owner, False)
+            elif _equal(weights[name], weights[owner], transposed=True):
+                ties[name] = Tie(owner, True)
+    return ties
+
+
+def _equal(a: Array | External, b: Array | External, transposed: bool) -> bool:
+    """Tile by tile, so that little of an unread tensor is in memory at a time."""
+    if a.shape != (b.shape[::-1] if transposed else b.shape):
+        return False
+    for start in range(0, a.shape[0], _BAND):
+        for left in range(0, a.shape[1], _BAND):
+            tile = slice(start, start + _BAND), slice(left, left + _BAND)
+            if not np.array_equal(glance(a)[tile], (glance(b).T if transposed else glance(b))[tile]):
+                return False
+    return True
+
+
+def _looks_learned(array: Array) -> bool:
+    rows, columns = (max(1, size // 16) for size in array.shape)
+    return len(np.unique(array[::rows, ::columns].astype(np.float64))) > 3

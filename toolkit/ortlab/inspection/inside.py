@@ -48,7 +48,7 @@ def intermediates(model: ModelState, inputs: Any, names: tuple[str, ...]) -> dic
 
 def _decoded(model: ModelState, graph: GraphProto, wanted: Mapping[str, str]) -> dict[str, str]:
     """Adds nodes that give real numbers for each module whose output is the codes of a quantized graph."""
-    source, found = Quantization(model.contents.without_weights, model.contents.uses), {}
+    source, found = Quantization(model.contents.without_weights, model.contents.uses), dict[str, str]()
     for key, tensor in wanted.items():
         if key in model.graph_info().outline.modules and (units := source.units(tensor)):
             found[key] = f"ortlab~decoded{len(found)}"

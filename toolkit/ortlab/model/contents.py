@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 from onnx import ModelProto
 
-from ortlab.analysis import naming, tensor_kinds, ties
+from ortlab.analysis import naming, tensor_kinds
 from ortlab.autodiff.shapes import Type
 from ortlab.base import packing
 from ortlab.base.errors import warn
@@ -54,7 +54,7 @@ class Contents:
         skeleton, arrays, unread = opened
         uses = GraphIndex.of_model(skeleton)
         verdicts = tensor_kinds.classify(skeleton, arrays, uses)
-        tied = ties.find_ties(
+        tied = tensor_kinds.find_ties(
             {name: a for name, a in arrays.items() if verdicts[name].kind == "weight"}, uses
         )
         learned = [name for name in arrays if verdicts[name].kind != "constant" and name not in tied]
