@@ -84,10 +84,10 @@ class Halves:
         found = dict(zip(self._passed, results, strict=True))
         for call, reads, targets, loss, gradients in self._handovers:
             target, weights, *_ = *(feeds[value.name] for value in targets), None
-            differentiate = any(value.name in self._wanted for value in gradients)
+            differentiate = not self._wanted.isdisjoint([value.name for value in gradients])
             number, slopes = call([found[value.name] for value in reads], target, weights, differentiate)
             found[loss.name] = np.array(number, np.float32)
-            found.update(zip((value.name for value in gradients), slopes, strict=False))
+            found.update(zip([value.name for value in gradients], slopes, strict=False))
         return self._second.run(own | {name: found[name] for name in self._wanted}, seed)
 
     def timings(self) -> list[Timed]:
