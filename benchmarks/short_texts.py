@@ -1,6 +1,7 @@
 """MiniLM on real short texts: beside `transformers.Trainer`, and on two ranks beside one.
 
-python benchmarks/short_texts.py [trainer] [ranks] [--messages FILE] [--count 512] [--batch 32] [--rounds 3]
+python benchmarks/short_texts.py [trainer] [ranks] [--messages FILE] [--count 512] [--batch 32]
+    [--rounds 3] [--threads 2]
 
 FILE has a label, a tab and a text on each line, as the SMS Spam Collection does. Without it, the texts are
 the opening paragraphs of SciPy's docstrings. The peer needs `pip install accelerate peft`.
@@ -21,8 +22,7 @@ import numpy as np
 
 import ortlab
 
-OURS, THEIRS = "hf://Xenova/all-MiniLM-L6-v2", "sentence-transformers/all-MiniLM-L6-v2"
-THREADS = 2
+OURS, THEIRS = "hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx", "sentence-transformers/all-MiniLM-L6-v2"
 
 
 def labelled_texts(options):
@@ -54,8 +54,9 @@ def their_epoch(texts, labels, lora, options, folder, **settings):
     import torch
     import transformers
 
-    torch.set_num_threads(THREADS)
+    torch.set_num_threads(options.threads)
     transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     tokenizer = transformers.AutoTokenizer.from_pretrained(THEIRS)
     model = transformers.AutoModelForSequenceClassification.from_pretrained(
         THEIRS, num_labels=int(labels.max()) + 1
@@ -89,13 +90,13 @@ def timed(epoch):
 
 def report_trainer(options):
     texts, labels = labelled_texts(options)
-    print("| MiniLM | ortlab, s | Ratio to Trainer | To its batches grouped by length | Both, in CPU time |")
+    print("| MiniLM | ortlab, s | Ratio to Trainer | To it grouped by length | Both, in CPU time |")
     print("|---" * 5 + "|")
     for title, lora in [("LoRA", True), ("All weights", False)]:
         with tempfile.TemporaryDirectory() as folder:
             given = texts, labels, lora, options
             ways = [
-                our_epoch(*given, threads=THREADS),
+                our_epoch(*given, threads=options.threads),
                 their_epoch(*given, folder),
                 their_epoch(*given, folder, train_sampling_strategy="group_by_length"),
             ]
@@ -132,7 +133,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("reports", nargs="*", default=["trainer", "ranks"])
     parser.add_argument("--messages")
-    for name, default in {"count": 512, "batch": 32, "rounds": 3}.items():
+    for name, default in {"count": 512, "batch": 32, "rounds": 3, "threads": 2}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     given = parser.parse_args()
     for name in given.reports:
