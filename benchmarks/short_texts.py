@@ -124,7 +124,7 @@ def report_ranks(options):
 
     wall, used = zip(*(seconds(1) / seconds(2) for _ in range(options.rounds)), strict=True)
     print(
-        f"\nMiniLM with LoRA: two ranks of one thread are {statistics.median(wall):.2f} times as fast as one. "
+        f"\nMiniLM with LoRA: two ranks of one thread reach {statistics.median(wall):.2f} times one. "
         f"In rank 0's CPU time, {statistics.median(used):.2f}."
     )
 

@@ -325,7 +325,7 @@ class _Proof:
             assert isinstance(at, int)
             size = self._size(axes[at])
             if all(isinstance(each, int) for each in (size, start, end, step)):
-                axes[at] = (len(range(size)[start:end:step]),)  # type: ignore[arg-type, misc]
+                axes[at] = (len(range(size)[start:end:step]),)  # type: ignore[arg-type, index]
             elif (start, step) != (0, 1):
                 raise Unsupported("it counts from the end, or skips")
             elif (

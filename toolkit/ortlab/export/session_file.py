@@ -190,7 +190,9 @@ def _accumulated(document: Any) -> tuple[list[GradientSum], int]:
     """Earlier releases added up each step's gradients as they were, whatever its denominators."""
     steps = document.get("gathered", document["steps"] % document["accumulate"])
     if "sums" in document:
-        return [GradientSum(*fields, dict(gradients)) for *fields, gradients in document["sums"]], steps
+        return [
+            GradientSum(key, total, count, dict(own)) for key, total, count, own in document["sums"]
+        ], steps
     return [GradientSum(None, steps, steps, dict(document["pending"]))] if steps else [], steps
 
 

@@ -91,7 +91,7 @@ class Texts:
         mask = batch.feeds[self._mask]
         if any(batch.feeds[name].shape[:2] != mask.shape for name in self._with_tokens):
             return None
-        lengths = np.count_nonzero(mask, 1)
+        lengths: Array = np.count_nonzero(mask, 1)
         real = np.arange(mask.shape[1]) < lengths[:, None]
         if not lengths.all() or not np.array_equal(mask, real) or (only_padded and real.all()):
             return None

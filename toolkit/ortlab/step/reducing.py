@@ -48,9 +48,9 @@ def has_labels(batch: Batch, denominators: Sequence[float]) -> bool:
     return any(count for term, count in zip(batch.terms, denominators, strict=True) if term.reads_data)
 
 
-def added(denominators: Iterable[Sequence[float]]) -> tuple[float, ...]:
-    """The denominators of the batch that some pieces make together."""
-    return tuple(map(sum, zip(*denominators, strict=True)))
+def added(by_piece: Iterable[Sequence[float]]) -> tuple[float, ...]:
+    """The whole batch's denominators, or its losses, from those of its pieces."""
+    return tuple(map(sum, zip(*by_piece, strict=True)))
 
 
 def weighted_sum(memory: Memory, addends: Sequence[tuple[float, Buffer]], into: Buffer) -> None:

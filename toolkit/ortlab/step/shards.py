@@ -200,7 +200,7 @@ class Sharded:
         self._together([functools.partial(lane.run, pieces) for lane, pieces in lanes])
         factors = [lane.factor for lane in self._lanes]
         self._together([functools.partial(_add_up, pieces, factors) for pieces in self._pieces])
-        loss, *parts = map(sum, zip(*(each for lane in self._lanes for each in lane.losses), strict=True))
+        loss, *parts = added(each for lane in self._lanes for each in lane.losses)
         return loss, parts
 
     def _together(self, jobs: Sequence[Callable[[], object]]) -> None:

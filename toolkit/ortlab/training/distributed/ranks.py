@@ -8,6 +8,7 @@ import atexit
 import base64
 import contextlib
 import functools
+import importlib
 import json
 import os
 import time
@@ -35,7 +36,7 @@ class RankError(Error):
 @functools.cache
 def join() -> "Ranks":
     try:
-        import torch.distributed as dist
+        dist = importlib.import_module("torch.distributed")
     except ImportError as error:
         raise InstallationError("distributed=True needs a package: pip install torch") from error
     if not dist.is_initialized():

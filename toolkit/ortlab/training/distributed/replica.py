@@ -114,7 +114,7 @@ class Replica(Trainer):
             loss, parts, _ = self._run(program, piece.batch)
             weighted = piece.weighted(loss, parts)
         results = list(filter(None, self.ranks.exchange("adding up gradients", weighted)))
-        loss, *parts = map(sum, zip(*results, strict=True))
+        loss, *parts = added(results)
         tensors, memory = [*program.tensors, *program.statistics], self.memory
         buffers = [*program.gradients.values(), *program.statistics.values()]
         factors = [piece.factor] * len(program.tensors) + [1 / len(results)] * len(program.statistics)
