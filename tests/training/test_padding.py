@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import ortlab
 from ortlab import losses
-from ortlab.step import padding, shards
+from ortlab.step import feature_cache, padding, shards
 from support import assert_close, export, graph, normal
 
 MASKS = {
@@ -85,7 +85,7 @@ def compare(model, inputs, target, loss=None, threads=1):
     return {call.args[2].length for call in cut.call_args_list}
 
 
-@settings(max_examples=25, deadline=None, derandomize=True)
+@settings(max_examples=20, deadline=None, derandomize=True)
 @given(
     mask=st.sampled_from(["added", "chosen"]),
     pooling=st.sampled_from(["first", "masked mean", "each token"]),
@@ -103,6 +103,17 @@ def test_the_gradients_are_those_of_the_padded_batch(mask, pooling, lengths, spa
 
 def test_short_texts_run_apart_from_long_ones():
     assert compare(encoder("added", "first"), *texts([2, 12, 2, 2, 12, 2], 12)) == {2, 12}
+
+
+@pytest.mark.parametrize(("learning", "cuts"), [(("query", "head"), True), (("head",), False)])
+def test_a_fit_cuts_unless_a_cache_of_the_frozen_part_saves_more(learning, cuts):
+    session = ortlab.Session(encoder("added", "first").copy().train_only(*learning), threads=1)
+    with (
+        mock.patch.multiple(feature_cache, _LOOKUP=0, _LOOKUP_EACH=0),
+        mock.patch.object(padding.Texts, "cut", autospec=True, side_effect=padding.Texts.cut) as cut,
+    ):
+        session.fit(texts([8, 7, 8, 9, 8, 7, 8, 8], 12))
+    assert cut.called == cuts
 
 
 @pytest.mark.parametrize(

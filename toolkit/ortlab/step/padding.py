@@ -7,24 +7,28 @@ Most positions in a batch of short texts are padding, and cost as much as words 
 import itertools
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
 
 from ortlab.analysis import masking
 from ortlab.autodiff import costs
+from ortlab.autodiff.emitting import needed
+from ortlab.autodiff.values import Node
 from ortlab.graph import modes
 from ortlab.graph.signature import Array
 from ortlab.losses.term import Term
 from ortlab.model.contents import Contents
 from ortlab.model.state import ModelState
 from ortlab.model.traced import Traced
+from ortlab.step.compiling import StepGraph
 from ortlab.step.objective import Batch
 
 # What a further part costs, in multiply-adds of the forward pass: for each number in a matrix, which is read
 # and packed again; for each number that learns, whose gradient is written and added; and for each node.
 _PER_WEIGHT, _PER_GRADIENT, _PER_NODE = 20, 20, 100_000
+_LEFT_OF_PADDING = 0.1  # The share of a batch's positions that cutting still spends on padding.
 
 
 class Proof:
@@ -55,7 +59,7 @@ class Texts:
     """A step whose model takes tokens and a mask."""
 
     def __init__(self, model: ModelState, terms: tuple[Term, ...], mask: str, gradients: int) -> None:
-        self._model, self._terms, self._mask, self._gradients = model, terms, mask, gradients
+        self._model, self._terms, self.mask, self._gradients = model, terms, mask, gradients
         ports = model.runnable().inputs
         self._with_tokens = {p.name for p in ports if p.shape[1:] and not isinstance(p.shape[1], int)}  # type: ignore[index]
 
@@ -88,7 +92,7 @@ class Texts:
 
     def lengths(self, batch: Batch, only_padded: bool) -> Array | None:
         """Each text's number of tokens. None unless all is padded at the end, and no padding has a label."""
-        mask = batch.feeds[self._mask]
+        mask = batch.feeds[self.mask]
         if any(batch.feeds[name].shape[:2] != mask.shape for name in self._with_tokens):
             return None
         lengths: Array = np.count_nonzero(mask, 1)
@@ -130,7 +134,7 @@ class Texts:
         }
         targets = list(batch.targets_of(rows))
         for at, (term, target) in enumerate(zip(batch.terms, targets, strict=True)):
-            if self._on_tokens(term) and length < batch.feeds[self._mask].shape[1]:
+            if self._on_tokens(term) and length < batch.feeds[self.mask].shape[1]:
                 labels, *others = target.arrays  # Weights are by class or by row.
                 targets[at] = target._replace(arrays=(np.ascontiguousarray(labels[:, :length]), *others))
         return Batch(feeds, batch.terms, tuple(targets), shares=batch.shares)
@@ -151,7 +155,7 @@ class Texts:
         return bool(lengths.min() == self.width(batch))
 
     def width(self, batch: Batch) -> int:
-        return int(batch.feeds[self._mask].shape[1])
+        return int(batch.feeds[self.mask].shape[1])
 
     def _on_tokens(self, term: Term) -> bool:
         proof = self._proved
@@ -165,15 +169,33 @@ class Texts:
         traced = Traced(skeleton, model.contents, model.diagnose().learnable if fused else ())
         inputs = {value: 1 + (name in self._with_tokens) for name, value in traced.inputs.items()}
         nodes, outputs = traced.g.nodes, [traced.scores(name) for name in heads]
-        found = masking.ignores_padding(traced.g.symbols, nodes, inputs, traced.inputs[self._mask], outputs)
+        found = masking.ignores_padding(traced.g.symbols, nodes, inputs, traced.inputs[self.mask], outputs)
         if found is None:
             return None
-        matrices = [node.reads[1] for node in nodes if node.op in ("MatMul", "Gemm")]
-        work = sum(costs.elements(each, {}) or 0 for each in matrices)
-        work += sum(
-            node.attributes["K"] * node.attributes["N"] for node in nodes if node.op.endswith("NBits")
-        )
-        return Proof(dict(zip(heads, found, strict=True)), max(work, 1), len(nodes))
+        return Proof(dict(zip(heads, found, strict=True)), max(_token_work(nodes), 1), len(nodes))
+
+
+def _token_work(nodes: Iterable[Node]) -> int:
+    """The multiply-adds of one token with the weights. Attention adds little in short texts."""
+    return sum(
+        node.attributes["K"] * node.attributes["N"]
+        if node.op.endswith("NBits")
+        else costs.elements(node.reads[1], {}) or 0
+        for node in nodes
+        if node.op in ("MatMul", "Gemm", "com.microsoft::MatMulNBits")
+    )
+
+
+def beats_feature_cache(graph: StepGraph) -> bool:
+    """Whether cutting saves more than caching the frozen part would. With adapters, that part is small."""
+    texts = Texts.of(graph.model, graph.spec.terms, 0)
+    if texts is None or graph.reuse is None or not graph.gradients:
+        return False
+    filled = np.count_nonzero(mask := graph.reuse.trial[texts.mask]) / mask.size + _LEFT_OF_PADDING
+    forward = [node for node in needed(graph.g.nodes, [graph.loss]) if node.phase == "forward"]
+    trained = 2 * _token_work(node for node in forward if node.outputs[0].active)  # Forward and back.
+    frozen = _token_work(node for node in forward if not node.outputs[0].active)
+    return filled * (frozen + trained) < trained and texts.proof is not None
 
 
 def _shared_out(lengths: Array, lanes: int, fixed: float) -> list[list[slice]]:

@@ -13,11 +13,12 @@ from ortlab.graph.signature import Array
 from ortlab.runtime.devices import CPU
 from ortlab.runtime.executable import Executable, Seed
 from ortlab.step import formulas
-from ortlab.step.compiling import StepGraph
+from ortlab.step.compiling import NothingToReuse, StepGraph
 from ortlab.step.feature_cache import Reusing
 from ortlab.step.halves import Halves
 from ortlab.step.memory import HostMemory, Memory
 from ortlab.step.objective import Batch
+from ortlab.step.padding import beats_feature_cache
 from ortlab.step.shards import Bindings, Sharding
 
 _LARGE = 2**24  # Bytes.
@@ -34,6 +35,8 @@ class TrainingProgram:
     def __init__(
         self, graph: StepGraph, threads: int | None, memory: Memory | None = None, profiled: bool = False
     ) -> None:
+        if graph.reuse and beats_feature_cache(graph):
+            raise NothingToReuse
         memory = memory or HostMemory(graph.model)
         self._names = [value.name for value in graph.targets]
         self.tensors, self.changes = list(graph.gradients), [*graph.gradients, *graph.statistics]
