@@ -134,7 +134,7 @@ def test_a_zip_of_photos(notebook, lab, in_empty_folder):
     expect(bench.find(".ortlab-try header")).not_to_contain_text("The data says")
     expect(best_class(bench)).to_contain_text("green")
     expect(bench.find(".ortlab-try [data-side=before] .score")).to_have_count(3)
-    expect(bench.find(".ortlab-try .why img")).to_be_visible()
+    expect(bench.find(".ortlab-try .why [role=img]").first).to_be_visible()
     ship(bench, "colours")
     assert ortlab.Predictor(lab.folder / "colours.onnx").classify(["leaf.png"])[0][0]["label"] == "green"
     expect_the_script_to_repeat(bench, lab.folder / "colours.onnx")

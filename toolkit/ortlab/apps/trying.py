@@ -168,7 +168,7 @@ class Trial:
         result = session.predict(batch)
         values = np.ravel(next(iter(result.values())) if isinstance(result, Mapping) else result)
         return {
-            "value": ", ".join(f"{each:,.5g}" for each in values[:8].tolist())
+            "value": ", ".join(_value_text(each) for each in values[:8].tolist())
             + (", …" if values.size > 8 else "")
         }
 
@@ -181,6 +181,10 @@ class Trial:
         categories = self._session.model.core.preprocessor.categories.get(name)
         is_code = categories and not isinstance(value, str) and 0 <= value < len(categories)
         return categories[int(value)] if categories and is_code else cell_text(value)
+
+
+def _value_text(value: float) -> str:
+    return f"{value:,.0f}" if 1e4 <= abs(value) < 1e12 else f"{value:,.5g}"
 
 
 def _number(name: str, cell: str) -> float:
