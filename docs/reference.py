@@ -49,13 +49,15 @@ RESULTS = {
 }
 # What a class and its subclasses offer only to ortlab's other layers. It may change in any release.
 INTERNAL = {
+    "Answering": "answered",
     "Block": "as_rule graph",
     "History": "add",
     "Loss": "samples_meet",
     "Model": "core",
     "Optimizer": "bounds by_pattern cannot_overflow rates_at recipe settings_for state_kind",
+    "Preprocessor": "as_json copy forget_outputs kept_if_valid of parse restore write_into",
     "Session": "core",
-    "View": "open model_id send hold_sync",
+    "View": "children open model_id send hold_sync",
 }
 OPENING = """# Reference
 

@@ -33,6 +33,9 @@ class Playground(Host):
             "curves" or "export".
         settings: Any that `set` takes, such as `setup`, `layers`, `width`, `features` and `lr`.
 
+    Attributes:
+        error: The message that the widget shows after a click has failed, or nothing.
+
     Example:
         >>> playground = ortlab.widgets.Playground("blobs", layers=1, width=4, hide=["seed"])
         >>> playground.train(epochs=5).scores["held-out"] > 0.9
