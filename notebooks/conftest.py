@@ -20,7 +20,8 @@ CLAIMS = HERE.parent / "tests/lessons/claims"
 SOLUTION = re.compile(r"<summary>Solution</summary>.*?```python\n(.*?)```", re.DOTALL)
 QUICK = ("01", "03")  # The lessons that `python lab.py test` runs without `--all`.
 
-# A reader may skip a Try, so no solution may see the names that another made.
+# A reader may skip a Try, so no solution may see the names that another made. What they do to the
+# lesson's own widgets and models stays, as it does for a reader who takes them in order.
 KEEP_NAMES = "_lesson = dict(globals())"
 RESTORE_NAMES = """
 for _name in [name for name in globals() if name not in _lesson and not name.startswith("_")]:

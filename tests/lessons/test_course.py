@@ -15,7 +15,7 @@ NOT_WORDS = re.compile(
 # The manual's words that the course does without. One that a lesson needs moves to the glossary.
 UNEXPLAINED = (
     "autodiff autograd backprop backpropagation batchnorm converge decoder derivative dimension dropout "
-    "dtype initializer latency moment perceptron pooling provider regularization scalar sigmoid softmax"
+    "dtype initializer moment perceptron provider regularization scalar sigmoid softmax"
 ).split()
 
 

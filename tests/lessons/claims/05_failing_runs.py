@@ -25,8 +25,13 @@ def most_of_the_wrong_labels_are_found(suspects, y):
     assert (suspects < 10).sum() >= 7 and len(y) == 1347
 
 
-def try_1(patient, x, y, x_val, y_val):
-    assert not patient.health(x[:64], y[:64]).problems and patient.evaluate((x_val, y_val))["accuracy"] > 0.9
+def the_checkpoint_goes_on(tomorrow):
+    assert len(tomorrow.history.epochs) == 10
+
+
+def try_1(cures):
+    assert cures[0.1][0] < 0.85 and {problem.kind for problem in cures[0.1][1]} & {"dying", "dead"}
+    assert cures[0.01][0] > 0.9 and not cures[0.01][1]
 
 
 def try_2(quiet, x_val, y_val):

@@ -1,4 +1,4 @@
-"""What lesson 14 claims. notebooks/conftest.py calls these with its variables."""
+"""What lesson 13 claims. notebooks/conftest.py calls these with its variables."""
 
 import numpy as np
 
@@ -18,3 +18,7 @@ def try_1(drawn):
 
 def try_2(again, after):
     assert again == after[0]
+
+
+def the_saved_folder_writes_the_same(shipped, after):
+    assert shipped == after[0]

@@ -1,4 +1,4 @@
-"""What lesson 8 claims. notebooks/conftest.py calls these with its variables."""
+"""What lesson 11 claims. notebooks/conftest.py calls these with its variables."""
 
 
 def half_of_the_weights_are_embeddings(model):

@@ -1,4 +1,4 @@
-"""What lesson 10 claims. notebooks/conftest.py calls these with its variables."""
+"""What lesson 14 claims. notebooks/conftest.py calls these with its variables."""
 
 
 def the_tokenizer_is_missing_until_it_is_registered(diagnosis, model):
