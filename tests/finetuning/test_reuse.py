@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import ortlab
-from ortlab.step.feature_cache import Reusing
+from ortlab.step.feature_cache import FeatureCache
 from support import assert_close, export, graph, normal, weights
 
 X, Y = normal(40, 16), np.arange(40) % 3
@@ -15,13 +15,13 @@ X, Y = normal(40, 16), np.arange(40) % 3
 @pytest.fixture
 def computed(monkeypatch):
     """How many samples each run of a first part took, without those of its trial."""
-    counts, compute = [], Reusing._compute
+    counts, compute = [], FeatureCache._compute
 
     def counting(self, inputs, rows):
         counts.extend([len(rows)] * hasattr(self, "_rest"))
         return compute(self, inputs, rows)
 
-    monkeypatch.setattr(Reusing, "_compute", counting)
+    monkeypatch.setattr(FeatureCache, "_compute", counting)
     return counts
 
 

@@ -18,8 +18,8 @@ from ortlab.data import array_files, frames
 from ortlab.data.splitting import Split
 from ortlab.data.table import Table, open_table, sources
 from ortlab.data.text import TextPreparation, passages
-from ortlab.training import photo_data, table_data, text_data
-from ortlab.training.table_data import interface_of
+from ortlab.reading import photos, tables, texts
+from ortlab.reading.tables import interface_of
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -104,28 +104,28 @@ def read_data(
     preparation = model.core.preprocessor.preparation if model else None
     if isinstance(preparation, TextPreparation):
         if preparation.causal and passages.names_a_file(path):
-            return text_data.read_passages(preparation, files.as_path(path), holdout)  # type: ignore[arg-type]
+            return texts.read_passages(preparation, files.as_path(path), holdout)  # type: ignore[arg-type]
     elif text is not None:
         raise UsageError("text= needs a model with its tokenizer. Load it from a folder or from 'hf://...'.")
     source = open_source(path, decimal, sheet)
-    options = photo_data.PhotoOptions(resize, normalize, size, augment)
-    if model and isinstance(source, Table) and photo_data.picture_columns(model.core, source):
+    options = photos.PhotoOptions(resize, normalize, size, augment)
+    if model and isinstance(source, Table) and photos.picture_columns(model.core, source):
         folder = files.as_path(path).parent if isinstance(path, str | os.PathLike) else Path()
-        return photo_data.read_table(model.core, source, folder, target, holdout, seed, options)
+        return photos.read_table(model.core, source, folder, target, holdout, seed, options)
     if augment and not isinstance(source, Path):
         raise UsageError("augment= is for a folder of images, or for a table of their file names.")
     if isinstance(source, Table):
         if model is None:
-            return table_data.read_as_it_is(source, target, columns, holdout, seed)
+            return tables.read_as_it_is(source, target, columns, holdout, seed)
         if isinstance(preparation, TextPreparation):
-            return text_data.read_table(model.core, preparation, source, target, text, holdout, seed)
-        return table_data.read_for(model.core, source, target, columns, holdout, seed, scale)
+            return texts.read_table(model.core, preparation, source, target, text, holdout, seed)
+        return tables.read_for(model.core, source, target, columns, holdout, seed, scale)
     if model is None:
         raise UsageError("Arrays and images take their shapes from a model. Give it: read_data(data, model).")
     if scale:
         raise UsageError("scale=True is for a table. Make a data frame of the arrays.")
     if isinstance(source, Path):
-        return photo_data.read_folder(model.core, source, target, holdout, seed, options)
+        return photos.read_folder(model.core, source, target, holdout, seed, options)
     return array_files.read_arrays(source, interface_of(model.core), target, holdout, seed)
 
 

@@ -16,7 +16,7 @@ from ortlab.base import files
 from ortlab.base.errors import UsageError
 from ortlab.data.image import folders
 from ortlab.data.table import Table, roles, sources, targets
-from ortlab.training.table_data import interface_of
+from ortlab.reading.tables import interface_of
 
 FROM_VARIABLE = "variable "  # Before the name of a variable that holds a frame's target.
 _USUAL: dict[str, Any] = dict.fromkeys(

@@ -12,8 +12,8 @@ from ortlab.data.image.photos import Masks
 from ortlab.data.table.targets import class_names
 from ortlab.data.whole import open_inputs
 from ortlab.graph.signature import Array
+from ortlab.reading.tables import interface_of
 from ortlab.training.sources import Source, as_source
-from ortlab.training.table_data import interface_of
 
 _MOST_CLASSES = 100_000
 

@@ -10,7 +10,7 @@ from ortlab.graph.signature import Array
 from ortlab.inspection.inside import Profile
 from ortlab.runtime.devices import CPU
 from ortlab.step.compiling import StepGraph, StepSpec
-from ortlab.step.feature_cache import Reusing
+from ortlab.step.feature_cache import FeatureCache
 from ortlab.step.objective import Batch
 from ortlab.step.programs import TrainingProgram, numbered
 from ortlab.training.trainer import Trainer
@@ -43,5 +43,5 @@ def profile(trainer: Trainer, batch: Batch, runs: int) -> Profile:
         program = TrainingProgram(StepGraph(model, spec), trainer.threads, trainer.memory, profiled=True)
         for _ in range(runs + 1):
             program.run(batch)
-    assert not isinstance(program.bound, Reusing)
+    assert not isinstance(program.bound, FeatureCache)
     return Profile(model, program.bound.timings(), on_gpu=not on_host)

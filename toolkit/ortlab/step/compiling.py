@@ -19,7 +19,7 @@ from ortlab.model.traced import Traced
 from ortlab.runtime import api
 from ortlab.runtime.devices import CPU, Device
 from ortlab.runtime.executable import Executable
-from ortlab.step.feature_cache import Reuse, Reusing
+from ortlab.step.feature_cache import FeatureCache, Reuse
 from ortlab.step.halves import Halves, Handover
 
 
@@ -160,7 +160,7 @@ class StepGraph(Traced):
         weights: dict[str, Any] | None = None,
         device: Device = CPU,
         profiled: bool = False,
-    ) -> Executable | Halves | Reusing:
+    ) -> Executable | Halves | FeatureCache:
         """Something to run. `weights` are the model's own arrays, unless they are given on a `device`."""
 
         def opened(proto: ModelProto, last: bool = True) -> Executable:
@@ -177,7 +177,7 @@ class StepGraph(Traced):
 
         if self.reuse is None:
             return cast(Executable | Halves, graph())
-        if (reusing := Reusing.of(self, list(outputs.values()), graph, self.reuse, threads)) is None:
+        if (reusing := FeatureCache.of(self, list(outputs.values()), graph, self.reuse, threads)) is None:
             raise NothingToReuse
         return reusing
 

@@ -160,6 +160,3 @@ def _digest(row: tuple[Array, ...]) -> bytes:
     for array in row:
         digest.update(array.data)
     return digest.digest()
-
-
-Reusing = FeatureCache

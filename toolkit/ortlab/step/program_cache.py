@@ -13,7 +13,7 @@ from ortlab.data.encoder import Feeds
 from ortlab.model import kernel_check
 from ortlab.model.state import ModelState
 from ortlab.step.compiling import NothingToReuse, StepGraph, StepSpec
-from ortlab.step.feature_cache import Reuse, Reusing
+from ortlab.step.feature_cache import FeatureCache, Reuse
 from ortlab.step.memory import Memory
 from ortlab.step.objective import Batch
 from ortlab.step.programs import EvalProgram, TrainingProgram
@@ -84,7 +84,7 @@ class ProgramCache:
                 if entry.size > room:
                     continue
                 room -= entry.size
-                if other.cache and entry.program and isinstance(entry.program.bound, Reusing):
+                if other.cache and entry.program and isinstance(entry.program.bound, FeatureCache):
                     entry.program.bound.before_change(self._model.contents.tensors)  # Drops its features.
             elif spec.cache and other.cache and other.cache != spec.cache:
                 continue  # Its features are another data set's, or another part's.

@@ -14,7 +14,7 @@ from ortlab.runtime.devices import CPU
 from ortlab.runtime.executable import Executable, Seed
 from ortlab.step import formulas
 from ortlab.step.compiling import NothingToReuse, StepGraph
-from ortlab.step.feature_cache import Reusing
+from ortlab.step.feature_cache import FeatureCache
 from ortlab.step.halves import Halves
 from ortlab.step.memory import HostMemory, Memory
 from ortlab.step.objective import Batch
@@ -73,7 +73,7 @@ class TrainingProgram:
             del self._bind
 
     @functools.cached_property
-    def bound(self) -> Executable | Halves | Reusing:
+    def bound(self) -> Executable | Halves | FeatureCache:
         return self._bind(self._threads)
 
     def run(self, batch: Batch, seed: Seed = (0, 0)) -> tuple[float, list[float]]:

@@ -19,7 +19,7 @@ from ortlab.data.table.targets import Target
 from ortlab.finetuning import scaling
 from ortlab.model.state import ModelState
 from ortlab.model.tensor import Tensor
-from ortlab.training import table_units
+from ortlab.reading import table_units
 
 # Given the table, the names of the columns that may be used and the rows for training, it returns the names
 # that it uses, and a function from rows to their inputs.

@@ -21,7 +21,7 @@ from ortlab.data.table import Table, targets
 from ortlab.graph.signature import Port, inputs_of, shape_text
 from ortlab.inference.forward import Forward
 from ortlab.model.state import ModelState
-from ortlab.training import table_data
+from ortlab.reading import tables
 
 Parts = tuple[Split, Split | None]
 _LEVELS_FROM = 200  # How many deep pictures are decoded to find their range.
@@ -53,7 +53,7 @@ def read_folder(
         return _read_masks(found.paths, found.labels, kept, held, model, options)
     numbered = all(name.isdecimal() and len(name) < 10 for name in found.labels)
     names = np.array([int(name) for name in found.labels] if numbered else found.labels)
-    labels = as_labels(names, table_data.interface_of(model))
+    labels = as_labels(names, tables.interface_of(model))
     kept, held = split_rows(labels, holdout, seed, found.own_rows)
     take = _photos(found.paths, kept, model, options)
     return Split((take(kept), labels[kept])), Split((take(held), labels[held])) if len(held) else None
@@ -82,7 +82,7 @@ def read_table(
     options: PhotoOptions,
 ) -> Parts:
     """A column of file names, relative to the table's `folder`. Another such column holds the masks."""
-    names, interface = picture_columns(model, table), table_data.interface_of(model)
+    names, interface = picture_columns(model, table), tables.interface_of(model)
     if target is None and len(names) > 1:
         raise DataError(f"The columns {listing(names)} all name pictures. Give the masks' as target=.")
     if target is None:
@@ -103,7 +103,7 @@ def read_table(
     def reader(table: Table, allowed: list[str], kept: Array) -> tuple[list[str], Callable[[Array], Any]]:
         return own, _photos(paths_in(table, own[0]), kept, model, options)
 
-    return table_data.read_for(model, table, target, None, holdout, seed, None, reader)
+    return tables.read_for(model, table, target, None, holdout, seed, None, reader)
 
 
 def _with_masks_folder(folder: Path, target: Any) -> tuple[Path, Path | None]:

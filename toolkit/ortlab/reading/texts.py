@@ -12,7 +12,7 @@ from ortlab.data.table import Table, targets
 from ortlab.data.text import TextPreparation
 from ortlab.data.text.columns import read_texts, text_columns
 from ortlab.model.state import ModelState
-from ortlab.training import table_data
+from ortlab.reading import tables
 
 Parts = tuple[Split, Split | None]
 
@@ -46,10 +46,10 @@ def read_table(
         target = targets.target_columns(
             Table(table.source, others or table.columns, named=table.named),
             None,
-            table_data.interface_of(model),
+            tables.interface_of(model),
         )
     if preparation.tags:
-        (name, *_) = targets.target_columns(table, target, table_data.interface_of(model))
+        (name, *_) = targets.target_columns(table, target, tables.interface_of(model))
         names = text_columns(table, [name], text)
         tags = (cell.split() if isinstance(cell, str) else list(cell) for cell in table.columns[name])
         return _parts(read_texts(table, names), np.fromiter(tags, object, table.rows), names, holdout, seed)
@@ -61,7 +61,7 @@ def read_table(
         texts = read_texts(table, names)
         return names, lambda rows: texts[rows].tolist()
 
-    return table_data.read_for(model, table, target, None, holdout, seed, None, reader)
+    return tables.read_for(model, table, target, None, holdout, seed, None, reader)
 
 
 def _parts(inputs: Array, target: Array | None, names: list[str], holdout: float, seed: int) -> Parts:
