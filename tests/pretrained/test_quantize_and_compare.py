@@ -4,6 +4,7 @@ import logging
 
 import numpy as np
 import onnx
+import pandas as pd
 import pytest
 from onnx import TensorProto
 
@@ -75,6 +76,24 @@ def test_calibration_draws_from_all_of_sorted_data():
     x = np.concatenate([normal(900, 4) / 10, normal(900, 4) * 3])
     model = ortlab.load(mlp_graph())
     assert error(ortlab.Predictor(model.quantize(x))(x), ortlab.Predictor(model)(x)) < 0.06
+
+
+@pytest.mark.parametrize("calibrated", [False, True])
+def test_a_table_model_still_takes_raw_rows(calibrated):
+    x = normal(60, 2)
+    frame = pd.DataFrame({"size": x[:, 0] * 1000 + 5000, "city": np.where(x[:, 1] > 0, "Oslo", "Rome")})
+    frame.loc[3, "size"] = None
+    train, _ = ortlab.read_data(frame.assign(price=x.sum(1) * 50), target="price", holdout=0)
+    model = ortlab.from_table(train)
+    twin = model.quantize(train if calibrated else None)
+    assert error(ortlab.Predictor(twin)(frame), ortlab.Predictor(model)(frame)) < 0.05
+
+
+def test_a_large_embedding_table_becomes_8_bit(tmp_path):
+    text = "g (int64[n, t] ids) => (float[n, t, 64] y) { y = Gather(table, ids) }"
+    table, ids = normal(512, 64), np.array([[0, 7, 511]])
+    twin = saved(ortlab.load(graph(text, table=table)).quantize(), tmp_path)
+    assert twin.ByteSize() < table.nbytes / 3 and error(*run_plain(twin, ids=ids), table[ids]) < 0.03
 
 
 def test_what_cannot_be_quantized_is_refused():

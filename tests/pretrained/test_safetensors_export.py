@@ -78,6 +78,10 @@ def test_a_language_model_generates_what_transformers_does(tmp_path):
     for source in (tmp_path / "lm", ortlab.load(tmp_path / "lm")):
         found = ortlab.Generator(source).generate("the cat", max_new_tokens=6)
         assert found.split() == [VOCABULARY[token] for token in expected if token > 4]
+    source.quantize().save_pretrained(tmp_path / "int8")
+    assert (
+        ortlab.Generator(tmp_path / "int8").generate("the cat", max_new_tokens=2).split() == found.split()[:4]
+    )
 
 
 def test_what_cannot_be_exported_is_refused(tmp_path, monkeypatch):

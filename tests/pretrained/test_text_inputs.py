@@ -201,6 +201,8 @@ def test_the_column_of_text_is_chosen_only_if_it_is_the_only_one(folder):
         ortlab.read_data(frame, model, "y")
     train, _ = ortlab.read_data(frame, model, "y", holdout=0, text=["b", "a"])
     assert list(train[0]) == list(zip(texts[::-1], texts, strict=True))
+    assert list(ortlab.read_data(frame, model.copy(), "y", holdout=0)[0][0]) == list(train[0])
+    np.testing.assert_array_equal(ortlab.Predictor(model)(frame), ortlab.Predictor(model)(train[0]))
 
 
 def test_a_column_of_labels_is_not_read_as_half_of_a_pair(folder):

@@ -19,10 +19,9 @@ from ortlab.base.resource_errors import guarded
 from ortlab.base.typing import ArrayLike, Outputs, Setting, Streamer
 from ortlab.data.preprocessor import Preprocessor
 from ortlab.data.text import TextPreparation
-from ortlab.data.text.samples import holds_text
+from ortlab.data.text.samples import Text, as_samples, holds_text
 from ortlab.graph.signature import Array
 from ortlab.inference.decoding import Decoding
-from ortlab.inference.prompts import Prompts
 from ortlab.inference.token_graphs import Graph, Graphs, streams
 from ortlab.model import origin
 from ortlab.pretrained import configs, conversion, graph_files, repository, tokenizer_files
@@ -139,7 +138,7 @@ class Generator:
             if holds_text(input_ids):
                 if attention_mask is not None:
                     raise UsageError("Texts need no attention_mask. Pass one only with token ids.")
-                prompts = Prompts(self._tokenizer(), input_ids, self._graphs.encoder is None, decoding)
+                prompts = _Prompts(self._tokenizer(), input_ids, self._graphs.encoder is None, decoding)
             given = (prompts.ids, prompts.mask) if prompts else (input_ids, attention_mask)
             ids, mask = self._prompt(*given, decoding)
             random = np.random.default_rng(None if seed is None else whole_number("seed", seed, least=0))
@@ -157,8 +156,9 @@ class Generator:
         if prompts:
             texts = prompts.continued(tokens[:, columns[0].shape[1] :])
             return texts[0] if isinstance(input_ids, str) else texts
-        is_tensor = torch is not None and isinstance(input_ids, torch.Tensor)
-        return torch.from_numpy(tokens).to(input_ids.device) if torch and is_tensor else tokens
+        if torch and isinstance(input_ids, torch.Tensor):
+            return torch.from_numpy(tokens).to(input_ids.device)
+        return tokens
 
     def __reduce__(self) -> Any:
         raise UsageError(
@@ -260,3 +260,38 @@ class Generator:
             text = np.column_stack([text, tokens])
             for rows, stream in running:
                 stream.append(chosen[rows])  # Not `tokens`: the padding id may be out of range.
+
+
+class _Prompts:
+    """`ids` and `mask` are padded on the left for a model that `continues` its prompt, else on the right."""
+
+    def __init__(self, preparation: TextPreparation, raw: Any, continues: bool, decoding: Decoding) -> None:
+        self._tokenizer, self._continues, self._ends = preparation.uncut, continues, decoding.ends
+        self._texts = [raw] if isinstance(raw, str) else list(raw)
+        if not all(isinstance(sample, Text) for sample in as_samples(self._texts, tags=False)):
+            raise DataError("Each prompt must be one text.")
+        start = [] if decoding.bos_token_id is None else [decoding.bos_token_id]
+        self._rows = [self._tokenizer.encode(text).ids or start for text in self._texts]
+        longest, limit = max(map(len, self._rows)), preparation.max_length
+        if not all(self._rows):
+            raise DataError("A prompt is empty, and the model has no bos_token_id to begin with.")
+        if limit is not None and longest > limit:
+            raise DataError(f"A prompt has {longest:,} tokens, and the model reads {limit:,}. Shorten it.")
+        self.ids = np.full((len(self._rows), longest), preparation.pad_id, np.int64)
+        self.mask = np.zeros_like(self.ids)
+        for at, row in enumerate(self._rows):
+            place = slice(longest - len(row), None) if continues else slice(len(row))
+            self.ids[at, place], self.mask[at, place] = row, 1
+
+    def continued(self, new: Array) -> list[str]:
+        """Each prompt as it was given, and then the text of its `new` tokens up to their end."""
+        texts = []
+        for text, prompt, tokens in zip(self._texts, self._rows, new.tolist(), strict=True):
+            tokens = tokens[: next((at for at, token in enumerate(tokens) if token in self._ends), None)]
+            if not self._continues:
+                texts.append(self._tokenizer.decode(tokens))
+                continue
+            # Decoded alone, the first new token could lose the space before it.
+            known = len(self._tokenizer.decode(prompt))
+            texts.append(text + self._tokenizer.decode(prompt + tokens)[known:])
+        return texts

@@ -45,6 +45,7 @@ def of_whole(encoder: Encoder, data: Any, size: int, most: int | None = None) ->
 def some(forward: Forward, data: Any, size: int, most: int) -> Iterator[Feeds]:
     """About `most` samples, in batches that the graph takes."""
     encoder, count = forward.encoder, 0
+    wholes: Iterator[Feeds]
     if is_stream(encoder, data):
         wholes = (encoder.clean(inputs, any_length=True) for inputs in forward.batches(data) or ())
     else:

@@ -126,10 +126,10 @@ def _build(transformers: Any, name: str, config: dict[str, Any], weights: list[P
     transformers.logging.disable_progress_bar()
     try:
         settings = transformers.CONFIG_MAPPING[kind].from_dict(_without_kernels(config))
-        maker = getattr(transformers, architecture, None)
+        maker: Any = getattr(transformers, architecture, None)
         if architecture.endswith(_PRETRAINING) or (maker is None and architecture.endswith("Model")):
             maker = transformers.MODEL_MAPPING[type(settings)]
-        if not (isinstance(maker, type) and issubclass(maker, transformers.PreTrainedModel)):
+        if transformers.PreTrainedModel not in getattr(maker, "__mro__", ()):
             raise ValueError(f"it has no architecture {architecture!r:.60}")
         model, found = maker.from_pretrained(
             None,

@@ -142,7 +142,7 @@ def _store_filters_as_integers(graph: ModelProto) -> None:
         parts = {f"{tensor.name}_quantized": codes, f"{tensor.name}_scale": scale}
         kept += [numpy_helper.from_array(array, name) for name, array in parts.items()]
         nodes.append(
-            helper.make_node("DequantizeLinear", parts, [tensor.name], f"{tensor.name}_decode", axis=0)
+            helper.make_node("DequantizeLinear", [*parts], [tensor.name], f"{tensor.name}_decode", axis=0)
         )
     editing.replace(graph.graph.initializer, kept)
     editing.replace(graph.graph.node, [*nodes, *graph.graph.node])

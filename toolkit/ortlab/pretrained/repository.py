@@ -175,8 +175,9 @@ def _reporting_bar(activity: str) -> Any:
     """A class of progress bars that tell the listener. With no listener None, for the Hub's own bars."""
     from tqdm import tqdm
 
-    if (listener := _LISTENER.get()) is None:
+    if (found := _LISTENER.get()) is None:
         return None
+    listener: Listener = found
 
     class Bar(tqdm):  # type: ignore[misc]
         def __init__(self, total: int | None = None, initial: int = 0, **_: Any) -> None:

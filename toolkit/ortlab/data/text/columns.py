@@ -48,7 +48,9 @@ def read_texts(table: Any, names: Sequence[str]) -> Array:
 
 
 def _with_sentences(table: Any, targets: Collection[str]) -> str:
-    words = {name: _mean_words(table, name) for name in table.columns if name not in targets}
+    words: dict[str, float] = {
+        name: _mean_words(table, name) for name in table.columns if name not in targets
+    }
     found = [name for name, mean in words.items() if mean >= _WORDS] or [n for n in words if words[n]]
     if len(found) == 1:
         return found[0]

@@ -65,6 +65,7 @@ def as_samples(raw: Any, tags: bool, columns: Sequence[str] = ()) -> list[Sample
 
     `columns` are those of a frame that the model learned from.
     """
+    items: list[Any]
     if isinstance(raw, str) or (isinstance(raw, np.ndarray) and not raw.ndim):
         items = [str(raw)]
     elif frames.is_frame(raw):
