@@ -23,10 +23,13 @@ def serving(folder, module, *arguments, packages=None):
     paths = [*([str(packages)] if packages else []), os.environ.get("PYTHONPATH", "")]
     environment = os.environ | {
         "HOME": str(home),
+        "XDG_CACHE_HOME": str(Path.home() / ".cache"),  # matplotlib is slow to list the fonts again.
         "MARIMO_SERVER_SKIP_UPDATE_CHECK": "1",
         "PYTHONPATH": os.pathsep.join(paths),
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
     }
+    if packages:
+        environment["JUPYTER_PATH"] = str(packages / "share/jupyter")
     command = [sys.executable, "-m", module, *arguments, f"--port={port}"]
     with (home / "log").open("w") as log:
         server = subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log)
@@ -46,7 +49,15 @@ def serving(folder, module, *arguments, packages=None):
 def voila(folder, code, packages=None):
     cells = [nbformat.v4.new_code_cell(code)]
     nbformat.write(nbformat.v4.new_notebook(metadata=KERNEL, cells=cells), folder / "app.ipynb")
-    return serving(folder, "voila", "app.ipynb", "--no-browser", "--Voila.ip=127.0.0.1", packages=packages)
+    return serving(
+        folder,
+        "voila",
+        "app.ipynb",
+        "--no-browser",
+        "--Voila.ip=127.0.0.1",
+        "--show_tracebacks=True",
+        packages=packages,
+    )
 
 
 def marimo(folder, *cells):

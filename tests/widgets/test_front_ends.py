@@ -93,7 +93,7 @@ def test_marimo(tmp_path):
 
 def test_ipywidgets_7_and_a_box(tmp_path_factory):
     packages, folder = tmp_path_factory.mktemp("packages"), tmp_path_factory.mktemp("served")
-    wanted = ["ipywidgets==7.7.5", "ipython_genutils"]
+    wanted = ["ipywidgets==7.7.5", "jupyterlab_widgets==1.1.11", "ipython_genutils"]
     subprocess.run(
         [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", packages, *wanted], check=True
     )

@@ -1,8 +1,10 @@
 """The one module that knows which front end shows the widgets, and how to talk to its kernel."""
 
+import contextlib
 import os
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -70,6 +72,22 @@ def open_widgets() -> list[Any]:
     return list(
         (ipywidgets.Widget.widgets if opened is None else opened).values()
     )  # The former in version 7.
+
+
+@contextlib.contextmanager
+def outside_any_cell() -> Iterator[None]:
+    """For a host's new parts. marimo hears of each new widget, and refuses one that a click makes."""
+    listener, thread = ipywidgets.Widget._widget_construction_callback, threading.current_thread()  # noqa: SLF001
+
+    def unless_ours(widget: Any) -> None:
+        if listener and threading.current_thread() is not thread:  # Each visitor has a thread.
+            listener(widget)
+
+    ipywidgets.Widget.on_widget_constructed(unless_ours)
+    try:
+        yield
+    finally:
+        ipywidgets.Widget.on_widget_constructed(listener)
 
 
 def _shell() -> Any:

@@ -209,7 +209,8 @@ class Workbench(Host):
 
     def _changed(self, kind: str) -> None:
         if kind == "project":
-            self._arrange()
+            with front_end.outside_any_cell():
+                self._arrange()
 
     def _attach(self) -> None:
         super()._attach()
