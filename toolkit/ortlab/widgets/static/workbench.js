@@ -9,7 +9,7 @@ export default widget("ortlab-host ortlab-workbench", ({ get, set, watch, part }
     h("div", { class: "ortlab-columns" },
       group("tools", "Tools", { Graph: part("graph"), "Fine-tune": part("tuner"), Extensions: part("extensions"), Code: part("code") }),
       h("div", { class: "ortlab-column" }, part("table"), h("div", { class: "ortlab-joined" }, part("picker"), part("finder")))));
-  // While other data or another model is being chosen, only that shows, and a run's buttons.
+  // While other data or another model is being chosen, only that shows, and the buttons of a run that goes on.
   watch(["_serials", "setup/state"], () => {
     body.hidden = !("controls" in get("_serials"));
     body.classList.toggle("set-aside", "setup" in get("_serials") && get("setup/state").stage !== "ready");
