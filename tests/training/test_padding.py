@@ -1,6 +1,8 @@
 """Cutting padding changes no gradient, and is done only where that is proved."""
 
 import functools
+import itertools
+import signal
 from unittest import mock
 
 import numpy as np
@@ -9,9 +11,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ortlab
+from interrupting import interrupted
 from ortlab import losses
 from ortlab.step import feature_cache, padding, shards
-from support import assert_close, export, graph, normal
+from support import assert_close, assert_same, export, graph, normal
 
 MASKS = {
     "added": "open = Sub(one, m)  low = Mul(open, lowest)\n"
@@ -140,6 +143,22 @@ def test_scores_so_large_that_the_mask_fails_refute_the_proof():
     with mock.patch.object(shards.Sharding, "of", return_value=None):
         expected = ortlab.Session(model.copy(), threads=1).step(*batch)
     assert ortlab.Session(model, threads=1).step(*batch) == pytest.approx(expected, rel=1e-5)
+
+
+def test_an_interrupt_at_any_moment_leaves_the_next_parts_right(monkeypatch, request):
+    request.addfinalizer(functools.partial(signal.signal, signal.SIGINT, signal.getsignal(signal.SIGINT)))
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    for name in ("_PER_WEIGHT", "_PER_GRADIENT", "_PER_NODE"):
+        monkeypatch.setattr(padding, name, 0)
+    session = ortlab.Session(encoder("added", "first").copy(), optimizer=ortlab.optim.SGD(0.0), threads=1)
+    broken, following = texts([2, 9, 2], 12), texts([5, 3, 5, 3], 7)
+    session.step(*broken)
+    expected = session.gradients(*following)
+    for moment in itertools.count():
+        if not interrupted(lambda: session.step(*broken), moment):
+            break
+        assert_same(session.gradients(*following), expected)
+    assert moment > 100
 
 
 @pytest.mark.slow
