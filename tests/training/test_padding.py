@@ -145,6 +145,9 @@ def test_scores_so_large_that_the_mask_fails_refute_the_proof():
     assert ortlab.Session(model, threads=1).step(*batch) == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.slow
+# Python drops an interrupt that comes while it closes a generator, and reports that.
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_an_interrupt_at_any_moment_leaves_the_next_parts_right(monkeypatch, request):
     request.addfinalizer(functools.partial(signal.signal, signal.SIGINT, signal.getsignal(signal.SIGINT)))
     signal.signal(signal.SIGINT, signal.default_int_handler)

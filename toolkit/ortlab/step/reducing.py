@@ -45,7 +45,7 @@ def has_labels(batch: Batch, denominators: Sequence[float]) -> bool:
     """Whether anything counts in some term that reads data, if there is such a term."""
     if all(denominators):
         return True
-    return any(count for term, count in zip(batch.terms, denominators, strict=True) if term.reads_data)
+    return sum(count for term, count in zip(batch.terms, denominators, strict=True) if term.reads_data) > 0
 
 
 def added(by_piece: Iterable[Sequence[float]]) -> tuple[float, ...]:

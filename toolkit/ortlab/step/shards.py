@@ -8,7 +8,7 @@ import copy
 import functools
 import math
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from typing import Any, NamedTuple
 
@@ -109,7 +109,7 @@ class Sharding:
         if texts is None or (lengths := texts.lengths(batch, only_padded=self.threads == 1)) is None:
             return []
         worth = max(_LEAST_PARTS_COST * texts.part_cost, LEAST_WORK / texts.token_work)
-        lanes = texts.parts(lengths, next(self._counts(min(len(lengths), int(lengths.sum() / worth))), 1))
+        lanes = texts.parts(lengths, max(self._counts(min(len(lengths), int(lengths.sum() / worth)))))
         if not texts.confirmed(batch, lengths, self._in_shards(len(lanes)).loss_of):
             return []
         return [[texts.cut(batch, part) for part in lane] for lane in lanes]
@@ -139,11 +139,11 @@ class Sharding:
         }
         samples, work = lengths.pop(), sum(costs.multiply_adds(node, given) or 0 for node in self._nodes)
         counts = self._counts(min(samples, work // self._least))
-        return samples, next((n for n in counts if samples % n == 0 or samples > 4 * n), 1)
+        return samples, max(n for n in counts if samples % n == 0 or samples > 4 * n)
 
-    def _counts(self, most: int) -> Iterator[int]:
-        """The numbers of shards that keep all threads busy, the largest first."""
-        return (count for count in range(min(self._most, most), 1, -1) if self.threads % count == 0)
+    def _counts(self, most: int) -> list[int]:
+        """The numbers of shards that keep all threads busy, up to `most`. One is always among them."""
+        return [count for count in range(1, max(min(self._most, most), 1) + 1) if self.threads % count == 0]
 
 
 def _shapes(batch: Batch) -> list[tuple[int, ...]]:

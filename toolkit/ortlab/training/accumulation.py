@@ -70,7 +70,7 @@ class Accumulator:
         self, pending: list[GradientSum], fresh: Sequence[GradientSum], tensors: Sequence[Tensor]
     ) -> None:
         for new in fresh:
-            old = next((each for each in pending if each.key == new.key), None)
+            old = {each.key: each for each in pending}.get(new.key)
             if old is None:
                 pending.append(old := GradientSum(new.key, None if new.denominator is None else 0.0, 0))
             missing = [tensor for tensor in tensors if tensor.name not in old.gradients]
