@@ -42,7 +42,7 @@ def encoder_graph():
 def encoder_folder(folder, longest=16):
     """As in some real repositories, its tokenizer.json has a padding and a truncation stored."""
     tokenizer = tokenizers.BertWordPieceTokenizer({word: at for at, word in enumerate(VOCABULARY)})
-    tokenizer.enable_padding(length=6)
+    tokenizer.enable_padding(length=12)
     tokenizer.enable_truncation(6)
     config = {"model_type": "bert", "architectures": ["BertModel"], "max_position_embeddings": longest}
     write(folder, config=config, tokenizer_config={"tokenizer_class": "BertTokenizer", "pad_token": "[PAD]"})
