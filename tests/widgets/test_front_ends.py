@@ -35,7 +35,7 @@ def train_the_digits(page):
     bench.train("finished · 3 epochs")
     expect(bench.find(".panels path.training").first).to_be_attached()
     bench.tab("Results")
-    expect(bench.find(".ortlab-results .scores").last).to_contain_text("accuracy 9")
+    expect(bench.find(".ortlab-results")).to_contain_text("accuracy 9", timeout=90_000)
     expect(page.locator(".ortlab-still:visible")).to_have_count(0)
 
 

@@ -181,4 +181,4 @@ def _identity(path: Path) -> bytes:
         listed = [(str(each.relative_to(path)), each.stat().st_size) for each in pictures if each.is_file()]
         return hashlib.sha256(repr(listed).encode()).digest()
     with files.reading(path) as file:
-        return hashlib.file_digest(file, "sha256").digest()  # type: ignore[arg-type]
+        return bytes(hashlib.file_digest(file, "sha256").digest())  # type: ignore[call-overload]

@@ -68,7 +68,7 @@ class FileAccess:
                 self.locate(settings)
 
     def name_of(self, path: Path) -> str:
-        """A stranger does not learn where the root lies."""
+        """For the page: under a root, it begins with that folder's name."""
         return str(path.relative_to(self.root.parent) if self.root else path)
 
     def listing(self, folder: Path, suffixes: tuple[str, ...]) -> dict[str, Any]:

@@ -80,7 +80,7 @@ class Journal:
             )
             self._run, self._used, self._choices = None, (None, None), {}
             readings = [line for line in self._lines if line.startswith("data, validation = ")]
-            if self._reading and (readings or [self._opening_reads])[-1] != self._reading:
+            if self._reading and (readings[-1] if readings else self._opening_reads) != self._reading:
                 self._lines.append(self._reading)
 
     def note(self, kind: str) -> None:

@@ -11,7 +11,7 @@ from ortlab.base.errors import UsageError
 from ortlab.optim.base import Optimizer
 from ortlab.optim.choosing import kinds
 
-SCHEDULES = built_in(schedules.Schedule)
+SCHEDULES: dict[str, Any] = built_in(schedules.Schedule)
 CONSTANT, CUSTOM = "constant", "from Python"
 BY_PATTERN = ("lr", "weight_decay")
 SPAN = ("start", "steps", "step_size")  # The fields that place a schedule in a run.

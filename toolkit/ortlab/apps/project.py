@@ -50,7 +50,7 @@ class Project:
     ) -> None:
         self.session, self.opening, self.title, self.runs = session, opening, title, runs
         self.events, self.store = Events(), RunStore.of(session)
-        self.arguments = settings | {"data": None, "validation": None}
+        self.arguments: dict[str, Any] = settings | {"data": None, "validation": None}
         self.runner, self.journal = Runner(session, self.arguments), Journal(session, {}, opening.settings)
         self.split: DataSplit | None = None
         self.origin: KeptRun | None = None  # The kept run whose weights the model has, or has gone on from.

@@ -52,7 +52,8 @@ class Runner:
         try:
             self.before_run(not left)
             first = self._first_epoch if left else len(self.session.history.epochs)
-            self.session.start(**self.arguments | {"epochs": left or self.arguments["epochs"]}, paused=paused)
+            arguments: dict[str, Any] = self.arguments | {"epochs": left or self.arguments["epochs"]}
+            self.session.start(**arguments, paused=paused)
             self.begun, self._first_epoch = self.session.core.control, first
         finally:
             self.is_starting = False

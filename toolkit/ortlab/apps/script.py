@@ -25,7 +25,7 @@ MOST_BYTES = 256 * 2**20  # Of weights, and of data, that are copied for a scrip
 _MOST_ARRAYS = 64
 
 
-def loss_code(*losses: Loss) -> str | None:
+def loss_code(*losses: Loss | list[Loss]) -> str | None:
     """None if they hold code of the user's, or if there are none."""
     given = losses[0] if len(losses) == 1 else list(losses)
     return code_of(given) if losses and is_writable(given) else None

@@ -176,7 +176,7 @@ class Setup:
         self._ask()
         if candidate is None:
             split = choice.read(None)
-            kinds = {"kinds": choice.kinds} if choice.kinds else {}
+            kinds: dict[str, Any] = {"kinds": choice.kinds} if choice.kinds else {}
             session = Session(from_table(split.data, **kinds), optimizer=AdamW(lr=_TABLE_RATE))
             made_by = split.line and call_code("ortlab.from_table", "data", **kinds)
             candidate = self._candidate(session, "a new network", True, made_by=made_by, reading=split.line)

@@ -88,6 +88,7 @@ class Trial:
         at = int(np.random.default_rng(next(self._turns)).integers(count))
         target = fitting.targets_of(data)
         truth = {"truth": self._name_of(target[at])} if target is not None and target.ndim == 1 else {}
+        page: dict[str, Any]
         if isinstance(inputs, Photos):
             sample, page = inputs.items[at], {"image": as_address(thumbnail(inputs.items[at], 160))}
         elif frames.is_frame(inputs):

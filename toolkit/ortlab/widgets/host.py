@@ -2,7 +2,6 @@
 
 # ruff: noqa: SLF001  # A view's methods are private only to keep them from users.
 
-import functools
 import json
 import threading
 from collections.abc import Iterable, Mapping
@@ -35,7 +34,8 @@ class Host(View):
     def __init__(self) -> None:
         self._parts: dict[str, View] = {}
         self._relaying, self._serial = threading.RLock(), 0
-        mirrors = [f"{name}/{trait}" for name, kind in self._kinds.items() for trait in _synced(kind)]
+        self._mirrored = {name: _synced(kind) for name, kind in self._kinds.items()}
+        mirrors = [f"{name}/{trait}" for name, traits in self._mirrored.items() for trait in traits]
         self.add_traits(**{name: traitlets.Any().tag(sync=True) for name in mirrors})
         super().__init__()
         self.observe(self._pass_down, mirrors)
@@ -53,13 +53,13 @@ class Host(View):
                 self._serial += 1
                 serials[name] = self._serial
                 parts[name]._join(self, name)
-                self._relay(name, parts[name], _synced(self._kinds[name]))
+                self._relay(name, parts[name], self._mirrored[name])
             self._serials = serials
 
     def _relay(self, name: str, part: View, traits: Iterable[str]) -> None:
         with self._relaying, self.hold_sync():
             if self._parts.get(name) is part:
-                for trait in _synced(self._kinds[name]).intersection(traits):
+                for trait in self._mirrored[name].intersection(traits):
                     setattr(self, f"{name}/{trait}", getattr(part, trait))
 
     def _pass_down(self, change: Any) -> None:
@@ -102,7 +102,6 @@ class Host(View):
         """A part that the user has kept, or shows elsewhere, outlives the whole."""
 
 
-@functools.cache
 def _synced(kind: type[View]) -> frozenset[str]:
     return frozenset(kind.class_trait_names(sync=True)).difference(anywidget.AnyWidget.class_trait_names())
 
