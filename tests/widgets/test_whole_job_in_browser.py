@@ -90,7 +90,7 @@ def test_from_a_csv_file(notebook, lab, tmp_path):
         lab.folder / "tuned.ortlab"
     ).exists()
     bench.button("Overwrite").click()
-    expect(bench.find(".ortlab-save")).to_contain_text("tuned-history.csv, at step")
+    expect(bench.find(".ortlab-save")).to_contain_text("tuned-history.csv, of found rate")
     assert np.mean(run_plain(lab.folder / "tuned.onnx", x=x)[0].argmax(1) == y) > 0.9
     bench.download_script(tmp_path / "training.py")
     assert_same(
