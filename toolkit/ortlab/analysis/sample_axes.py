@@ -231,6 +231,8 @@ def _beside(
         ]
         unnamed = len(free) == 1 and lead.free and not free[0].named(_TIME_NAME) and axes[0].mixes
         return (free[0].number if unnamed else None), ""
+    if "mask" in name.lower() and len(axes) == len(leader) > 1 and matches(axes[-1], leader[-1]):
+        return own.axis.number, own.conflict  # Each sample gathers its own row, which looks like mixing.
     both_named = isinstance(own.axis.dim, str) and isinstance(lead.dim, str)
     if own.sureness == _Sureness.FREE_FIRST and own.axis.mixes and not lead.mixes and both_named:
         return None, ""  # A table with a length of its own, which every sample reads.
