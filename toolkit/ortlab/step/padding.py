@@ -195,7 +195,7 @@ def beats_feature_cache(graph: StepGraph) -> bool:
     forward = [node for node in needed(graph.g.nodes, [graph.loss]) if node.phase == "forward"]
     trained = 2 * _token_work(node for node in forward if node.outputs[0].active)  # Forward and back.
     frozen = _token_work(node for node in forward if not node.outputs[0].active)
-    return filled * (frozen + trained) < trained and texts.proof is not None
+    return bool(filled * (frozen + trained) < trained) and texts.proof is not None
 
 
 def _shared_out(lengths: Array, lanes: int, fixed: float) -> list[list[slice]]:
