@@ -270,6 +270,9 @@ class Workbench(Host):
         )
         self._tabs = {"results": "Curves", "tools": tool}
 
+    def _on_tab(self, group: str, title: str) -> None:
+        self._tabs = self._tabs | {group: title}
+
     @traitlets.observe("_tabs")
     def _tell_tabs(self, change: Any) -> None:
         before, self._open_tabs = self._open_tabs, frozenset(change.new.values())

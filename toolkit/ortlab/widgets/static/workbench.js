@@ -1,6 +1,6 @@
-export default widget("ortlab-host ortlab-workbench", ({ get, set, watch, part }) => {
+export default widget("ortlab-host ortlab-workbench", ({ get, send, watch, part }) => {
   const group = (name, label, pages) => {
-    const element = tabs(label, pages, (title) => set("_tabs", { ...get("_tabs"), [name]: title }));
+    const element = tabs(label, pages, (title) => send("tab", { group: name, title }));
     watch(["_tabs"], () => element.select(get("_tabs")[name]));
     return element;
   };
