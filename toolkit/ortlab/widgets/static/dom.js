@@ -115,14 +115,17 @@ function modelOfPart(host, name) {
 function partOf({ model, watch, onCleanup }, name) {
   const el = h("div", { class: "part", "data-part": name });
   let [serial, cleanup] = [];
-  watch(["_serials"], () => {
+  function draw() {
     const now = model.get("_serials")[name];
     el.hidden = now === undefined;
     if (serial === (serial = now)) return;
     cleanup?.();
     el.replaceChildren();
     cleanup = el.hidden ? undefined : PARTS[name].render({ model: modelOfPart(model, name), el });
-  });
+  }
+  draw();
+  // marimo announces each trait of an update as it sets it, so the part's own may not be there yet.
+  watch(["_serials"], () => queueMicrotask(draw));
   onCleanup(() => cleanup?.());
   return el;
 }
