@@ -148,6 +148,7 @@ def test_refusals_change_nothing():
         ortlab.load(graph("g (float[n] x) => (float[n] y) { y = Relu(x) }")).replace_head(2)
 
 
+@pytest.mark.slow
 def test_the_public_minilm_file_is_pooled_as_sentence_transformers_does(tmp_path):
     from huggingface_hub import hf_hub_download
 

@@ -69,6 +69,7 @@ def test_models_without_weights_are_explained(estimator, words):
     assert not diagnosis.ok and words in repr(diagnosis)
 
 
+@pytest.mark.slow
 def test_minilm_matches_torch_on_all_its_tensors():
     from huggingface_hub import hf_hub_download
     from transformers import AutoModel

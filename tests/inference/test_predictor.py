@@ -148,6 +148,7 @@ def test_a_python_op_works_and_fails_cleanly():
         "ForMultipleChoice",
     ],
 )
+@pytest.mark.slow
 def test_encoder_tasks_take_a_tokenizers_output_as_it_comes(task):
     tokenizer = hf.AutoTokenizer.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
     bert = getattr(hf, f"Bert{task}")(hf.BertConfig(**SMALL)).eval()

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ortlab
-from ortlab.runtime import threads
+from ortlab.step import updates
 from ortlab.runtime.api import TRAINING_WHEEL
 from support import assert_same, graph, mlp, normal, points, weights
 
@@ -209,14 +209,14 @@ def test_a_diverging_step_leaves_weights_statistics_and_optimizer_state(optimize
 
 
 def test_an_interrupt_inside_an_update_lets_it_finish_and_the_session_goes_on(monkeypatch):
-    hurt, spared, run = normalizing("adam"), normalizing("adam"), threads.run_shares
+    hurt, spared, run = normalizing("adam"), normalizing("adam"), updates.run_shares
 
     def interrupted(*args):
         run(*args)
         signal.raise_signal(signal.SIGINT)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(threads, "run_shares", interrupted)
+        patch.setattr(updates, "run_shares", interrupted)
         hurt.fit((X, X), epochs=2, batch_size=4)
     assert (len(hurt.history.loss), hurt.status) == (1, "stopped")
     assert hurt.fit((X, X), epochs=2, batch_size=4) == spared.fit((X, X), epochs=2, batch_size=4)

@@ -37,7 +37,9 @@ def sizes_in_reshapes(nodes: Sequence[Node], flow: AxisFlow) -> list[int]:
         if node.op == "Reshape" and (place := flow.places(node.reads[0]).get(BATCH)):
             shape, after = node.reads[1].constant, flow.places(node.outputs[0]).get(BATCH)
             if shape is not None and (after is None or after.outer != 1 or after.axis > place.axis):
-                return sorted({1, *(size for size in shape[place.axis :][:1].tolist() if size > 0)})
+                sizes = shape[place.axis :][:1].tolist()
+                if all(size > 0 for size in sizes):  # 0 and -1 take any number of samples.
+                    return sorted({1, *sizes})
     return []
 
 
