@@ -52,6 +52,7 @@ INTERNAL = {
     "Answering": "answered",
     "Block": "as_rule graph",
     "History": "add",
+    "Host": "set_state",
     "Loss": "samples_meet",
     "Model": "core",
     "Optimizer": "bounds by_pattern cannot_overflow rates_at recipe settings_for state_kind",

@@ -38,7 +38,6 @@ class Host(View):
         mirrors = [f"{name}/{trait}" for name, traits in self._mirrored.items() for trait in traits]
         self.add_traits(**{name: traitlets.Any().tag(sync=True) for name in mirrors})
         super().__init__()
-        self.observe(self._pass_down, mirrors)
 
     def _set_parts(self, parts: Mapping[str, View]) -> None:
         """Those that are no longer among them are closed."""
@@ -62,11 +61,13 @@ class Host(View):
                 for trait in self._mirrored[name].intersection(traits):
                     setattr(self, f"{name}/{trait}", getattr(part, trait))
 
-    def _pass_down(self, change: Any) -> None:
-        """What the page has set. A part's own change must not come back, as it may have a newer one."""
-        name, _, trait = change.name.partition("/")
-        if name in self._parts and self._property_lock.get(change.name, self) is change.new:
-            setattr(self._parts[name], trait, change.new)
+    def set_state(self, sync_data: dict[str, Any]) -> None:
+        """Passes down only what the page has set. A part's own change may already have a newer one."""
+        super().set_state(sync_data)
+        for key, value in sync_data.items():
+            name, _, trait = key.partition("/")
+            if name in self._parts and trait in self._mirrored[name]:
+                setattr(self._parts[name], trait, value)
 
     def _received(self, widget: Any, message: dict[str, Any], buffers: Any) -> None:
         if "part" not in message:

@@ -1,4 +1,4 @@
-"""The far side of `ortlab.display`: how models, histories and runs show themselves."""
+"""The far side of `base/display.py`: how models, histories and runs show themselves."""
 
 import contextlib
 from collections.abc import Callable, Iterator

@@ -63,6 +63,7 @@ class Workbench(Host):
         picker: Its `OptimizerPicker`.
         plot: Its `LossPlot`.
         extensions: Its `ExtensionManager`.
+        error: Why the last click failed, or an empty string.
 
     Example:
         >>> session = ortlab.Session(ortlab.toys.mlp([2, 8, 2]))
