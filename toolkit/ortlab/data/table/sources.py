@@ -143,7 +143,7 @@ def _sheets(content: bytes, source: str) -> list[Any]:
         _check_size(content, source)
         book = CalamineWorkbook.from_filelike(io.BytesIO(content))
         sheets = [
-            book.get_sheet_by_name(each.name)
+            book.get_sheet_by_name(each.name, load_merged_cells=False)
             for each in book.sheets_metadata
             if each.typ == SheetTypeEnum.WorkSheet and each.visible == SheetVisibleEnum.Visible
         ]
