@@ -32,7 +32,7 @@ Path("homes.csv").write_text(
     "town;area;price\n" + "Oslo;50;900\nBergen;;500\nOslo;70;1100\nBergen;70;700\n" * 20
 )
 train, held_out = ortlab.read_data("homes.csv", target="price")
-session = ortlab.Session(ortlab.from_table(train))
+session = ortlab.Session(ortlab.from_table(train, kinds={"price": "number"}))
 session.fit(train, epochs=100)
 session.model.save("prices.onnx")
 (price,) = onnxruntime.InferenceSession("prices.onnx").run(None, {"town": [["Oslo"]], "area": [[70]]})[0]

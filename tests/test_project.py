@@ -100,6 +100,7 @@ def test_the_full_package_asks_for_one_runtime_that_exists(version, system, mach
 
 
 @pytest.mark.parametrize("form", ["wheel", "git URL"])
+@pytest.mark.slow
 def test_installs_outside_the_checkout_and_runs_the_main_job(form, tmp_path):
     """The dependencies are borrowed from this environment; ortlab itself is not."""
     source = tmp_path / "source"

@@ -103,6 +103,7 @@ def test_a_fault_of_the_whole_grid_is_raised_at_once(change, cause):
         run(**change)
 
 
+@pytest.mark.slow
 def test_dask_gives_the_same_and_gets_the_data_once(client, monkeypatch):
     sent, scatter = [], client.scatter
     monkeypatch.setattr(client, "scatter", lambda *given, **how: sent.append(1) or scatter(*given, **how))
@@ -112,6 +113,7 @@ def test_dask_gives_the_same_and_gets_the_data_once(client, monkeypatch):
 
 
 @pytest.mark.parametrize("victims", ["one", "all"])
+@pytest.mark.slow
 def test_dask_gives_the_same_when_workers_are_killed(client, victims, tmp_path):
     client.wait_for_workers(2)
     workers, flag = list(client.run(os.getpid).values()), str(tmp_path / "killed")

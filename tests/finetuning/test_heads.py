@@ -37,6 +37,7 @@ CLASSIFIERS = {
 
 @pytest.mark.parametrize("how", ["opset 9", "opset 20", "dynamo", "from_torch"])
 @pytest.mark.parametrize("kind", CLASSIFIERS)
+@pytest.mark.slow
 def test_a_swapped_head_is_torchs_new_last_layer(kind, how, tmp_path):
     make, shape = CLASSIFIERS[kind]
     old, x = make(7).eval(), torch.randn(shape)

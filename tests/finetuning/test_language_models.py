@@ -52,6 +52,7 @@ def assert_same_logits(model, module):
     np.testing.assert_allclose(ours[seen], module(**INPUTS).logits.detach().numpy()[seen], atol=2e-4)
 
 
+@pytest.mark.slow
 def test_the_names_the_loss_and_the_gradients_are_the_modules(exported):
     module, path, _ = exported
     model, theirs = ortlab.load(path), dict(module.named_parameters())

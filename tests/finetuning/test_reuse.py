@@ -123,6 +123,7 @@ def test_nothing_is_reused_behind_noise_or_where_samples_meet(kind):
     compare(backbone(middle, **tensors), validation=(X[:9], Y[:9]))
 
 
+@pytest.mark.slow
 def test_a_transformer_is_reused_up_to_its_last_layer(computed):
     torch.manual_seed(0)
     layers = [nn.TransformerEncoderLayer(64, 2, 128, 0.0, batch_first=True) for _ in range(2)]

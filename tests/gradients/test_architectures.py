@@ -85,6 +85,7 @@ def test_exported_file(name, dynamo):
 
 
 @pytest.mark.parametrize("name", ["CNN", "LSTM", "BERT", "Llama"])
+@pytest.mark.slow
 def test_from_torch(name):
     module, inputs, free = build(name)
     model = ortlab.from_torch(module, *inputs(2, 2))

@@ -144,6 +144,7 @@ BETWEEN = (
 @pytest.mark.parametrize("first", BETWEEN)
 @settings(max_examples=4)
 @given(st.lists(st.sampled_from(BETWEEN), max_size=2), CHANNELS, st.sampled_from([2, 1]), FREE)
+@pytest.mark.slow
 def test_what_lies_between_convolutions(first, others, count, axes, free):
     assume(count > 1 or first == "tiles")
     torch.manual_seed(0)

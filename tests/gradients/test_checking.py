@@ -23,6 +23,7 @@ def test_right_gradients_pass_and_nothing_changes():
 
 
 @pytest.mark.parametrize("name", ["CNN", "TransformerEncoder"])
+@pytest.mark.slow
 def test_no_false_alarm_with_batch_norm_and_dropout(name):
     module, inputs, _ = build(name)
     session = ortlab.Session(ortlab.from_torch(module.train(), *inputs(4, 2)), "mse")

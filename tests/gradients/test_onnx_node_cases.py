@@ -13,6 +13,7 @@ REFUSED = {
 }
 
 
+@pytest.mark.slow
 def test_each_operator_is_right_in_every_case_or_refused_by_name():
     right, faults = set(), []
     for op, own in cases().items():

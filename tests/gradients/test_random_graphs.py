@@ -1,6 +1,7 @@
 """Random graphs with broadcasts, free dimensions and shared values, against finite differences."""
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx import TensorProto, helper, numpy_helper
@@ -90,6 +91,7 @@ class Composer:
 
 @settings(max_examples=400)
 @given(st.data())
+@pytest.mark.slow
 def test_gradients_agree_with_finite_differences(data):
     composer = Composer(data.draw)
     learning, free, ports = ["w0", "w1", "w2"], ["x0", "x1"], []

@@ -113,6 +113,7 @@ def merge(folder):
     )
 
 
+@pytest.mark.slow
 def test_a_merged_decoder(tmp_path):
     torch.manual_seed(0)
     config = hf.T5Config(

@@ -86,6 +86,7 @@ def speech(request):
     return module, ortlab.load(export(module, (x,), free=()))
 
 
+@pytest.mark.slow
 def test_every_module_has_exactly_its_weights_in_every_view(speech):
     module, model = speech
     views, table = [GraphView(model), GraphView(model, training=True)], table_scopes(model)

@@ -81,6 +81,7 @@ class Attends(nn.Module):
 @pytest.mark.parametrize(
     "noise", [nn.Dropout(), nn.Dropout2d(), Attends()], ids=["plain", "channels", "attention"]
 )
+@pytest.mark.slow
 def test_every_dropout_is_on_in_training_and_off_in_predict(noise):
     module, x = nn.Sequential(nn.Conv2d(2, 8, 1), noise).train(), torch.randn(4, 2, 3, 3)
     session = ortlab.Session(ortlab.from_torch(module, x), "mse")

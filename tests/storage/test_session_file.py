@@ -39,6 +39,7 @@ def in_new_process(code):
 
 
 @pytest.mark.parametrize("step", [5, 7], ids=["epoch's last step", "mid-epoch"])
+@pytest.mark.slow
 def test_going_on_in_a_new_process_is_bit_identical(step, tmp_path):
     unbroken, broken, path = make(accumulate=2), make(accumulate=2), str(tmp_path / "run.ortlab")
     unbroken.fit(DATA, DATA, epochs=4, batch_size=10)
@@ -93,6 +94,7 @@ def test_python_code_is_asked_for_by_name(tmp_path):
     assert resumed.fit(DATA, DATA) == session.fit(DATA, DATA)
 
 
+@pytest.mark.slow
 def test_a_process_killed_during_save_leaves_the_earlier_file_whole(tmp_path):
     path = tmp_path / "run"
     make().save(path)

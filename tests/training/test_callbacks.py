@@ -48,6 +48,7 @@ def test_a_folder_without_checkpoints(tmp_path):
         ortlab.Session.load(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_killed_run_goes_on_from_its_last_checkpoint_and_the_log_has_each_step_once(tmp_path):
     code = """if True:
         import os, sys, ortlab

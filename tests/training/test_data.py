@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ortlab
-from ortlab.step import updates
 from ortlab.runtime.api import TRAINING_WHEEL
+from ortlab.step import updates
 from support import assert_same, graph, mlp, normal, points, weights
 
 X, Y = np.round(points(8)[0]), points(8)[1]

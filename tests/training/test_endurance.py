@@ -162,6 +162,7 @@ def test_resuming_is_exact_with_the_feature_cache(cache_mb, tmp_path):
     assert_same(weights(loaded.model), weights(session.model))
 
 
+@pytest.mark.slow
 def test_a_child_forked_during_a_run_trains_old_and_new_sessions():
     in_new_process("""
     import gc, os, signal, time
@@ -185,6 +186,7 @@ def test_a_child_forked_during_a_run_trains_old_and_new_sessions():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux enforces this limit.")
+@pytest.mark.slow
 def test_running_out_of_memory_is_an_error_and_the_session_goes_on():
     in_new_process("""
     import gc, pytest, resource

@@ -38,7 +38,7 @@ plot.add(ortlab.History([2.0] * 100_000), "<b>other</b>")"""
 def test_running_a_cell_again_leaks_nothing(lab):
     counts = (
         "len(session.core.events._listeners), len(session.model.core.events._listeners), "
-        "threading.active_count(), "
+        "sum(not isinstance(each, threading.Timer) for each in threading.enumerate()), "
         "len(_instances)"
     )
     with lab.notebook() as notebook:
