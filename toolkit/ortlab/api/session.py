@@ -187,7 +187,7 @@ class Session:
 
         Args:
             data: A pair `(inputs, target)`, a data set or a loader, as for `fit`.
-            batch_size: How many samples run at a time. The results do not depend on it.
+            batch_size: How many samples run at a time. It matters only to a loss in which samples meet.
 
         Returns:
             The mean `loss`, a classifier's `accuracy`, and each of the session's metrics, by name.
