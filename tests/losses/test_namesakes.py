@@ -193,6 +193,12 @@ def test_in_batch_negatives(columns):
     assert session.fit(data).loss == pytest.approx([value], rel=1e-5)
     np.testing.assert_allclose(before - session.model.parameters["w"].value, gradients["w"], atol=2e-5)
 
+    # Each accumulated batch has its own negatives, and counts by its queries.
+    joint = (8 * theirs(slice(8))[1]["w"] + 5 * theirs(slice(8, 13))[1]["w"]) / 13
+    session.accumulate, before = 2, session.model.parameters["w"].value
+    session.fit(data, batch_size=8, shuffle=False)
+    np.testing.assert_allclose(before - session.model.parameters["w"].value, joint, atol=2e-5)
+
 
 def test_pairs_report_how_often_the_right_passage_is_first():
     queries = normal(13, 6)
