@@ -70,6 +70,14 @@ def test_nothing_outside_is_listed(root):
     assert "points.csv" in listed and not {"link", "pay.csv"} & set(listed)
 
 
+def test_only_a_folder_with_pictures_or_a_model_is_offered_as_such(tmp_path):
+    for path in ("notes/old/a.txt", "pets/train/cat/a.JPG", "tuned/config.json"):
+        (tmp_path / path).parent.mkdir(parents=True)
+        (tmp_path / path).touch()
+    rows = part(Workbench(root=tmp_path), "setup").state["folder"]["rows"]
+    assert {row[1]: row[-1] for row in rows} == {"notes": None, "pets": "images", "tuned": "model"}
+
+
 def test_voila_gets_the_notebooks_folder_and_a_person_keeps_their_reach(root, monkeypatch):
     assert not click(part(Workbench(), "setup"), "browse", path="..")
     monkeypatch.setenv("SERVER_SOFTWARE", "voila/0.5")

@@ -19,7 +19,7 @@ from ortlab.apps.script import Opening, call_code
 from ortlab.apps.workbench import Controller
 from ortlab.base.errors import FileError, UsageError
 from ortlab.base.tables import count_text, shown
-from ortlab.data.image import decoding
+from ortlab.data.image import decoding, folders
 from ortlab.data.preprocessor import Preprocessor
 from ortlab.graph.signature import shape_text
 from ortlab.model.origin import Origin
@@ -102,7 +102,7 @@ class Setup:
         elif stage in _SUFFIXES:
             state["folder"] = self._access.listing(self._folder, _SUFFIXES[stage])
             for row in state["folder"]["rows"]:
-                row.append(row[2] is None and _holds_a_model(self._folder / row[1]))
+                row.append(_content_of(self._folder / row[1]) if row[2] is None else None)
             models = [] if stage == "data" else variables.models_in(self._variables())
             state["variables"] = models + ([] if stage == "model" else variables.data_in(self._variables()))
             state["accept"] = ",".join(_SUFFIXES[stage])
@@ -288,11 +288,14 @@ class Setup:
             controller.events.emit("project")
 
 
-def _holds_a_model(folder: Path) -> bool:
+def _content_of(folder: Path) -> str | None:
+    """What a click on the folder's button would use: its "model" or its "images"."""
     try:
-        return (folder / "config.json").is_file() or (folder / "onnx" / "model.onnx").is_file()
+        if (folder / "config.json").is_file() or (folder / "onnx" / "model.onnx").is_file():
+            return "model"
     except OSError:  # The user may not look into it.
-        return False
+        return None
+    return "images" if folders.may_hold_pictures(folder) else None
 
 
 def _described(model: Model) -> str:

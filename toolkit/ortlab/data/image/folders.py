@@ -1,5 +1,6 @@
 """Finds pictures with their classes or masks, in the layouts that data sets come in. It opens none."""
 
+import itertools
 import os
 import re
 from collections.abc import Sequence
@@ -17,6 +18,7 @@ _MASKS = frozenset(
     "groundtruth".split()
 )
 _PLAIN_WORDS = _PICTURES.union(*_SPLITS, ["set", "data", "dataset", "split"])
+_QUICK_LOOK = 20  # Folders.
 _MASK_ENDING = re.compile(r"[-_. ](mask|seg|segmentation|gt|label|labels|l|anno)$", re.IGNORECASE)
 _PICTURE_ENDING = re.compile(r"[-_. ](image|img|sat|rgb)$", re.IGNORECASE)
 
@@ -59,6 +61,12 @@ def pictures_in(folder: Path) -> list[str]:
             os.path.join(root, name) for name in names if is_picture_name(name) and not _is_hidden(name)
         ]
     return sorted(found, key=lambda path: path.split(os.sep))
+
+
+def may_hold_pictures(folder: Path) -> bool:
+    """False only if a quick look has seen all the folders below it, and no picture."""
+    seen = list(itertools.islice(os.walk(folder), _QUICK_LOOK))
+    return len(seen) == _QUICK_LOOK or any(is_picture_name(name) for _, _, names in seen for name in names)
 
 
 def is_picture_name(name: str) -> bool:

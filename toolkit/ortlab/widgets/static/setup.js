@@ -47,8 +47,8 @@ export default widget("ortlab-setup", (tools) => {
     const picker = h("input", { type: "file", accept, hidden: true, onchange: () => picker.files[0] && upload(picker.files[0]).then(() => (picker.value = "")) });
     const path = h("input", { type: "text", placeholder: "Or type a path", "aria-label": "Path", spellcheck: "false", onkeydown: ({ key }) => key === "Enter" && open() });
     const open = () => path.value.trim() && choose(path.value);
-    const useFolder = (name, own, isModel) => (stage === (isModel ? "data" : "model") ? []
-      : h("button", { "aria-label": `Use the ${isModel ? "model" : "images"} in ${name}`, onclick: once(() => choose(`./${own}`)) }, isModel ? "Use its model" : "Use its images"));
+    const useFolder = (name, own, content) => (!content || stage === (content === "model" ? "data" : "model") ? []
+      : h("button", { "aria-label": `Use the ${content} in ${name}`, onclick: once(() => choose(`./${own}`)) }, `Use its ${content}`));
     return [
       h("p", { class: "faint" }, STAGES[stage][1]),
       h("div", { class: "line" }, h("button", { class: "primary", onclick: () => picker.click() }, "Upload…"), picker,
@@ -56,8 +56,8 @@ export default widget("ortlab-setup", (tools) => {
       h("div", { class: "sources" },
         h("div", {}, h("div", { class: "faint small wraps" }, folder.path),
           h("ul", { "aria-label": "Files" }, folder.has_parent ? entry("..", "the folder above", () => ask("browse", { path: ".." })) : [],
-            folder.rows.map(([name, own, size, isModel]) => size ? entry(name, size, () => choose(`./${own}`))
-              : entry(`${name}/`, "", () => ask("browse", { path: `./${own}` }), useFolder(name, own, isModel))),
+            folder.rows.map(([name, own, size, content]) => size ? entry(name, size, () => choose(`./${own}`))
+              : entry(`${name}/`, "", () => ask("browse", { path: `./${own}` }), useFolder(name, own, content))),
             folder.rows.length ? [] : h("li", { class: "faint empty" }, "No such file is in this folder."),
             folder.more ? h("li", { class: "faint" }, `and ${folder.more} more`) : [])),
         variables.length ? h("div", {}, h("div", { class: "faint small" }, "Variables in the notebook"),
