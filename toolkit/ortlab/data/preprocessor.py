@@ -179,7 +179,10 @@ class Preprocessor:
         self.classes, self.target = {}, None
 
     def _rows(self) -> list[tuple[str, ...]]:
-        rows: list[tuple[str, ...]] = [("data", self.preparation.kind if self.preparation else "arrays")]
+        kind = self.preparation.kind if self.preparation else "arrays"
+        rows: list[tuple[str, ...]] = (
+            [("Column", "Kind", "Preparation")] if kind == "table" else [("Setting", "Value"), ("data", kind)]
+        )
         if self.preparation is not None:
             rows += self.preparation.describe()
         if self.target is not None:

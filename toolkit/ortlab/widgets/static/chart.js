@@ -33,7 +33,8 @@ function chart({ width, range: [first, last], curves, marks, log }) {
   const usable = values.filter((value) => !log || value > 0).map((value) => (log ? Math.log10(value) : value));
   let [low, high] = usable.length ? [Math.min(...usable), Math.max(...usable)] : [0, 1];
   const room = (high - low > Math.abs(high) * 1e-6 && (high - low) * 0.06) || Math.abs(high) * 0.1 || 0.5;
-  [low, high] = [!log && low >= 0 ? Math.max(low - room, 0) : low - room, high + room];
+  const above = !log && high === 1 ? Math.min(room, 0.005 + (high - low) * 0.06) : room; // An accuracy has no 1.1.
+  [low, high] = [!log && low >= 0 ? Math.max(low - room, 0) : low - room, high + above];
   const [right, bottom] = [width - MARGIN.right, HEIGHT - MARGIN.bottom];
   const x = (step) => MARGIN.left + ((right - MARGIN.left) * (step - first)) / (last - first);
   const level = (scaled) => bottom - ((bottom - MARGIN.top) * (scaled - low)) / (high - low);

@@ -34,7 +34,7 @@ function settingsForm({ get, watch, ask, shows }) {
     const isTypedIn = input === focused() && input.value !== input.dataset.sent;
     if (waiting.has(name) || isTypedIn || (input.hasAttribute("aria-invalid") && get("error"))) return;
     input.removeAttribute("aria-invalid");
-    if (options[name]) fillSelect(input, [...new Set([...options[name], values[name]])], values[name]);
+    if (options[name]) fillSelect(input, [...new Set([...options[name], values[name]])].map((each) => [each, each || "your own"]), values[name]);
     else if (input.value !== String(values[name])) input.value = values[name];
     input.dataset.sent = input.value;
   }
