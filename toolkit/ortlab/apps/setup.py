@@ -288,14 +288,16 @@ class Setup:
             controller.events.emit("project")
 
 
-def _content_of(folder: Path) -> str | None:
-    """What a click on the folder's button would use: its "model" or its "images"."""
+def _holds_a_model(folder: Path) -> bool:
     try:
-        if (folder / "config.json").is_file() or (folder / "onnx" / "model.onnx").is_file():
-            return "model"
+        return (folder / "config.json").is_file() or (folder / "onnx" / "model.onnx").is_file()
     except OSError:  # The user may not look into it.
-        return None
-    return "images" if folders.may_hold_pictures(folder) else None
+        return False
+
+
+def _content_of(folder: Path) -> str | None:
+    """What the folder's button would use."""
+    return "model" if _holds_a_model(folder) else "images" if folders.may_hold_pictures(folder) else None
 
 
 def _described(model: Model) -> str:
