@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from ortlab.base import display
 from ortlab.base.errors import (
     DataError,
     DivergedError,
@@ -102,6 +103,8 @@ _HOMES = {
     "load": "api.loading",
     "to_torch": "pytorch.importing",
 }
+
+display.register(lambda: importlib.import_module("ortlab.widgets.presenter"))
 
 
 def __getattr__(name: str) -> Any:

@@ -1,15 +1,18 @@
-"""The one seam through which models and sessions reach the drawing and widget layers."""
+"""The one seam through which models and sessions reach whatever draws them."""
 
-import importlib
 import sys
+from collections.abc import Callable
 from typing import Any
+
+presenter: Callable[[], Any]  # Gives the object that turns models and sessions into pictures.
+
+
+def register(load_presenter: Callable[[], Any]) -> None:
+    """It is called at each use, so that a script which shows nothing imports no drawing code."""
+    global presenter
+    presenter = load_presenter
 
 
 def in_notebook() -> bool:
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     return hasattr(shell, "kernel")
-
-
-def presenter() -> Any:
-    """The module that turns models and sessions into pictures, imported on first use."""
-    return importlib.import_module("ortlab.widgets.presenter")
