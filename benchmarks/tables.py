@@ -64,7 +64,7 @@ def with_ortlab(train, held, seed):
     train, watched = ortlab.read_data(train, holdout=0.15, seed=seed)
     model = ortlab.from_table(train, seed=seed)
     session = ortlab.Session(model, seed=seed, threads=1)
-    session.fit(train, watched, epochs=100, callbacks=[ortlab.EarlyStopping(patience=5)], progress=False)
+    session.fit(train, watched, epochs=100, callbacks=[ortlab.EarlyStopping(patience=10)], progress=False)
     predicted = session.predict(held[0])
     return model, np.array(model.classes)[predicted.argmax(1)] if model.classes else predicted[:, 0]
 
