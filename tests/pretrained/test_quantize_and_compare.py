@@ -128,6 +128,19 @@ def test_the_figures_of_a_comparison(tmp_path, quick, as_loader):
     assert "<b>" not in found._repr_html_() and list(found.to_frame().index) == ["<b>first", "other"]
 
 
+def test_an_int8_twin_is_scored_as_classify_answers(quick):
+    """It rounds a whole batch by one range, which one large row would ruin for the others."""
+    x, model = normal(48, 4), ortlab.load(mlp_graph())
+    x[::16] *= 1000
+    twin = model.quantize()
+    full, small = (
+        np.array([int(best["label"]) for (best,) in ortlab.Predictor(each).classify(x)])
+        for each in (model, twin)
+    )
+    found = ortlab.compare({"float": model, "int8": twin}, (x, full))["int8"]
+    assert found["accuracy"] == found["agreement"] == pytest.approx((full == small).mean())
+
+
 def test_classes_agree_by_name_and_not_by_column(quick):
     (x, y), model = points(), ortlab.load(mlp_graph())
     model.classes = ["a", "b", "c"]

@@ -128,7 +128,9 @@ class _Entrant:
         self.forward, self.samples = Forward(state, None), list[Feeds]()
         self.scores = classification.Scores.of(state.contents, state.preprocessor)
         text = state.preprocessor.preparation
-        self.shows_no_padding = isinstance(text, TextPreparation) and "attention_mask" not in text.inputs
+        # Otherwise a sample's answer would depend on its batch, and not be that of `classify`.
+        shows_no_padding = isinstance(text, TextPreparation) and "attention_mask" not in text.inputs
+        self.batch_size = 1 if shows_no_padding or self.scores.one_by_one else _BATCH
         self._is_causal = isinstance(text, TextPreparation) and text.causal
         self.classifies = bool(state.preprocessor.classes or self.scores.classes)
         with tempfile.TemporaryDirectory(prefix="ortlab-") as folder:
@@ -143,7 +145,7 @@ class _Entrant:
         if not self._is_causal and not input_batches.has_target(self.forward.encoder, data):
             self.classifies |= self.scores.output == "logits" or self.scores.form != "logits"
             return {}
-        results = Session(self.model).evaluate(data, _BATCH)
+        results = Session(self.model).evaluate(data, 1 if self.scores.one_by_one else _BATCH)
         self.classifies |= any(name.endswith("accuracy") for name in results)
         return results
 
@@ -170,7 +172,7 @@ def _agreements(entrants: list[_Entrant], data: Data) -> list[float]:
     if input_batches.is_stream(first.encoder, data):  # A loader may shuffle, so all read it together.
         batches = list(itertools.tee(first.batches(data) or (), len(entrants)))
     else:
-        size = 1 if any(each.shows_no_padding for each in entrants) else _BATCH
+        size = min(each.batch_size for each in entrants)
         batches = [input_batches.of_whole(each.forward.encoder, data, size) for each in entrants]
     errors, count, sums, squares = np.zeros(len(entrants)), 0, np.zeros(1), 0.0
     by_class = False
