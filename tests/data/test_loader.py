@@ -61,6 +61,15 @@ def test_the_ranks_shares_make_up_each_batch(rows, size, ranks, full_only, strea
     assert sorted(once) == list(range(rows))
 
 
+@given(st.lists(st.integers(1, 300), min_size=1, max_size=40), st.integers(2, 5))
+def test_the_ranks_get_texts_of_about_equal_length_in_all(lengths, ranks):
+    data = Numbers(len(lengths))
+    data.lengths = np.array(lengths).take
+    shares = [contents(Loader(data, 40, share=Share(r, ranks)).epoch(0, 0))[0] for r in range(ranks)]
+    assert sorted(row for share in shares for row in share) == list(range(len(lengths)))
+    assert np.ptp([sum(lengths[row] for row in share) for share in shares]) <= max(lengths)
+
+
 def test_reading_ahead_keeps_the_order_and_stays_close():
     data = Numbers(400, read_ahead=True)
     batches = Loader(data, 4, shuffle=True).epoch(0, 0, skip=2)

@@ -15,6 +15,7 @@ import pytest
 import ortlab
 from ortlab import losses, optim
 from support import assert_close, assert_same, graph, mlp, normal, points, weights
+from text_models import encoder_folder, reviews
 
 X, Y = points(49)  # In batches of 16, the last has fewer rows than there are ranks.
 LABELS = np.where(np.arange(49) % 16 < 9, -100, Y)  # Unshuffled, rank 0 has no label that counts.
@@ -84,7 +85,14 @@ def stopped_by_one_rank(rank, ranks, folder):
     return session
 
 
-RUNS = [on_arrays, with_uneven_labels, accumulating_two_losses, on_own_batches, stopped_by_one_rank]
+def on_texts(rank, ranks, folder):
+    model = ortlab.load(encoder_folder(folder / f"encoder {rank} of {ranks}")).replace_head(["bad", "good"])
+    session = ortlab.Session(model, optimizer=optim.SGD(0.3), distributed=ranks > 1)
+    session.fit(reviews(33), reviews(7), epochs=2, batch_size=16)
+    return session
+
+
+RUNS = [on_arrays, on_texts, with_uneven_labels, accumulating_two_losses, on_own_batches, stopped_by_one_rank]
 
 
 def refusals(rank):

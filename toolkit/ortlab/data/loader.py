@@ -51,6 +51,10 @@ class Indexed(ABC):
     def take(self, rows: Index, seed: EpochSeed | None = None) -> Any:
         """A `seed` is given in training, where samples may be augmented."""
 
+    def lengths(self, rows: Array) -> Array | None:
+        """Of samples whose work goes by their length, as that of texts does."""
+        return None
+
 
 class Loader:
     """Gives `size` samples at a time. With `full_only`, an epoch leaves out a shorter last batch.
@@ -153,7 +157,7 @@ class Loader:
         (rank, ranks), dealt = self.share, 0
         for batch in batches:
             if not batch.ready and not self.full_only:
-                yield _part(batch, self.share)
+                yield self._part(batch)
                 continue
             if dealt % ranks == rank:
                 yield batch
@@ -161,19 +165,31 @@ class Loader:
         if 0 < dealt % ranks <= rank:
             yield None
 
+    def _part(self, batch: RawBatch) -> RawBatch | None:
+        if batch.rows is None or not isinstance(self.data, Indexed):
+            samples = batch.content[_adjacent(len(batch.content), self.share)]
+            return RawBatch(samples) if samples else None
+        rows = row_numbers(batch.rows)
+        lengths = self.data.lengths(rows)
+        rows = rows[_adjacent(len(rows), self.share) if lengths is None else _balanced(lengths, self.share)]
+        return RawBatch(None, rows) if len(rows) else None
+
 
 def row_numbers(rows: Index) -> Array:
     return np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows
 
 
-def _part(batch: RawBatch, share: Share) -> RawBatch | None:
-    """Adjacent samples. The first ranks get one more where they do not come out even."""
-    samples = batch.content if batch.rows is None else row_numbers(batch.rows)
-    each, extra = divmod(len(samples), share.ranks)
-    start, end = (rank * each + min(rank, extra) for rank in (share.rank, share.rank + 1))
-    if start == end:
-        return None
-    return RawBatch(samples[start:end]) if batch.rows is None else RawBatch(None, samples[start:end])
+def _adjacent(count: int, share: Share) -> slice:
+    """The first ranks get one more where they do not come out even."""
+    each, extra = divmod(count, share.ranks)
+    return slice(*(rank * each + min(rank, extra) for rank in (share.rank, share.rank + 1)))
+
+
+def _balanced(lengths: Array, share: Share) -> Array:
+    """All ranks wait for the slowest. So the longest samples are dealt out first, to and fro."""
+    turns = np.arange(len(lengths)) % (2 * share.ranks)
+    takers = np.minimum(turns, 2 * share.ranks - 1 - turns)
+    return np.sort(np.argsort(-lengths, kind="stable")[takers == share.rank])
 
 
 def _announce_epoch(data: Any, number: int) -> None:

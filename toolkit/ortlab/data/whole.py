@@ -36,6 +36,10 @@ class Inputs(ABC):
     def take(self, rows: Index) -> Feeds:
         return self.read(rows)[0]
 
+    def lengths(self, rows: Array) -> Array | None:
+        """In characters, if the samples are texts."""
+        return None
+
     def check(self) -> None:  # noqa: B027
         """Raises for the first bad value, so that no run meets it after hours."""
 
@@ -128,6 +132,13 @@ class RawInputs(Inputs):
         target = target if aligned is given else aligned
         return self._encoder.clean(inputs, any_length=True), target
 
+    def lengths(self, rows: Array) -> Array | None:
+        if self._preparation.kind != "text":
+            return None
+        # A sample is a string, a pair of them or a list of words.
+        found = [[len("".join(sample)) for sample in column.pick(rows)] for column in self._columns]
+        return np.array(found).sum(0)  # type: ignore[no-any-return]
+
     def checksums(self) -> list[int]:
         return [column.checksum() for column in self._columns]
 
@@ -181,6 +192,9 @@ class WholeData(Indexed):
             return Example(self.inputs.read(rows, None, seed)[0], targets, weight)
         feeds, target = self.inputs.read(rows, targets[0], seed)
         return Example(feeds, [target], weight)
+
+    def lengths(self, rows: Array) -> Array | None:
+        return self.inputs.lengths(rows)
 
     def weights_of(self, rows: Index) -> Array | None:
         return None if self.sample_weight is None else self.sample_weight.take(rows)
