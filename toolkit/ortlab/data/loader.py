@@ -189,7 +189,8 @@ def _balanced(lengths: Array, share: Share) -> Array:
     """All ranks wait for the slowest. So the longest samples are dealt out first, to and fro."""
     turns = np.arange(len(lengths)) % (2 * share.ranks)
     takers = np.minimum(turns, 2 * share.ranks - 1 - turns)
-    return np.sort(np.argsort(-lengths, kind="stable")[takers == share.rank])
+    own: Array = np.argsort(-lengths, kind="stable")[takers == share.rank]
+    return np.sort(own)
 
 
 def _announce_epoch(data: Any, number: int) -> None:

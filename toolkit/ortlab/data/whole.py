@@ -137,7 +137,7 @@ class RawInputs(Inputs):
             return None
         # A sample is a string, a pair of them or a list of words.
         found = [[len("".join(sample)) for sample in column.pick(rows)] for column in self._columns]
-        return np.array(found).sum(0)  # type: ignore[no-any-return]
+        return np.array(found).sum(0)
 
     def checksums(self) -> list[int]:
         return [column.checksum() for column in self._columns]
