@@ -309,7 +309,11 @@ def test_a_head_and_adapters_in_either_order(notebook):
 
 def test_marks_typed_settings_patterns_and_a_narrow_page(notebook):
     bench = opened(notebook, "points(), epochs=10**7")
-    bench.enter("weight_decay", "0,01"), bench.enter("clip_norm", "5"), bench.enter("clip_norm", "off")
+    notebook.begin("time.sleep(1)")  # So the answer to 5 comes while the next value is being typed.
+    bench.enter("weight_decay", "0,01"), bench.enter("clip_norm", "5"), bench.field("clip_norm").fill("off")
+    expect(bench.find(".ortlab-picker code")).to_contain_text("clip_norm=5")
+    expect(bench.field("clip_norm")).to_have_value("off")
+    bench.field("clip_norm").press("Enter")
     for at, change in enumerate(
         [
             lambda: None,

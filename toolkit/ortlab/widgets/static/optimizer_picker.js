@@ -9,8 +9,12 @@ export default widget("ortlab-picker", ({ get, send, watch }) => {
   let [inputs, opened, patternsShown] = [new Map(), false, ""];
 
   function field(name, isSwitch) {
-    const onchange = ({ target }) => send("field", { name, text: isSwitch ? (target.checked ? "on" : "off") : target.value });
-    return h("input", { type: isSwitch ? "checkbox" : "text", spellcheck: "false", placeholder: name === "clip_norm" && "off", onchange });
+    const onchange = ({ target }) => {
+      delete target.dataset.unsent;
+      send("field", { name, text: isSwitch ? (target.checked ? "on" : "off") : target.value });
+    };
+    const oninput = ({ target }) => (target.dataset.unsent = "true"); // The answer to an earlier value must not replace this.
+    return h("input", { type: isSwitch ? "checkbox" : "text", spellcheck: "false", placeholder: name === "clip_norm" && "off", onchange, oninput, onblur: ({ target }) => delete target.dataset.unsent });
   }
 
   // A row for each pattern, and an empty one first, since the first match wins.
@@ -54,7 +58,7 @@ export default widget("ortlab-picker", ({ get, send, watch }) => {
     }
     for (const [name, text] of form.fields) {
       const [input, faulty] = [inputs.get(name), name in get("faults")];
-      const typing = input === focused() && input.dataset.shown === text && input.ariaInvalid !== "true";
+      const typing = input === focused() && (input.dataset.unsent || (input.dataset.shown === text && input.ariaInvalid !== "true"));
       if (input.type === "checkbox") input.checked = text === "on";
       else if (!faulty && !typing) input.value = text;
       input.dataset.shown = text;
