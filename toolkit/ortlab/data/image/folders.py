@@ -1,6 +1,5 @@
 """Finds pictures with their classes or masks, in the layouts that data sets come in. It opens none."""
 
-import itertools
 import os
 import re
 from collections.abc import Sequence
@@ -65,8 +64,10 @@ def pictures_in(folder: Path) -> list[str]:
 
 def may_hold_pictures(folder: Path) -> bool:
     """False only if a quick look has seen all the folders below it, and no picture."""
-    seen = list(itertools.islice(os.walk(folder), _QUICK_LOOK))
-    return len(seen) == _QUICK_LOOK or any(is_picture_name(name) for _, _, names in seen for name in names)
+    return any(
+        seen == _QUICK_LOOK or any(map(is_picture_name, names))
+        for seen, (_, _, names) in enumerate(os.walk(folder), 1)
+    )
 
 
 def is_picture_name(name: str) -> bool:
