@@ -10,11 +10,10 @@ export default widget("ortlab-picker", ({ get, send, watch }) => {
 
   function field(name, isSwitch) {
     const onchange = ({ target }) => {
-      delete target.dataset.unsent;
+      target.dataset.sent = target.value;
       send("field", { name, text: isSwitch ? (target.checked ? "on" : "off") : target.value });
     };
-    const oninput = ({ target }) => (target.dataset.unsent = "true"); // The answer to an earlier value must not replace this.
-    return h("input", { type: isSwitch ? "checkbox" : "text", spellcheck: "false", placeholder: name === "clip_norm" && "off", onchange, oninput, onblur: ({ target }) => delete target.dataset.unsent });
+    return h("input", { type: isSwitch ? "checkbox" : "text", spellcheck: "false", placeholder: name === "clip_norm" && "off", onchange });
   }
 
   // A row for each pattern, and an empty one first, since the first match wins.
@@ -58,9 +57,10 @@ export default widget("ortlab-picker", ({ get, send, watch }) => {
     }
     for (const [name, text] of form.fields) {
       const [input, faulty] = [inputs.get(name), name in get("faults")];
-      const typing = input === focused() && (input.dataset.unsent || (input.dataset.shown === text && input.ariaInvalid !== "true"));
+      const unsent = input.value !== input.dataset.sent; // The answer to an earlier value must not replace it.
+      const typing = input === focused() && (unsent || (input.dataset.shown === text && input.ariaInvalid !== "true"));
       if (input.type === "checkbox") input.checked = text === "on";
-      else if (!faulty && !typing) input.value = text;
+      else if (!faulty && !typing) input.value = input.dataset.sent = text;
       input.dataset.shown = text;
       input.setAttribute("aria-invalid", faulty);
     }
