@@ -38,7 +38,7 @@ plot.add(ortlab.History([2.0] * 100_000), "<b>other</b>")"""
 def test_running_a_cell_again_leaks_nothing(lab):
     counts = (
         "len(session.core.events._listeners), len(session.model.core.events._listeners), "
-        "sum(not isinstance(each, threading.Timer) for each in threading.enumerate()), "
+        "threads_after_timers(), "
         "len(_instances)"
     )
     with lab.notebook() as notebook:
@@ -46,7 +46,13 @@ def test_running_a_cell_again_leaks_nothing(lab):
             """from support import *
 import gc, threading, time, weakref
 from ipywidgets.widgets.widget import _instances
-session, made = ortlab.Session(mlp()), []"""
+session, made = ortlab.Session(mlp()), []
+
+def threads_after_timers():  # One that fires once is no leak. One that renews itself still counts.
+    for each in threading.enumerate():
+        if isinstance(each, threading.Timer):
+            each.join(5)
+    return threading.active_count()"""
         )
         shown = notebook.run(
             """bench = ortlab.widgets.Workbench(session, points())
