@@ -14,5 +14,6 @@ def register(load_presenter: Callable[[], Any]) -> None:
 
 
 def in_notebook() -> bool:
+    """Whether this is a Jupyter kernel, as under JupyterLab, Voilà, VS Code and Colab."""
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     return hasattr(shell, "kernel")

@@ -14,11 +14,6 @@ from IPython.core.getipython import get_ipython
 from ipywidgets.widgets import widget as widget_module
 
 
-def has_kernel() -> bool:
-    """Whether this is a Jupyter kernel, as under JupyterLab, Voilà, VS Code and Colab."""
-    return hasattr(get_ipython(), "kernel")
-
-
 def served_folder() -> Path | None:
     """The notebook's folder, if Voilà serves the page to visitors."""
     if not os.environ.get("SERVER_SOFTWARE", "").startswith("voila") and "VOILA_PREHEAT" not in os.environ:

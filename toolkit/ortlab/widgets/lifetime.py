@@ -10,6 +10,7 @@ from typing import Any
 
 import ipywidgets
 
+from ortlab.base.display import in_notebook
 from ortlab.widgets import front_end
 
 _CELLS: weakref.WeakKeyDictionary[Any, set[str | None]] = weakref.WeakKeyDictionary()
@@ -20,7 +21,7 @@ def shown(widget: Any) -> None:
     """Call when `widget`, or a box of the user's that holds some, is about to be displayed."""
     if hasattr(widget, "_wake"):
         widget._wake()
-    if front_end.has_kernel():
+    if in_notebook():
         _follow_cells()
         _CELLS.setdefault(widget, set()).add(front_end.cell_id())
 

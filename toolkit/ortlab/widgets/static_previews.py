@@ -13,6 +13,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from ortlab.base.display import in_notebook
 from ortlab.widgets import front_end, lifetime, throttle
 from ortlab.widgets.lifetime import parts_of
 
@@ -128,7 +129,7 @@ _ALBUMS: list[_Album] = []
 
 def watch_containers() -> None:
     """From now on, a box that holds ortlab's widgets gets a picture too."""
-    if not _ALBUMS and front_end.has_kernel():
+    if not _ALBUMS and in_notebook():
         _ALBUMS.append(_Album())
 
 
