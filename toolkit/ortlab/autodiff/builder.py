@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from ortlab.autodiff import codes, folding, rules
+from ortlab.autodiff import codes, empty, folding, rules
 from ortlab.autodiff.dims import Symbol, Symbols
 from ortlab.autodiff.shapes import Inference, Type
 from ortlab.autodiff.shortcuts import SHORTCUTS
@@ -114,6 +114,10 @@ class Builder:
     ) -> list[Value]:
         """Add a node as it is. An equal node that exists already is used again."""
         values = self._values(inputs)
+        if op in empty.SAFE_FORMS:
+            values, attributes = empty.SAFE_FORMS[op](self, values, attributes)
+        elif op in empty.SIZED_BY and empty.depend_on_data(values[empty.SIZED_BY[op]]):
+            self.symbols.after_selection = True
         known = folding.fold(op, values, attributes, self.symbols)
         if known is not None and known.dtype != object:
             return [self.constant(known)]

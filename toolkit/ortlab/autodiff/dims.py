@@ -18,6 +18,7 @@ class Symbol:
     factors: tuple["Symbol", ...] = ()
     coefficient: int = 1
     windows: "tuple[Symbol, int, int] | None" = None  # The arguments of `Symbols.windows`.
+    after_selection: bool = False
 
     def __repr__(self) -> str:
         return self.name
@@ -32,10 +33,12 @@ class Symbols:
 
     def __init__(self) -> None:
         self.by_name: dict[str, Symbol] = {}
+        # Set once the data has decided a size, as in `x[x > 0]`. Later sizes may then be 0.
+        self.after_selection = False
         self._derived: dict[object, Symbol] = {}
 
     def fresh(self) -> Symbol:
-        symbol = Symbol(f"d{len(self.by_name)}")
+        symbol = Symbol(f"d{len(self.by_name)}", after_selection=self.after_selection)
         self.by_name[symbol.name] = symbol
         return symbol
 
@@ -105,6 +108,14 @@ def _factors(sizes: Iterable[Size]) -> tuple[int, Counter[Symbol]]:
         else:
             number *= size
     return number, symbols
+
+
+def may_be_zero(size: Size) -> bool:
+    """An input's own sizes are not, since an empty batch is refused."""
+    if isinstance(size, int) or not size.after_selection:
+        return size == 0
+    parts = size.windows[:1] if size.windows else size.factors or size.broadcast_of
+    return not parts or any(map(may_be_zero, parts))
 
 
 def evaluate(size: Size, given: Mapping[Symbol, int]) -> int | None:

@@ -201,7 +201,12 @@ def has_unchecked_kernels(skeleton: ModelProto) -> bool:
 
 
 def runs_as_it_is(skeleton: ModelProto, any_floats: bool = False) -> bool:
-    nodes = (node for owner in walking.owners(skeleton) for node in owner.node)
+    nodes = [node for owner in walking.owners(skeleton) for node in owner.node]
+    if api.TRAINING_WHEEL and (  # It gets empty tensors wrong: see `autodiff/empty.py`.
+        any(node.op_type in ("NonZero", "Compress") for node in nodes)
+        or any(0 in tensor.dims and len(tensor.dims) > 1 for tensor in skeleton.graph.initializer)
+    ):
+        return False
     return writing.runs_as_it_is(skeleton, any_floats) and not any(map(has_faulty_kernel, nodes))
 
 

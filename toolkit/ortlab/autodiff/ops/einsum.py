@@ -1,8 +1,10 @@
 """Einsum, as transposes and matrix products."""
 
 import math
+from typing import Any
 
 from ortlab.autodiff.builder import Builder
+from ortlab.autodiff.empty import may_be_empty
 from ortlab.autodiff.rules import lowers
 from ortlab.autodiff.tensors import (
     along,
@@ -14,8 +16,10 @@ from ortlab.autodiff.values import Value
 Term = tuple[Value, list[str]]
 
 
-@lowers("Einsum")
-def einsum(g: Builder, *operands: Value, equation: str) -> Value:
+@lowers("Einsum", always=True)  # The training wheel's own kills the process when an operand is empty.
+def einsum(g: Builder, *operands: Value, equation: str) -> Any:
+    if not g.follows(*operands) and not any(map(may_be_empty, operands)):
+        return NotImplemented
     left, arrow, right = equation.replace(" ", "").partition("->")
     terms = [
         _without_repeats(g, x, _labels(text, x.rank))
