@@ -1,6 +1,7 @@
 """The runtime's kernels are the oracle for the forward pass, and their differences for the gradient."""
 
 import dataclasses
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -182,3 +183,18 @@ def test_the_guard_passes_each_form_and_refuses_it_when_it_is_off_by_a_hundredth
 def test_the_guard_ignores_what_a_kernel_gives_for_padding():
     model, feeds, _ = one_node("grouped")
     check_kernels(model, feeds | {"in5": np.int32([1, 4])})
+
+
+def test_threads_that_share_a_predictor_each_get_their_own_result(monkeypatch):
+    angles = np.float32(np.arange(300)[:, None] * np.geomspace(1, 0.01, D // 2))
+    monkeypatch.setitem(FORMS, "long", (grouped(np.cos(angles), np.sin(angles), length=300, do_rotary=1), 3))
+    model, feeds, _ = one_node("long")
+    predictor, alone = ortlab.Predictor(model, threads=1), in_runtime(model)
+
+    def wrong_calls(factor):
+        own = feeds | {name: feeds[name] * factor for name in ("in0", "in1")}
+        expected = alone(own)["out0"]
+        return sum(not np.allclose(predictor(own)["out0"], expected, atol=1e-5) for _ in range(100))
+
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(wrong_calls, [1, -1, 2, -2])) == [0] * 4

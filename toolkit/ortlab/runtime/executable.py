@@ -62,6 +62,8 @@ class Executable:
         self._takes_seed = any(entry.name == SEED for entry in model.graph.input)
         self._runtime_draws = "Dropout" in operators and not session  # Serving leaves the seed alone.
         self.draws = self._takes_seed or self._runtime_draws
+        # That kernel of the training wheel reads memory that it has freed, which another run may have taken.
+        self._turn = FairLock() if api.TRAINING_WHEEL and "GroupQueryAttention" in operators else None
         bindable = _bindable(self._session)
         if self._on_gpu and not (bindable or session):
             raise ModelError(
@@ -121,10 +123,13 @@ class Executable:
         if self._calls_python:
             run = functools.partial(_calling_python, run)
         try:
-            if not self._runtime_draws:
+            if self._runtime_draws:
+                with _SEEDED:
+                    return self._runner(functools.partial(_seeded, run, seed), feeds)
+            if self._turn is None:
                 return self._runner(run, feeds)
-            with _SEEDED:
-                return self._runner(functools.partial(_seeded, run, seed), feeds)
+            with self._turn:
+                return self._runner(run, feeds)
         except api.FAILURES as error:
             if self._calls_python:
                 python_ops.raise_failure()
