@@ -141,6 +141,17 @@ def test_an_int8_twin_is_scored_as_classify_answers(quick):
     assert found["accuracy"] == found["agreement"] == pytest.approx((full == small).mean())
 
 
+def test_an_int8_embedder_ranks_among_as_many_passages_as_its_twin(quick, tmp_path):
+    model = ortlab.load(encoder_folder(tmp_path / "model")).add_pooling("mean")
+    twin, texts = model.quantize(), list(reviews(32)[0])
+    pairs = texts[:16], texts[16:]
+    found = ortlab.compare({"float": model, "int8": twin}, pairs)
+    assert found["int8"]["loss"] == pytest.approx(found["float"]["loss"], rel=0.1)
+    full, small = (ortlab.Predictor(each)(pairs[0]) for each in (model, twin))
+    explained = 1 - np.square(small - full).sum() / np.square(full - full.mean(0)).sum()
+    assert found["int8"]["agreement"] == pytest.approx(explained, abs=1e-3) and explained < 1
+
+
 def test_classes_agree_by_name_and_not_by_column(quick):
     (x, y), model = points(), ortlab.load(mlp_graph())
     model.classes = ["a", "b", "c"]

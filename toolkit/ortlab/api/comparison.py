@@ -145,7 +145,10 @@ class _Entrant:
         if not self._is_causal and not input_batches.has_target(self.forward.encoder, data):
             self.classifies |= self.scores.output == "logits" or self.scores.form != "logits"
             return {}
-        results = Session(self.model).evaluate(data, 1 if self.scores.one_by_one else _BATCH)
+        session = Session(self.model)
+        if getattr(session.loss, "samples_meet", False):  # It ranks a batch, so all models need the same.
+            return session.evaluate(data, _BATCH)
+        results = session.evaluate(data, self.batch_size)
         self.classifies |= any(name.endswith("accuracy") for name in results)
         return results
 
