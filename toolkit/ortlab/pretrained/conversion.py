@@ -68,7 +68,7 @@ def _weight_files(source: Repository) -> list[str]:
         )
     else:
         advice = ""
-    raise FileError(f"The folder '{source.name}' holds no ONNX file and no {_WEIGHTS}.{advice}")
+    raise FileError(f"'{source.name}' holds no ONNX file and no {_WEIGHTS}.{advice}")
 
 
 def _export(source: Repository, config: dict[str, Any], weights: list[Path], folder: Path) -> None:
