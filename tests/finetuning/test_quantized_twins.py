@@ -104,6 +104,29 @@ def test_a_clip_that_was_folded_into_a_range_comes_back(low, high, name, form):
     assert np.linalg.norm(decoded - right) < 0.03 * np.linalg.norm(right)
 
 
+@pytest.mark.parametrize("form", [{"activation_type": OPERATORS["activation_type"]}, OPERATORS])
+@pytest.mark.parametrize("low", [-0.7316, 0])
+def test_a_range_that_may_have_been_a_clip_is_named_when_it_is_dropped(low, form):
+    text = """g (float[n, 8] x) => (float[n, 4] y) { ["fc"] h = MatMul(x, w)
+        act = Clip(h, low, high)  ["y"] y = MatMul(act, v) }"""
+    source = graph(text, 17, w=normal(8, 8), v=normal(8, 4), low=np.float32(low), high=np.float32(1.2873))
+    with pytest.warns(UserWarning, match="whether a Clip followed 'fc"):
+        ortlab.load(quantized(source, {"x": normal(64, 8) * 2}, **form), dequantize=True)
+
+
+@pytest.mark.parametrize("form", [{"activation_type": OPERATORS["activation_type"]}, OPERATORS])
+@pytest.mark.parametrize("activation", [nn.ReLU6(), nn.Hardtanh(), nn.Hardtanh(-2, 4), nn.ReLU()], ids=str)
+def test_the_activations_of_a_torch_export_come_back(activation, form):
+    torch.manual_seed(0)
+    module, x = (
+        nn.Sequential(nn.Conv2d(3, 8, 1), activation, nn.Conv2d(8, 4, 1)),
+        torch.randn(16, 3, 4, 4) * 20,
+    )
+    decoded = ortlab.load(quantized(export(module, (x,)), {"in0": x.numpy()}, **form), dequantize=True)
+    with torch.no_grad():
+        assert (ortlab.Predictor(decoded)(x) - module(x)).norm() < 0.03 * module(x).norm()
+
+
 def test_codes_in_a_layout_of_their_own_are_not_read_as_plain_rows():
     text = """g (float[n, 32] x) => (float[n, 4] y) {
         y = com.microsoft.MatMulNBits<K=32, N=4, bits=4, block_size=32, weight_prepacked=1>(x, w, s) }"""

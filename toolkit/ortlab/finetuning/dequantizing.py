@@ -8,7 +8,7 @@ from onnx import ModelProto, NodeProto, TensorProto, helper
 from ortlab.analysis.quantization import Encoding, Quantization, attributes_of, float_name, input_at
 from ortlab.autodiff import quantized_ops
 from ortlab.autodiff.quantized_ops import QUANTIZED
-from ortlab.base.errors import ModelError
+from ortlab.base.errors import ModelError, listing, warn
 from ortlab.finetuning.adapters import BESIDE
 from ortlab.graph import editing, walking
 from ortlab.graph.external import External
@@ -80,6 +80,7 @@ class _Rewriter:
         self._decoded: dict[Encoding, str] = {}
         self._made_by: dict[str, str] = {}
         self._dropped: set[str] = set()
+        self._doubtful: list[str] = []  # Nodes whose range is dropped, though it may have been a Clip's.
         # Adapters have learned with the ranges in place, and may rely on them.
         self._tuned = any(e.key == BESIDE for node in opened.skeleton.graph.node for e in node.metadata_props)
         # Tables whose rows are picked first, and decoded afterwards.
@@ -95,6 +96,12 @@ class _Rewriter:
         for node in self._opened.skeleton.graph.node:
             if self._dropped.isdisjoint(node.output):
                 self._rewrite(node)
+        if self._doubtful:
+            warn(
+                f"The file does not say whether a Clip followed {listing(self._doubtful, 3)}. The limits of "
+                "the range there are not round, so they were taken for calibration and dropped. If the "
+                "float model clips there, open the file without dequantize=True."
+            )
         graph = self._editor.graph
         del graph.node[:], graph.value_info[:]
         model = self._editor.finish()
@@ -246,15 +253,19 @@ class _Rewriter:
         low, high = ((int(end) - int(offset.item())) * float(step.item()) for end in ends)
         if self._tuned:
             return low, high
-        # The value took over the name of the dropped node's output.
-        name = output if node.op_type in QUANTIZED else value
         maker = node if node.op_type in QUANTIZED else self._source.producer(value)
         if maker is None:  # No quantizer drops the node that reads an input.
             return None, None
-        label = maker.name.removesuffix("_quant")
-        if label.startswith("/") and name.startswith(f"{label}_output_"):
+        # Before a QuantizeLinear, the value took over the name of the dropped node's output. A quantized
+        # operator keeps its own output's name, which therefore tells nothing.
+        name = "" if maker is node else value
+        if maker.name and name.startswith((f"{maker.name}_output_", f"{maker.name}:")):
             return (0.0, None) if low == 0 else (None, None)
-        return _folded_range(low, high, float(step.item()), "clip" in name.rpartition("/")[2].lower())
+        last = (name or output).rpartition("/")[2].lower()
+        kept = _folded_range(low, high, float(step.item()), "clip" in last)
+        if kept[1] is None and "relu" not in last:
+            self._doubtful.append(walking.label(maker))
+        return kept
 
     def _alias(self, name: str, value: str) -> None:
         value = self._same.get(value, value)
