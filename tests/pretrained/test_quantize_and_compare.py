@@ -4,6 +4,7 @@ import logging
 
 import numpy as np
 import onnx
+import onnxruntime
 import pandas as pd
 import pytest
 from onnx import TensorProto
@@ -176,3 +177,39 @@ def test_language_models_agree_token_by_token(tmp_path, quick):
     }
     found = ortlab.compare(models, ["the cat sat on a", "the"])
     assert found["dog"]["agreement"] == pytest.approx(5 / 6) and found["dog"]["loss"] > 0
+
+
+def test_a_table_with_gaps_calibrates():
+    x = pd.DataFrame({"age": np.where(np.arange(64) % 3, normal(64), np.nan), "fare": normal(64, seed=1)})
+    model = ortlab.from_table((x, normal(64)))
+    full, small = (ortlab.Predictor(each)(x) for each in (model, model.quantize(x)))
+    assert np.linalg.norm(small - full) < 0.05 * np.linalg.norm(full)
+
+
+def test_a_calibrated_file_with_a_table_and_a_gemm_opens_in_a_plain_session(tmp_path):
+    text = """g (int64[n] ids) => (float[n, 3] y) { e = Gather(table, ids)  y = Gemm<transB=1>(e, w, b) }"""
+    source, ids = graph(text, 21, table=normal(1024, 16), w=normal(3, 16), b=normal(3)), np.arange(64)
+    ortlab.load(source).quantize(ids).save(tmp_path / "int8.onnx")
+    saved, (right,) = onnx.load(tmp_path / "int8.onnx"), run_plain(source, ids=ids)
+    (found,) = onnxruntime.InferenceSession(saved.SerializeToString()).run(None, {"ids": ids})
+    assert np.linalg.norm(found - right) < 0.05 * np.linalg.norm(right)
+    assert [each.data_type for each in saved.graph.initializer if len(each.dims) == 2].count(
+        TensorProto.FLOAT
+    ) == 0
+
+
+def test_a_predictor_opens_a_decoded_weight_that_is_transposed_without_perm():
+    text = """g (float[n, 16] x) => (float[n, 3] y) {
+        w = DequantizeLinear<axis=0>(codes, scales, zeros)  t = Transpose(w)  y = MatMul(x, t) }"""
+    codes, scales, x = np.int8(normal(3, 16) * 20), np.float32([1, 2, 3]), normal(4, 16)
+    source = graph(text, codes=codes, scales=scales, zeros=np.zeros(3, np.int8))
+    np.testing.assert_allclose(ortlab.Predictor(source)(x), x @ codes.T * scales, rtol=1e-4)
+
+
+@pytest.mark.parametrize("number", range(1, 8))
+def test_a_restated_file_may_hold_names_like_those_that_restating_makes_up(number):
+    text = f"""g (float[n, 4] x) => (float[n, 4] y) {{
+        a = Tanh(x)  b = MatMul(a, w)  c = Sin(b)  d = MatMul(c, "ortlab~{number}")  y = Add(d, a) }}"""
+    source, x = graph(text, w=normal(4, 4), **{f"ortlab~{number}": normal(4, 4, seed=1)}), normal(5, 4)
+    (right,) = run_plain(source, x=x)
+    assert ortlab.Session(ortlab.load(source), "mse").step(x, right + 2) == pytest.approx(4)

@@ -52,6 +52,7 @@ class Builder:
         # For a decoded weight, what decodes it anew once a given value exists.
         self.decoders: dict[Value, Callable[[Value], Value]] = {}
         self.depth = 0
+        self.prefix = "ortlab~"  # Of the names that it makes up. No input's name may look like those.
         self.symbols = Symbols()
         self._inference = Inference(self.symbols)
         self._made: dict[Hashable, list[Value]] = {}
@@ -71,7 +72,7 @@ class Builder:
         shape: Any = kind.shape
         if shape is not None and None in shape:
             shape = [self.symbols.fresh() if size is None else size for size in shape]
-        name, shape = name or f"ortlab~{self._count}", None if shape is None else tuple(shape)
+        name, shape = name or f"{self.prefix}{self._count}", None if shape is None else tuple(shape)
         return Value(self, name, kind.dtype, shape, None, active, None, kind.container)
 
     def constant(self, array: Array) -> Value:

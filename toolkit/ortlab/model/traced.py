@@ -38,6 +38,10 @@ class Traced:
     ) -> None:
         g = self.g = Recorder(target or STANDARD)
         g.tuned, self.batch = tuned, g.symbols.fresh()
+        taken = [entry.name for entry in (*skeleton.graph.input, *skeleton.graph.output)]
+        taken += [*contents.unread, *(tensor.initializer for tensor in contents.tensors)]
+        while any(name.startswith(g.prefix) for name in taken):  # A file that ortlab has restated.
+            g.prefix += "~"
         if target and target.seeded:
             g.seed = g.value(Type(INT, (2,)), SEED)
         self.inputs: dict[str, Value] = {}

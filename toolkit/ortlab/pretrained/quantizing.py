@@ -66,8 +66,12 @@ def quantize(model: ModelState, data: Any) -> Contents:
         graph = _quantized(graph, chosen, None)
         _store_filters_as_integers(graph)
     else:
-        graph = _quantized(graph, [*layers, *_between_convolutions(graph, layers)], batches)
+        # Tables first: after calibration that pass fails, or leaves a form that aborts ONNX Runtime 1.19.
+        chosen = [*layers, *_between_convolutions(graph, layers)]
         graph = _quantized(graph, tables, None)
+        for node in graph.graph.node:  # The next pass may want the same name for a node of its own.
+            node.name += "_rows" if node.op_type == "DequantizeLinear" else ""
+        graph = _quantized(graph, chosen, batches)
     editing.replace(graph.metadata_props, skeleton.metadata_props)
     editing.replace(graph.graph.input, _declared(graph.graph.input, inputs_of(skeleton.graph)))
     editing.replace(graph.graph.output, _declared(graph.graph.output, skeleton.graph.output))

@@ -82,11 +82,11 @@ class Executable:
 
         `source` is the model's bytes or path. `graph` is the same model, with or without its weights.
         """
-        place, operators = Device.named(device), _operators(graph)
-        # Fused into a pool, a Pad's zeros would no longer count in the mean or the maximum.
-        skipped = ["Pad_Fusion"] if "Pad" in operators and not operators.isdisjoint(_POOLS) else []
+        place = Device.named(device)
         try:
-            session = place.open(source, api.options(graph, threads, for_serving=True), skipped)
+            session = place.open(
+                source, api.options(graph, threads, for_serving=True), _unsafe_rewrites(graph)
+            )
         except api.FAILURES as error:
             raise api.load_error(graph, error) from error
         served = cls(graph, device=place, session=session)
@@ -275,6 +275,22 @@ def shared(graph: bytes) -> Executable:
 
 def _operators(model: ModelProto) -> set[str]:
     return {node.op_type for owner in walking.owners(model) for node in owner.node}
+
+
+def _unsafe_rewrites(model: ModelProto) -> list[str]:
+    """Those of the runtime's optimizer that would spoil this graph."""
+    operators, unsafe = _operators(model), []
+    if "Pad" in operators and not operators.isdisjoint(_POOLS):
+        unsafe.append(
+            "Pad_Fusion"
+        )  # In a pool, a Pad's zeros would no longer count in the mean or the maximum.
+    if api.TRAINING_WHEEL and "DequantizeLinear" in operators:
+        nodes = (node for owner in walking.owners(model) for node in owner.node)
+        if any(
+            node.op_type == "Transpose" and not node.attribute for node in nodes
+        ):  # It aborts without `perm`.
+            unsafe += ["TransposeOptimizer", "TransposeOptimizer_CPUExecutionProvider"]
+    return unsafe
 
 
 def _bindable(session: Any) -> bool:

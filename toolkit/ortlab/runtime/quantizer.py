@@ -50,14 +50,19 @@ def quantized(
 
         source, target = folder / "float.onnx", folder / "int8.onnx"
         onnx.save(model, source)
+        layers = [*layers, *(f"{name}_MatMul" for name in layers)]  # Its dynamic form takes each Gemm apart.
         # x86 processors without VNNI add two products in 16 bits, which overflows unless weights have 7.
         options: dict[str, Any] = {"per_channel": True, "reduce_range": True, "nodes_to_quantize": layers}
         if batches is None:
-            options["nodes_to_quantize"] = [*layers, *(f"{name}_MatMul" for name in layers)]  # Of a Gemm.
             extra = {"DefaultTensorType": onnx.TensorProto.FLOAT}
             quantization.quantize_dynamic(source, target, extra_options=extra, **options)
         else:
             options |= {"activation_type": quantization.QuantType.QUInt8, "extra_options": _STATIC}
+            # It calibrates every node of these types. Among all types, some see a table's gaps as NaN.
+            chosen = set(layers)
+            options["op_types_to_quantize"] = [
+                node.op_type for node in model.graph.node if node.name in chosen
+            ]
             quantization.quantize_static(source, target, _Reader(batches), **options)
         return onnx.load(target)
 
