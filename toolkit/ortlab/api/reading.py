@@ -67,7 +67,7 @@ def read_data(
         decimal: "." or ",", for a file whose numbers could be read in two ways.
         sheet: The name of a workbook's sheet. By default the largest.
         scale: Whether the model gets nodes that standardize a table's columns. By default it does if it is
-            untrained and their sizes are far from 1.
+            untrained and their sizes are far from 1. So does a new head, for a numeric target.
         text: For a model of texts, the column that holds them, or two columns for pairs. By default the only
             one with sentences.
         resize: "crop" scales an image and keeps its middle. "stretch" keeps all of it. This and the next two
@@ -111,14 +111,14 @@ def read_data(
     options = photos.PhotoOptions(resize, normalize, size, augment)
     if model and isinstance(source, Table) and photos.picture_columns(model.core, source):
         folder = files.as_path(path).parent if isinstance(path, str | os.PathLike) else Path()
-        return photos.read_table(model.core, source, folder, target, holdout, seed, options)
+        return photos.read_table(model.core, source, folder, target, holdout, seed, options, scale)
     if augment and not isinstance(source, Path):
         raise UsageError("augment= is for a folder of images, or for a table of their file names.")
     if isinstance(source, Table):
         if model is None:
             return tables.read_as_it_is(source, target, columns, holdout, seed)
         if isinstance(preparation, TextPreparation):
-            return texts.read_table(model.core, preparation, source, target, text, holdout, seed)
+            return texts.read_table(model.core, preparation, source, target, text, holdout, seed, scale)
         return tables.read_for(model.core, source, target, columns, holdout, seed, scale)
     if model is None:
         raise UsageError("Arrays and images take their shapes from a model. Give it: read_data(data, model).")

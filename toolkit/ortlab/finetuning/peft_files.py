@@ -1,7 +1,7 @@
 """Adapters in PEFT's format: `adapter_config.json` and `adapter_model.safetensors`.
 
-What PEFT has no place for goes into the metadata of the second file: the model's record, and how its head
-was made.
+What PEFT has no place for goes into the metadata of the second file: the model's record, how its head
+was made, and the units that it standardizes.
 """
 
 import dataclasses
@@ -22,7 +22,8 @@ from ortlab.base.arrays import numbers
 from ortlab.base.errors import FileError, ModelError, UsageError, listing, warn
 from ortlab.base.json_files import read_object
 from ortlab.data.preprocessor import Preprocessor
-from ortlab.finetuning import adapters, torch_modules
+from ortlab.finetuning import adapters, scaling, torch_modules
+from ortlab.finetuning.scaling import Units
 from ortlab.graph import metadata, walking
 from ortlab.graph.signature import Array
 from ortlab.model.contents import Contents
@@ -30,7 +31,7 @@ from ortlab.model.state import ModelState
 
 # Keys in a graph's metadata: the steps that made its head, and how the loaded adapter was laid out.
 GRAFTS, LOADED = "ortlab.grafts", "ortlab.loaded_adapter"
-_RECORD, _COUNTER = "ortlab.preprocessor", "num_batches_tracked"
+_RECORD, _UNITS, _COUNTER = "ortlab.preprocessor", "ortlab.units", "num_batches_tracked"
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _PREFIX = "base_model.model."
 _FLOATS = {
@@ -58,6 +59,7 @@ class AdapterFolder(NamedTuple):
     grafts: list[dict[str, Any]]
     record: Preprocessor
     is_ours: bool
+    units: list[dict[str, Units]]  # Of the inputs and of the outputs, or empty.
 
     def record_over(self, own: Preprocessor) -> Preprocessor:
         """A model's record, with each part that the adapter has in place of the model's."""
@@ -75,7 +77,15 @@ def read(folder: files.PathLike) -> AdapterFolder:
     what = f"The metadata of '{home / WEIGHTS}'"
     parts = {name: str(text) for name, text in _parsed(notes.get(_RECORD, ""), dict, what).items()}
     grafts = _parsed(notes.get(GRAFTS, ""), list, what)
-    return AdapterFolder(home, config, arrays, grafts, Preprocessor.parse(parts), _RECORD in notes)
+    units = _units(_parsed(notes.get(_UNITS, ""), list, what), what)
+    return AdapterFolder(home, config, arrays, grafts, Preprocessor.parse(parts), _RECORD in notes, units)
+
+
+def _units(sides: list[Any], what: str) -> list[dict[str, Units]]:
+    try:
+        return [{name: Units(*np.array(pair, np.float64)) for name, pair in side.items()} for side in sides]
+    except (AttributeError, TypeError, ValueError):
+        raise FileError(f"{what} is damaged: '{_UNITS}' must hold means and deviations.") from None
 
 
 def save(model: ModelState, folder: files.PathLike) -> None:
@@ -102,6 +112,9 @@ def save(model: ModelState, folder: files.PathLike) -> None:
             _RECORD: json.dumps(model.preprocessor.as_json()),
             GRAFTS: json.dumps(grafts_of(contents.without_weights)),
         }
+        if any(sides := scaling.units_of(contents)):
+            lists = [{name: np.array(units).tolist() for name, units in side.items()} for side in sides]
+            notes[_UNITS] = json.dumps(lists)
         left_out = model.in_layer_order(model.trainable.difference(keys, adapters.thin(contents)))
     if left_out:
         warn(f"{listing(left_out)} can learn too, but no adapter file holds them. model.save keeps them.")

@@ -29,6 +29,21 @@ def is_scaled(contents: Contents) -> bool:
     return any(node.name.startswith(f"/{_SCOPE}/") for node in contents.without_weights.graph.node)
 
 
+def units_of(contents: Contents) -> tuple[dict[str, Units], dict[str, Units]]:
+    """What `rescaled` was given for this graph: the units of its inputs, and those of its outputs."""
+    own = [node for node in contents.without_weights.graph.node if node.name.startswith(f"/{_SCOPE}/")]
+    stored = {tensor.initializer: tensor for tensor in contents.tensors}
+    makers, inputs, outputs = {node.output[0]: node for node in own}, {}, {}
+    for second in own:
+        if (first := makers.get(second.input[0])) and all(n.input[1] in stored for n in (first, second)):
+            arrays = [stored[node.input[1]].array for node in (first, second)]
+            if second.op_type == "Div":
+                inputs[first.input[0]] = Units(*arrays)
+            else:
+                outputs[second.output[0]] = Units(*reversed(arrays))
+    return inputs, outputs
+
+
 def subtracted_from(contents: Contents, name: str) -> Array | None:
     """The constant that a graph takes away from an input first, which is that input's mean."""
     stored = {tensor.initializer: tensor for tensor in contents.tensors if tensor.kind == "constant"}
@@ -77,6 +92,12 @@ def looks_untrained(contents: Contents, new_head: Collection[str]) -> bool:
     if new_head and 0 < sum(each.size for each in matrices) < _TELLING:
         return False  # A new head has no skill that would show the training of so few weights.
     return bool(np.all([_fits_uniform_draws(each) for each in matrices] or [[True]], axis=0).any())
+
+
+def is_as_drawn(contents: Contents, head: Collection[str]) -> bool:
+    """Whether there is a new head, and training has pushed none of its weights past their bound."""
+    matrices = [each.array for each in contents.tensors if each.name in head and len(each.shape) > 1]
+    return bool(matrices) and all(_fits_uniform_draws(each)[2] for each in matrices)
 
 
 def _fits_uniform_draws(matrix: Array) -> list[bool]:

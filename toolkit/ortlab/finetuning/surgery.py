@@ -12,7 +12,7 @@ from ortlab.base import files
 from ortlab.base.errors import FileError, UsageError, listing, real_number, suggestion, warn, whole_number
 from ortlab.base.locking import Uninterrupted
 from ortlab.data.text import TextPreparation
-from ortlab.finetuning import adapters, class_names, peft_files, peft_fitting
+from ortlab.finetuning import adapters, class_names, peft_files, peft_fitting, scaling
 from ortlab.finetuning.graft import Graft, with_pooling
 from ortlab.finetuning.new_head import new_head
 from ortlab.finetuning.peft_files import AdapterFolder
@@ -137,7 +137,7 @@ def load_adapter(model: ModelState, folder: files.PathLike) -> None:
 
 
 def _fitted(contents: Contents, stored: AdapterFolder, steps: list[dict[str, Any]]) -> tuple[Contents, Fit]:
-    """The graph with the heads and the separate tables that an adapter needs, and what goes where."""
+    """The graph with the heads, units and separate tables that an adapter needs, and what goes where."""
     for step in steps:
         match step:
             case {"classes": int(count), "output": str() | None as output, "pool": bool(pool)} if (
@@ -148,6 +148,12 @@ def _fitted(contents: Contents, stored: AdapterFolder, steps: list[dict[str, Any
                 contents = _commit(with_pooling(contents, mode, normalize), step)
             case _:
                 raise FileError(f"The adapter in '{stored.home}' describes its head as {step!r:.80}.")
+    if stored.units:
+        graph = contents.without_weights.graph
+        ports = [{port.name for port in side} for side in (graph.input, graph.output)]
+        if len(stored.units) != 2 or not all(map(set.issuperset, ports, stored.units)):
+            raise FileError(f"The adapter in '{stored.home}' scales inputs or outputs that this model lacks.")
+        contents = scaling.rescaled(contents, *stored.units)
     contents = peft_fitting.untied_for(contents, stored)
     return contents, Fit(contents, stored)
 

@@ -59,6 +59,9 @@ class Scores(NamedTuple):
         one_by_one = any(node.op in _DYNAMIC for node in contents.uses.nodes)
         return cls(output, form, labels.classes_of(traced.g, traced.outputs, output, value), one_by_one)
 
+    def are_features(self, record: Preprocessor) -> bool:
+        return self.output in _FEATURES and self.output not in record.classes
+
     def read(self, result: Any) -> tuple[Array, list[Any] | None]:
         """The output among a call's results, and the graph's own labels."""
         values = result[self.output] if isinstance(result, Mapping) else result
@@ -90,7 +93,7 @@ def classify(caller: Caller, scores: Scores, raw: Any, top: int | None) -> list[
     record, preparation = caller.encoder.preprocessor, caller.encoder.preparation_for(raw)
     if scores.hidden:
         raise ModelError("The model gives only its best class, and no scores. Call the predictor itself.")
-    if scores.output in _FEATURES and scores.output not in record.classes:
+    if scores.are_features(record):
         raise ModelError(
             f"The model's output '{scores.output}' holds features, and no classes. Call the predictor "
             "itself, or give the model classes with replace_head, and train it."

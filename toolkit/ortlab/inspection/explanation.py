@@ -81,6 +81,8 @@ def explain(trainer: Trainer, sample: Any, label: str | int | None) -> Explanati
     model, record = trainer.model, trainer.model.preprocessor
     with model.lock:  # One set of weights for all parts, also during a background run.
         forward, scores = trainer.forward, Scores.of(model.contents, record)
+        if scores.are_features(record):
+            raise ModelError(f"explain needs a prediction, and the output '{scores.output}' holds features.")
         parts = parts_of(sample, model, forward.encoder)
         every, size = list(range(-1, len(parts.names))), 1 if scores.one_by_one else _BATCH
         batches = (every[at : at + size] for at in range(0, len(every), size))

@@ -80,6 +80,7 @@ def read_table(
     holdout: float,
     seed: int,
     options: PhotoOptions,
+    scale: bool | None,
 ) -> Parts:
     """A column of file names, relative to the table's `folder`. Another such column holds the masks."""
     names, interface = picture_columns(model, table), tables.interface_of(model)
@@ -103,7 +104,7 @@ def read_table(
     def reader(table: Table, allowed: list[str], kept: Array) -> tuple[list[str], Callable[[Array], Any]]:
         return own, _photos(paths_in(table, own[0]), kept, model, options)
 
-    return tables.read_for(model, table, target, None, holdout, seed, None, reader)
+    return tables.read_for(model, table, target, None, holdout, seed, scale, reader)
 
 
 def _with_masks_folder(folder: Path, target: Any) -> tuple[Path, Path | None]:

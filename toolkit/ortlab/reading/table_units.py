@@ -1,4 +1,4 @@
-"""Decides whether a user's own network gets a table's columns standardized."""
+"""Decides whether a user's own network gets a table's columns standardized, and a new head its target."""
 
 from dataclasses import replace
 
@@ -23,7 +23,7 @@ _TRIED_ROWS = 256
 
 def decide(
     model: ModelState,
-    matched: Matched,
+    matched: Matched | None,
     kept: Array,
     labels: Array,
     target: TargetInfo | None,
@@ -33,6 +33,7 @@ def decide(
     """Scales the graph where that is needed and safe, and returns `target` with its spread.
 
     The model `is_new` if it has not learned from any table yet, so that its scaling can still be replaced.
+    A model of texts or pictures has no columns `matched`.
     """
     if scaling.is_scaled(model.contents) and not is_new:
         if scale is False:
@@ -45,11 +46,12 @@ def decide(
         target = target and replace(target, spread=())
     if scale is False:
         return target
-    contents = model.contents
-    ports = [port for port in matched.ports if port.dtype in FLOATS]
-    ports = [port for port in ports if scale or scaling.reaches_layers_as_it_is(contents.uses, port.name)]
-    inputs = {port.name: _units(matched.values[port.name], kept, port) for port in ports}
-    odd = _oddly_sized(matched, inputs, kept)
+    contents, inputs, odd = model.contents, {}, []
+    if matched:
+        ports = [port for port in matched.ports if port.dtype in FLOATS]
+        ports = [port for port in ports if scale or scaling.reaches_layers_as_it_is(contents.uses, port.name)]
+        inputs = {port.name: _units(matched.values[port.name], kept, port) for port in ports}
+        odd = _oddly_sized(matched, inputs, kept)
     output, outputs = (
         Interface.of(contents.without_weights.graph, contents.types, model.preprocessor).output,
         {},
@@ -64,20 +66,24 @@ def decide(
     what = listing([*odd, *(target.columns if target and outputs else ())], 4)
     if not (
         scaling.looks_untrained(contents, model.head) and not _has_skill(model, matched, kept, labels, output)
+        if matched
+        else scaling.is_as_drawn(contents, model.head)
     ):
         outputs = {}  # What it has learned to predict keeps its units.
         if not scale:
+            advice = "If it is new, give scale=True" if matched else "For a new head, call replace_head first"
             warn(
                 f"The values of {what} are far from the size of 1, but are not scaled, since the model seems "
-                "to have been trained. If it is new, give scale=True. scale=False ends this warning."
+                f"to have been trained. {advice}. scale=False ends this warning."
             )
             return target
     inputs = inputs if odd or scale else {}
     _adopt(model, inputs, outputs)
     if not scale:
         warn(
-            f"The values of {what} are far from the size of 1, and the model is untrained. So it now scales "
-            "them to mean 0 and deviation 1 itself, also in the saved file. scale=False prevents that."
+            f"The values of {what} are far from the size of 1, and the {'model' if matched else 'head'} is "
+            "untrained. So it now scales them to mean 0 and deviation 1 itself, also in the saved file. "
+            "scale=False prevents that."
         )
     return replace(target, spread=tuple(outputs[output].std.tolist())) if target and outputs else target
 

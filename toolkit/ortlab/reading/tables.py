@@ -93,6 +93,8 @@ def read_for(
         decided = _decided_target(found, labels[rows[0]], interface)
         if reader is not None:
             names, take = reader(table, names, rows[0])
+            if is_first or scale is not None:
+                decided = table_units.decide(model, None, rows[0], labels, decided, scale, draft.was_new)
         elif isinstance(record.preparation, TablePreparation):
             names, take = _by_record(table, record.preparation)
         else:

@@ -32,6 +32,7 @@ def read_table(
     text: Any,
     holdout: float,
     seed: int,
+    scale: bool | None,
 ) -> Parts:
     """A language model's texts are their own target, and an embedder's pairs each other's."""
     is_paired = "sentence_embedding" in model.outputs and isinstance(text, list | tuple) and len(text) == 2
@@ -61,7 +62,7 @@ def read_table(
         texts = read_texts(table, names)
         return names, lambda rows: texts[rows].tolist()
 
-    return tables.read_for(model, table, target, None, holdout, seed, None, reader)
+    return tables.read_for(model, table, target, None, holdout, seed, scale, reader)
 
 
 def _parts(inputs: Array, target: Array | None, names: list[str], holdout: float, seed: int) -> Parts:
