@@ -301,3 +301,9 @@ def test_a_tagger_learns_and_names_each_word(tagger):
         ("Bobby", 0, "B-PER"),
         ("Rome", 15, "B-LOC"),
     ]
+
+
+def test_a_language_model_is_validated_on_plain_texts(tmp_path):
+    session = ortlab.Session(ortlab.load(language_folder(tmp_path)))
+    history = session.fit(["the cat sat", "a dog ran"], ["the dog sat"])
+    assert history.epochs[-1]["val_loss"] == pytest.approx(session.evaluate(["the dog sat"])["loss"])

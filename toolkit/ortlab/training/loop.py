@@ -16,6 +16,7 @@ from ortlab.base.errors import (
 from ortlab.base.locking import Uninterrupted
 from ortlab.base.resource_errors import guarded
 from ortlab.data.datasets import is_dataset
+from ortlab.data.text import TextPreparation
 from ortlab.runtime.running import Abandoned, own_stopper
 from ortlab.step.objective import Batch
 from ortlab.step.reducing import has_labels
@@ -39,7 +40,9 @@ class Loop:
         data, epochs, batch_size, shuffle = (
             run.arguments[key] for key in ("data", "epochs", "batch_size", "shuffle")
         )
-        _refuse_bare_target(run.arguments["validation"])
+        preparation = trainer.model.preprocessor.preparation
+        if not (isinstance(preparation, TextPreparation) and preparation.causal):  # Its texts need no target.
+            _refuse_bare_target(run.arguments["validation"])
         self._epochs = epochs
         if isinstance(data, Iterator) and epochs > 1:
             raise DataError(
