@@ -213,3 +213,17 @@ def test_a_restated_file_may_hold_names_like_those_that_restating_makes_up(numbe
     source, x = graph(text, w=normal(4, 4), **{f"ortlab~{number}": normal(4, 4, seed=1)}), normal(5, 4)
     (right,) = run_plain(source, x=x)
     assert ortlab.Session(ortlab.load(source), "mse").step(x, right + 2) == pytest.approx(4)
+
+
+@pytest.mark.parametrize("data", [None, normal(32, 16)], ids=["dynamic", "static"])
+def test_a_vocabulary_sized_matrix_is_rounded_by_column_and_stays_a_known_layer(data, tmp_path):
+    text = "g (float[n, 16] x) => (float[n, 9000] y) { h = MatMul(x, w)  y = MatMul(h, words) }"
+    words = normal(16, 9000) * np.geomspace(1, 1000, 9000, dtype=np.float32)
+    source, x = graph(text, w=normal(16, 16), words=words), normal(32, 16)
+    twin = ortlab.load(source).quantize(data)
+    twin.save(tmp_path / "int8.onnx")
+    (right,), (found,) = run_plain(source, x=x), run_plain(onnx.load(tmp_path / "int8.onnx"), x=x)
+    assert (np.linalg.norm(found - right, axis=0) < 0.06 * np.linalg.norm(right, axis=0)).all()
+    assert (tmp_path / "int8.onnx").stat().st_size < 0.4 * words.nbytes
+    assert (np.abs(twin.parameters["words"].value - words) <= np.abs(words).max(0) / 125).all()
+    assert ortlab.Session(twin.add_lora("words"), "mse").step(x, found + 2) == pytest.approx(4, rel=0.01)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
-from onnx import ModelProto, NodeProto, ValueInfoProto, helper, numpy_helper
+from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from ortlab.base.errors import DataError, ModelError
 from ortlab.finetuning import surgery
@@ -26,6 +26,9 @@ _LAYERS = ("MatMul", "Gemm", "Conv")
 # Between convolutions these run on integers too. Elsewhere they would round masks and residual streams.
 _BETWEEN_CONVOLUTIONS = ("Relu", "Clip", "Add", "Concat", "MaxPool", "AveragePool", "GlobalAveragePool")
 _SMALLEST_TABLE = 2**14  # Elements. Rounding a small table, such as one of token types, saves nothing.
+_WIDEST = (
+    8192  # Columns. The training wheel's quantizer takes time by their square: minutes for a vocabulary.
+)
 
 
 def quantize(model: ModelState, data: Any) -> Contents:
@@ -61,6 +64,8 @@ def quantize(model: ModelState, data: Any) -> Contents:
         raise ModelError(
             "There is nothing to quantize: the model has no matrices, convolutions or embeddings."
         )
+    wide = {node.name for node in layers if node.op_type == "MatMul" and _is_wide(sizes[node.input[1]])}
+    layers = [node for node in layers if node.name not in wide]
     if batches is None:
         chosen = [node for node in (*layers, *tables, *recurrent) if node.op_type != "Conv"]
         graph = _quantized(graph, chosen, None)
@@ -72,6 +77,7 @@ def quantize(model: ModelState, data: Any) -> Contents:
         for node in graph.graph.node:  # The next pass may want the same name for a node of its own.
             node.name += "_rows" if node.op_type == "DequantizeLinear" else ""
         graph = _quantized(graph, chosen, batches)
+    _multiply_as_integers(graph, wide)
     editing.replace(graph.metadata_props, skeleton.metadata_props)
     editing.replace(graph.graph.input, _declared(graph.graph.input, inputs_of(skeleton.graph)))
     editing.replace(graph.graph.output, _declared(graph.graph.output, skeleton.graph.output))
@@ -114,6 +120,10 @@ def _is_table(node: NodeProto, sizes: Mapping[str, tuple[int, ...]]) -> bool:
     return len(shape) == 2 and shape[0] * shape[1] >= _SMALLEST_TABLE
 
 
+def _is_wide(shape: tuple[int, ...]) -> bool:
+    return len(shape) == 2 and shape[1] > _WIDEST
+
+
 def _between_convolutions(graph: ModelProto, layers: list[NodeProto]) -> list[NodeProto]:
     rounded, found = {node.output[0] for node in layers if node.op_type == "Conv"}, []
     for node in graph.graph.node:
@@ -139,10 +149,7 @@ def _store_filters_as_integers(graph: ModelProto) -> None:
         if tensor.name not in filters:
             kept.append(tensor)
             continue
-        weight = numpy_helper.to_array(tensor)
-        largest = np.abs(weight).reshape(len(weight), -1).max(1)
-        scale = np.maximum(largest / 127, np.finfo(np.float32).tiny)
-        codes = np.round(weight.T / scale).T.astype(np.int8)
+        codes, scale = _rounded_rows(numpy_helper.to_array(tensor), 127)
         parts = {f"{tensor.name}_quantized": codes, f"{tensor.name}_scale": scale}
         kept += [numpy_helper.from_array(array, name) for name, array in parts.items()]
         nodes.append(
@@ -150,3 +157,38 @@ def _store_filters_as_integers(graph: ModelProto) -> None:
         )
     editing.replace(graph.graph.initializer, kept)
     editing.replace(graph.graph.node, [*nodes, *graph.graph.node])
+
+
+def _multiply_as_integers(model: ModelProto, products: set[str]) -> None:
+    """Gives the MatMul nodes of these names the form that the runtime's dynamic quantizer would."""
+    if not products:
+        return
+    graph, editor = model.graph, editing.Editor(model)
+    stored, nodes = {tensor.name: tensor for tensor in graph.initializer}, []
+    for node in graph.node:
+        if node.name not in products:
+            nodes.append(node)
+            continue
+        (x, weight), (y,) = node.input, node.output
+        rows, scale = _rounded_rows(numpy_helper.to_array(stored[weight]).T, 63)
+        parts = {"quantized": rows.T, "scale": scale, "zero_point": np.zeros(len(scale), np.int8)}
+        codes, scales, zeros = names = [editor.unused(f"{weight}_{part}") for part in parts]
+        graph.initializer.extend(map(numpy_helper.from_array, parts.values(), names))
+        own = [editor.unused(f"{y}_input_{part}") for part in parts]
+        sums, floats, both = (editor.unused(f"{y}_{part}") for part in ("sums", "floats", "scales"))
+        nodes += [
+            helper.make_node("DynamicQuantizeLinear", [x], own, f"{node.name}_QuantizeLinear"),
+            helper.make_node("MatMulInteger", [own[0], codes, own[2], zeros], [sums], f"{node.name}_quant"),
+            helper.make_node("Cast", [sums], [floats], f"{node.name}_quant_cast", to=TensorProto.FLOAT),
+            helper.make_node("Mul", [own[1], scales], [both], f"{node.name}_quant_scales_mul"),
+            helper.make_node("Mul", [floats, both], [y], f"{node.name}_quant_output_scale_mul"),
+        ]
+    editing.replace(graph.node, nodes)
+    editing.remove(graph, stored.keys() - editing.needed_for(graph, [port.name for port in graph.output]))
+
+
+def _rounded_rows(weight: Array, largest_code: int) -> tuple[Array, Array]:
+    """The codes, and a scale for each entry of the first axis."""
+    largest = np.abs(weight).reshape(len(weight), -1).max(1)
+    scale = np.maximum(largest / largest_code, np.finfo(np.float32).tiny)
+    return np.round(weight.T / scale).T.astype(np.int8), scale
