@@ -106,3 +106,22 @@ def test_a_product_of_no_features_is_zero():
     )
     np.testing.assert_allclose(session.predict(x), x * normal(32))
     assert session.step(x, x * normal(32) + 2) == pytest.approx(4)
+
+
+def test_two_selections_whose_sizes_are_not_provably_equal():
+    text = """g (float[n, 8] x, bool[n] some, bool[n] same) => (float[n, 8] y) {
+        h = MatMul(x, w)  a = Compress<axis=0>(h, some)  b = Compress<axis=0>(h, same)
+        both = Mul(a, b)  total = ReduceSum(both)  y = Add(h, total) }"""
+    x, none = normal(5, 8), np.zeros(5, bool)
+    found = ortlab.Session(ortlab.load(graph(text, w=normal(8, 8))), "mse").gradients((x, none, none), 0 * x)
+    np.testing.assert_allclose(found["w"], x.T @ x @ normal(8, 8) / 20, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_an_ortmodule_takes_an_empty_batch_after_a_full_one():
+    module = nn.Sequential(nn.Linear(8, 40), nn.LayerNorm(40))
+    wrapper = ortlab.ORTModule(module)
+    wrapper(torch.randn(3, 8))
+    output = wrapper(torch.randn(0, 8))
+    output.sum().backward()
+    assert output.shape == (0, 40) and not any(weight.grad.any() for weight in module.parameters())

@@ -8,6 +8,7 @@ import numpy as np
 
 from ortlab.autodiff.builder import Builder
 from ortlab.autodiff.dims import Shape, Symbol
+from ortlab.autodiff.empty import may_be_empty
 from ortlab.autodiff.shapes import Type
 from ortlab.autodiff.targets import BROADCAST_AXES
 from ortlab.autodiff.values import FLOAT, INT, Value
@@ -42,6 +43,8 @@ def sum_to(g: Builder, gradient: Value, x: Value) -> Value:
             axes = [*range(extra), *ones]
             return reshape_like(g, g.ReduceSum(gradient, axes, keepdims=0), x) if axes else gradient
     axes_at_run_time = _repeated_axes(g, g.Shape(x), g.Shape(gradient))
+    if may_be_empty(gradient):  # The training wheel would then take no axes for all axes.
+        gradient, axes_at_run_time = g.Unsqueeze(gradient, [0]), g.Concat([0], axes_at_run_time + 1, axis=0)
     return reshape_like(g, g.ReduceSum(gradient, axes_at_run_time, noop_with_empty_axes=1), x)
 
 

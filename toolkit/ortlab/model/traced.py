@@ -24,6 +24,7 @@ class Traced:
 
     `shapes` replaces the declared shapes of inputs. None in it stands for the one symbol `batch`.
     A graph without a `target` is for analysis or inference, and takes no seed.
+    With `empty_inputs`, a free size of an input may be 0.
     """
 
     @gc_pause.paused()
@@ -35,8 +36,10 @@ class Traced:
         target: Target | None = None,
         shapes: Shapes | None = None,
         tuned: bool = False,
+        empty_inputs: bool = False,
     ) -> None:
         g = self.g = Recorder(target or STANDARD)
+        g.symbols.after_selection = empty_inputs
         g.tuned, self.batch = tuned, g.symbols.fresh()
         taken = [entry.name for entry in (*skeleton.graph.input, *skeleton.graph.output)]
         taken += [*contents.unread, *(tensor.initializer for tensor in contents.tensors)]

@@ -59,15 +59,18 @@ class Form:
                 stored.array = members[stored.name].detach().numpy()
         values = {node.name: node.meta.get("val") for node in program.graph.nodes if node.op == "placeholder"}
         self._examples = [values[name] for name in program.graph_signature.user_inputs]
-        self._splits: dict[tuple[str, ...], Split] = {}
+        self._splits: dict[tuple[tuple[str, ...], bool], Split] = {}
         self._split(piece)
 
     def _split(self, piece: Piece) -> Split:
         needs = (piece.learns and piece.layouts[slot].requires_grad for slot in piece.inputs)
-        learning = tuple(itertools.compress(self._names, needs))
-        if learning not in self._splits:
-            self._splits[learning] = Split(self.contents, learning)
-        return self._splits[learning]
+        key = (
+            tuple(itertools.compress(self._names, needs)),
+            any(0 in piece.layouts[slot].shape for slot in piece.inputs),
+        )
+        if key not in self._splits:
+            self._splits[key] = Split(self.contents, *key)
+        return self._splits[key]
 
     def _free(self, piece: Piece, earlier: Sequence[Mapping[Site, Any]]) -> None:
         history = {site: (*(each[site] for each in earlier), now) for site, now in piece.numbers.items()}

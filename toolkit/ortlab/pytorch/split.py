@@ -25,8 +25,10 @@ class Split:
     of forward runs can wait for their backward ones.
     """
 
-    def __init__(self, contents: Contents, learning: Collection[str]) -> None:
-        traced = self._traced = Traced(contents.without_floats, contents, learning, api.cpu_target())
+    def __init__(self, contents: Contents, learning: Collection[str], empty_inputs: bool) -> None:
+        traced = self._traced = Traced(
+            contents.without_floats, contents, learning, api.cpu_target(), empty_inputs=empty_inputs
+        )
         self._g, self._blocking = traced.g, Blocking(traced.g)
         self._nodes: list[Node] = []  # As rewritten, so that what is kept stays in its blocks.
         self._rewritten = 0
