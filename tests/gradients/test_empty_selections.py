@@ -60,6 +60,8 @@ EXPERTS = {
     "sum over rows": ((32,), lambda: Formula(lambda x, w: x.T @ (x * w), 32)),
     "sum from the end": ((3, 8), lambda: Formula(lambda x, w: (x * w).sum(-3) + w, 8)),
     "best of each": ((8,), lambda: Formula(lambda x, w: w[x.argmax(-1)] * x.amax(-1), 8)),
+    "top two": ((8,), lambda: Formula(lambda x, w: (x * w).topk(2)[0], 8)),
+    "one-hot": ((8,), lambda: Formula(lambda x, w: nn.functional.one_hot(x.argmax(-1), 8) * w, 8)),
     "attention": ((8,), lambda: Formula(lambda x, w: ((x * w) @ x.T).softmax(-1) @ x, 8)),
     "matrix first": ((8, 3), lambda: Formula(lambda x, w: w @ x, 5, 8)),
     "heads": ((4, 2, 8), lambda: Formula(lambda x, w: x @ w, 4, 8, 3)),

@@ -92,6 +92,8 @@ class Builder:
             return codes.with_float_form(self, op, values, attributes, count)
         if op in SHORTCUTS and (cheaper := SHORTCUTS[op](self, op, *values, **attributes)):
             return [cheaper]
+        if op in ("OneHot", "TopK") and (safe := empty.with_spare_row(self, op, values, attributes, count)):
+            return safe
         rule = (self.target.gpu and rules.ON_GPU.get(op)) or rules.LOWERINGS.get(op)
         if rule is None or not (rule.always or self.follows(*values, *captures_of(attributes))):
             return self.emit(op, values, attributes, count)

@@ -78,6 +78,19 @@ def _reduction(g: "Builder", inputs: list[Any], attributes: dict[str, Any]) -> F
     return [x, *(each % x.rank for each in axes)], attributes
 
 
+def with_spare_row(
+    g: "Builder", op: str, inputs: list[Any], attributes: dict[str, Any], count: int
+) -> list[Value] | None:
+    """For the kernels that divide by their number of rows, which kills the process. None if it has some."""
+    x = inputs[0]
+    if op == "OneHot" and g.follows(*inputs):  # It is lowered.
+        return None
+    if not x.shape or not may_be_empty(x, 0) or attributes.get("axis", -1) % (x.rank + (op == "OneHot")) == 0:
+        return None
+    results = g.emit(op, [g.Pad(x, [0, 1], None, [0]), *inputs[1:]], attributes, count)
+    return [g.Slice(each, [0], [-1], [0]) for each in results]
+
+
 SAFE_FORMS: dict[str, Callable[["Builder", list[Any], dict[str, Any]], Form]] = {
     **dict.fromkeys(["Gemm", "MatMul", TRANSPOSING_MATMUL], _product),
     **dict.fromkeys(["ArgMax", "ArgMin"], _reduction),
