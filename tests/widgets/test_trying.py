@@ -1,6 +1,7 @@
 """The Try tab gives what the public calls give, for each kind of sample."""
 
 import io
+import runpy
 
 import numpy as np
 import onnx
@@ -10,7 +11,7 @@ from PIL import Image
 
 import ortlab
 from ortlab.widgets import Workbench
-from text_models import language_folder
+from text_models import encoder_folder, language_folder, reviews
 from widgets.clicking import click, part
 from widgets.test_whole_job_in_browser import convolutional
 
@@ -47,6 +48,18 @@ def test_a_row_gives_a_number_in_real_units():
     expected = [ortlab.Predictor(model)(row).item() for model in (first, bench.session.model)]
     assert shown == pytest.approx(expected, rel=1e-4) and "town" in view.explanation["html"]
     assert "e+" not in str(view.state)
+
+
+def test_a_text_gives_a_whole_number_in_real_units_and_so_does_the_script(in_empty_folder):
+    texts, labels = reviews()
+    prices = [(9000 if label == "good" else 5000) + 7 * at for at, label in enumerate(labels)]
+    pandas.DataFrame({"text": texts, "price": prices}).to_csv("adverts.csv", index=False)
+    bench, _ = trained("adverts.csv", str(encoder_folder(in_empty_folder / "encoder")))
+    found = bench.session.predict(texts)
+    assert found.shape == (48, 1) and found.mean() == pytest.approx(np.mean(prices), rel=0.3)
+    assert bench.session.history.epochs[-1]["loss"] < 3
+    bench.save_script("again.py")
+    np.testing.assert_allclose(runpy.run_path("again.py")["session"].predict(texts), found, rtol=1e-5)
 
 
 def test_a_picture_gives_its_classes(in_empty_folder):

@@ -9,7 +9,7 @@ from ortlab.api.session import Session
 from ortlab.base.arrays import as_array
 from ortlab.base.errors import DataError, Error
 from ortlab.data.image.photos import Masks
-from ortlab.data.table.targets import class_names
+from ortlab.data.table.targets import class_names, kind_of
 from ortlab.data.whole import open_inputs
 from ortlab.graph.signature import Array
 from ortlab.reading.tables import interface_of
@@ -86,6 +86,16 @@ def wanted_by(*sets: Any) -> Offer | None:
     if counts and labels.size and 0 <= labels.min() <= labels.max() < _MOST_CLASSES:
         return Offer(max(int(labels.max()) + 1, 2), "cross_entropy")
     return Offer(1, "mse")
+
+
+def for_new_head(*sets: Any) -> Offer | None:
+    """With no head to go by, whole numbers are classes if they count from 0 or 1. Ages and prices do not."""
+    offer, target = wanted_by(*sets), targets_of(*sets)
+    if offer and target is not None and offer.loss == "cross_entropy" and not offer.names:
+        distinct = np.unique(target[target >= 0])
+        if kind_of(target) == "numbers" and (distinct[0] > 1 or offer.width > 2 * len(distinct)):
+            return Offer(1, "mse")
+    return offer
 
 
 def usual_loss(session: Session, data: Any) -> str | None:

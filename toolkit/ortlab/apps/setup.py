@@ -202,7 +202,7 @@ class Setup:
         title = Path(name.partition("/onnx/")[0]).name
         candidate = self._candidate(Session(model, optimizer=AdamW(lr=_HEAD_RATE)), title, False)
         split = choice.read(model)
-        offer = fitting.wanted_by(split.data, split.validation)
+        offer = fitting.for_new_head(split.data, split.validation)
 
         def adapt() -> None:
             if offer is None:  # A language model, or masks.
@@ -210,7 +210,11 @@ class Setup:
                 return
             model.replace_head(offer.classes)
             model.preset("head")
-            candidate.session.loss = offer.loss
+            if offer.loss == "mse":  # Read for the new head, the data decides its units and so the loss.
+                self._taken[again := choice.read(model)] = self._taken[split]
+                self._controller.use(again)
+            else:
+                candidate.session.loss = offer.loss
 
         self._take(candidate, split, adapt)
 
