@@ -1,3 +1,4 @@
+import concurrent.futures
 import csv
 import multiprocessing
 import os
@@ -126,6 +127,21 @@ def test_dask_gives_the_same_when_workers_are_killed(client, victims, tmp_path):
 
     assert curves(run(executor=client, callbacks=kill)) == curves(run())
     assert os.path.exists(flag)
+
+
+@pytest.mark.slow
+def test_a_trial_that_dask_never_ends_runs_again_once_the_job_is_lost(client, monkeypatch):
+    executor, stuck = client.get_executor(pure=False), []
+    submit = executor.submit
+
+    def losing_the_first_job(function, job, setting):
+        if not stuck:
+            client.cancel([job])
+            stuck.append(job)
+        return concurrent.futures.Future() if job is stuck[0] else submit(function, job, setting)
+
+    monkeypatch.setattr(executor, "submit", losing_the_first_job)
+    assert curves(run(executor=executor)) == curves(run())
 
 
 def test_dask_workers_get_libraries_and_python_ops(client, build_library, tmp_path):

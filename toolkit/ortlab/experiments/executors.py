@@ -5,7 +5,7 @@ import contextlib
 import pickle
 import sys
 import warnings
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 import cloudpickle
@@ -16,6 +16,7 @@ from ortlab.training.history import History
 
 T = TypeVar("T")
 _SENDINGS = 3
+_PATIENCE = 1.0  # Seconds without an outcome, after which the job is looked for.
 Outcomes = Generator[tuple[int, Outcome], None, None]
 
 
@@ -67,9 +68,13 @@ def _failed(error: BaseException) -> Outcome:
 
 
 def _on_executor(
-    job: Any, settings: Mapping[int, Setting], executor: concurrent.futures.Executor, retried: bool = False
+    job: Any,
+    settings: Mapping[int, Setting],
+    executor: concurrent.futures.Executor,
+    retried: bool = False,
+    is_lost: Callable[[Any], bool] = lambda job: False,
 ) -> Outcomes:
-    """With `retried`, a trial that was cancelled is left out."""
+    """Trials count as cancelled once the job `is_lost`. With `retried`, a cancelled trial is left out."""
     futures = {}
     try:
         for at, setting in settings.items():
@@ -77,22 +82,29 @@ def _on_executor(
                 futures[executor.submit(_trial, job, ByValue(setting))] = at
             except RuntimeError as error:  # It is broken, or was shut down.
                 yield at, _failed(error)
-        for future in concurrent.futures.as_completed(futures):
-            at = futures.pop(future)  # Its result may hold weights.
-            try:
-                outcome = future.result()
-            except Exception as error:
-                if retried and isinstance(error, concurrent.futures.CancelledError):
-                    continue
-                outcome = _failed(error)
-            yield at, outcome
+        while futures:
+            done = concurrent.futures.wait(futures, _PATIENCE, concurrent.futures.FIRST_COMPLETED).done
+            if not done and is_lost(job):
+                for at in () if retried else futures.values():
+                    yield at, _failed(concurrent.futures.CancelledError("The job was lost with its workers."))
+                return
+            while done:
+                at = futures.pop(future := done.pop())  # Its result may hold weights.
+                try:
+                    outcome = future.result()
+                except Exception as error:
+                    if retried and isinstance(error, concurrent.futures.CancelledError):
+                        continue
+                    outcome = _failed(error)
+                yield at, outcome
     finally:
         for future in futures:
             future.cancel()
 
 
 def _on_dask(job: Job, settings: Sequence[Setting], client: Any, executor: Any) -> Outcomes:
-    """Dask runs a lost trial again. But if the job is lost with its worker, Dask cancels the trials.
+    """Dask runs a lost trial again. But if the job is lost with its worker, Dask cancels the trials, and
+    may leave one waiting for ever.
 
     Trials go through `executor`, which knows the workers and resources that the user asked for.
     """
@@ -101,7 +113,7 @@ def _on_dask(job: Job, settings: Sequence[Setting], client: Any, executor: Any) 
         shared = _share(parcel, client)
         try:
             with contextlib.closing(
-                _on_executor(shared, dict(waiting), executor, sending < _SENDINGS)
+                _on_executor(shared, dict(waiting), executor, sending < _SENDINGS, _is_lost)
             ) as running:
                 for at, outcome in running:
                     del waiting[at]
@@ -111,6 +123,11 @@ def _on_dask(job: Job, settings: Sequence[Setting], client: Any, executor: Any) 
                 client.cancel([shared])
         if not waiting:
             return
+
+
+def _is_lost(shared: Any) -> bool:
+    """For good. A job that went as a task is "lost" only until Dask has made it again."""
+    return bool(shared.status == "cancelled")
 
 
 def _share(parcel: ByValue[Job], client: Any) -> Any:
