@@ -1,5 +1,7 @@
 """Forms that other exporters and newer opsets write. Every way of running one file must give one answer."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,8 @@ import torch.nn.functional as F
 from onnx.reference import ReferenceEvaluator
 
 import ortlab
+from interrupting import interrupted
+from ortlab.autodiff.builder import Builder
 from support import assert_close, graph, normal, run_plain
 
 TF_RNN = """g (float[n, t, 3] x) => (float[n, 4] y) {
@@ -206,3 +210,13 @@ def test_a_swin_transformer_is_exported_with_fixed_image_sizes():
     F.mse_loss(module(x).pooler_output, torch.ones(3, 8)).backward()
     found = ortlab.Session(model, {"pooler_output": "mse"}).gradients(x, np.ones((3, 8)))
     assert_close(found, {name: each.grad.numpy() for name, each in module.named_parameters()}, 1e-4)
+
+
+def test_an_interrupt_in_shape_arithmetic_leaves_numpys_error_handling_alone():
+    before = np.geterr()
+    for moment in itertools.count():
+        g = Builder()
+        was_reached = interrupted(lambda g=g: g.as_float(g.Add(2, 3)), moment)
+        assert np.geterr() == before
+        if not was_reached:
+            break

@@ -1,5 +1,6 @@
 """Works out shape arithmetic while the graph is built, so that ranks and sizes stay known."""
 
+import contextvars
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -68,16 +69,19 @@ def _cast(array: Any, to: int) -> Array | None:
         return array if to in (INT, onnx.TensorProto.INT32) else None
     if to not in (INT, onnx.TensorProto.INT32, onnx.TensorProto.FLOAT, onnx.TensorProto.BOOL):
         return None
-    with np.errstate(all="raise"):
-        return np.asarray(array.astype(onnx.helper.tensor_dtype_to_np_dtype(to)))
+    return np.asarray(_strictly(array.astype, onnx.helper.tensor_dtype_to_np_dtype(to)))
+
+
+def _strictly(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Raises on overflow and the like. In a context of its own, so an interrupt cannot leave NumPy strict."""
+    return contextvars.copy_context().run(np.errstate(all="raise")(function), *arguments)
 
 
 def _compute(op: str, arrays: list[Any], attributes: dict[str, Any], symbols: Symbols) -> Any:
     if attributes.get("fmod"):
         return None
     if all(array.dtype != object for array in arrays):
-        with np.errstate(all="raise"):
-            return _ARITHMETIC[op](*arrays)
+        return _strictly(_ARITHMETIC[op], *arrays)
 
     def entry(*parts: Any) -> Any:
         if op == "Where":
