@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import numpy as np
-from onnx import helper
+from onnx import NodeProto, helper
 
 from ortlab.graph import editing, walking
 from ortlab.graph.index import GraphIndex
@@ -26,12 +26,16 @@ class Units(NamedTuple):
 
 def is_scaled(contents: Contents) -> bool:
     """Whether `rescaled` has put anything into this graph."""
-    return any(node.name.startswith(f"/{_SCOPE}/") for node in contents.without_weights.graph.node)
+    return bool(_own_nodes(contents))
+
+
+def _own_nodes(contents: Contents) -> list[NodeProto]:
+    return [node for node in contents.without_weights.graph.node if node.name.startswith(f"/{_SCOPE}/")]
 
 
 def units_of(contents: Contents) -> tuple[dict[str, Units], dict[str, Units]]:
     """What `rescaled` was given for this graph: the units of its inputs, and those of its outputs."""
-    own = [node for node in contents.without_weights.graph.node if node.name.startswith(f"/{_SCOPE}/")]
+    own = _own_nodes(contents)
     stored = {tensor.initializer: tensor for tensor in contents.tensors}
     makers, inputs, outputs = {node.output[0]: node for node in own}, {}, {}
     for second in own:
@@ -135,7 +139,7 @@ def unscaled(contents: Contents) -> Contents:
     if not is_scaled(contents):
         return contents
     editor = editing.Editor(contents.without_weights)
-    own = [node for node in contents.without_weights.graph.node if node.name.startswith(f"/{_SCOPE}/")]
+    own = _own_nodes(contents)
     first_inputs = {node.output[0]: node.input[0] for node in own}
     gone = {name for node in own for name in (node.input[1], *node.output)}
     outputs = list(contents.without_weights.graph.output)

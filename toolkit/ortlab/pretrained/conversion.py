@@ -15,7 +15,7 @@ from typing import Any
 from ortlab.base.errors import FileError, InstallationError, ModelError, listing
 from ortlab.graph import writing
 from ortlab.pretrained import repository
-from ortlab.pretrained.repository import Repository, is_on_hub
+from ortlab.pretrained.repository import Repository
 from ortlab.torch_export import running
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -68,7 +68,7 @@ def _weight_files(source: Repository) -> list[str]:
         )
     else:
         advice = ""
-    kind = "repository" if is_on_hub(source.name) else "folder"
+    kind = "repository" if repository.is_on_hub(source.name) else "folder"
     raise FileError(f"The {kind} '{source.name}' holds no ONNX file and no {_WEIGHTS}.{advice}")
 
 

@@ -26,9 +26,8 @@ _LAYERS = ("MatMul", "Gemm", "Conv")
 # Between convolutions these run on integers too. Elsewhere they would round masks and residual streams.
 _BETWEEN_CONVOLUTIONS = ("Relu", "Clip", "Add", "Concat", "MaxPool", "AveragePool", "GlobalAveragePool")
 _SMALLEST_TABLE = 2**14  # Elements. Rounding a small table, such as one of token types, saves nothing.
-_WIDEST = (
-    8192  # Columns. The training wheel's quantizer takes time by their square: minutes for a vocabulary.
-)
+# Columns. The training wheel's quantizer takes time by their square: minutes for a vocabulary.
+_WIDEST = 8192
 
 
 def quantize(model: ModelState, data: Any) -> Contents:

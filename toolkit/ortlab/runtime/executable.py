@@ -281,14 +281,12 @@ def _unsafe_rewrites(model: ModelProto) -> list[str]:
     """Those of the runtime's optimizer that would spoil this graph."""
     operators, unsafe = _operators(model), []
     if "Pad" in operators and not operators.isdisjoint(_POOLS):
-        unsafe.append(
-            "Pad_Fusion"
-        )  # In a pool, a Pad's zeros would no longer count in the mean or the maximum.
+        # Fused into a pool, a Pad's zeros would no longer count in the mean or the maximum.
+        unsafe.append("Pad_Fusion")
     if api.TRAINING_WHEEL and "DequantizeLinear" in operators:
         nodes = (node for owner in walking.owners(model) for node in owner.node)
-        if any(
-            node.op_type == "Transpose" and not node.attribute for node in nodes
-        ):  # It aborts without `perm`.
+        if any(node.op_type == "Transpose" and not node.attribute for node in nodes):
+            # They abort on a Transpose without `perm`.
             unsafe += ["TransposeOptimizer", "TransposeOptimizer_CPUExecutionProvider"]
     return unsafe
 
